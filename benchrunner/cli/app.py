@@ -1,0 +1,39 @@
+"""The commands, and the rule that a first word which is none of them is a task."""
+
+from collections.abc import Callable, Sequence
+
+import typer
+
+from benchrunner import __version__
+from benchrunner.cli.context import Job
+from benchrunner.cli.groups import with_groups
+from benchrunner.cli.prepare import prepare
+from benchrunner.cli.run import run
+from benchrunner.errors import UsageError
+from benchrunner.reports import console
+from benchrunner.runs.crew import Crew
+
+COMMANDS: dict[str, Callable[..., int]] = {"run": run, "prepare": prepare}
+
+app = typer.Typer(
+    add_completion=False,
+    help="Does a model, or an inference engine, still read its whole context? Try: mpirun -n 4 benchrunner passkey",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for name, command in COMMANDS.items():
+    app.command(name)(with_groups(command))
+
+
+def dispatch(argv: Sequence[str], crew: Crew) -> int:
+    args = list(argv)
+    if args == ["--version"]:
+        console.say(f"benchrunner {__version__}")
+        return 0
+    if not args:
+        raise UsageError("Name a task, as in `benchrunner passkey`. --help lists the commands.")
+    if args[0] not in (*COMMANDS, "-h", "--help"):
+        args.insert(0, "run")
+    try:
+        return app(args, prog_name="benchrunner", standalone_mode=False, obj=Job(crew, tuple(argv)))
+    except typer.TyperException as error:
+        raise UsageError(getattr(error, "format_message", error.__str__)()) from None

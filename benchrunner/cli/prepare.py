@@ -1,0 +1,42 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchrunner.cli.options import DataOptions, ModelOptions
+from benchrunner.errors import UsageError
+from benchrunner.files.atomic import replacing
+from benchrunner.reports import console
+from benchrunner.runs.settings import RunSettings
+
+
+def prepare(
+    ctx: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="TASK")],
+    out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="The JSON Lines file to write.")],
+    model: ModelOptions,
+    data: DataOptions,
+) -> int:
+    """Write the exact prompts that a run would send. `--data FILE` reads them back."""
+    from benchrunner.data import examples, tasks
+    from benchrunner.engines.configs import stated_window
+    from benchrunner.prompts.prepared import to_row
+    from benchrunner.runs import planning
+
+    task = tasks.load(name)
+    if data.data and out.exists() and out.samefile(examples.find_file(task, data.data)):
+        raise UsageError(f"--out {out} would overwrite the data file.")
+    settings = RunSettings((task.name,), model.model is None, model.settings(), data=data.settings())
+    tokenizer = planning.load_tokenizer(settings.engine)
+    (plan,) = planning.plan_tasks(settings, tokenizer, stated_window(settings.engine), ctx.obj.crew.check)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as file:
+            for item in sorted(plan.items, key=lambda item: item.id):
+                ctx.obj.crew.check()
+                file.write(json.dumps(to_row(task, item.id, item.load(), tokenizer)) + "\n")
+    except (PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError) as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}.") from error
+    console.warn(f"Wrote {len(plan.items)} {task.name} prompts to {out}")
+    return 0

@@ -1,0 +1,63 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchrunner.cli import context
+from benchrunner.cli.options import (
+    DataOptions,
+    EngineOptions,
+    GateOptions,
+    Json,
+    ModelOptions,
+    SamplingOptions,
+    run_flag,
+)
+from benchrunner.errors import UsageError
+from benchrunner.runs.crew import DEFAULT_STALL_S
+from benchrunner.runs.settings import RunSettings
+
+
+@dataclass
+class RunOptions:
+    out: Annotated[Path | None, run_flag(metavar="DIR", help="Default: under results/, named after the settings.")] = (
+        None
+    )
+    fresh: Annotated[bool, run_flag("--fresh", help="Start again, moving the old records aside.")] = False
+    resume: Annotated[bool, run_flag("--resume", help="Resume although the weights cannot be identified.")] = False
+    stall_timeout: Annotated[
+        float, run_flag(min=1, metavar="SECONDS", help="End the job if a replica shows no progress for this long.")
+    ] = DEFAULT_STALL_S
+
+
+def run(
+    ctx: typer.Context,
+    names: Annotated[list[str], typer.Argument(metavar="TASK...", help="Such as passkey.")],
+    model: ModelOptions,
+    engine: EngineOptions,
+    data: DataOptions,
+    sampling: SamplingOptions,
+    gates: GateOptions,
+    folder: RunOptions,
+    as_json: Json = False,
+) -> int:
+    """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
+    from benchrunner.data import tasks
+    from benchrunner.runs.run import run as run_tasks
+
+    if folder.fresh and folder.resume:
+        raise UsageError("Give --fresh or --resume, not both.")
+    settings = RunSettings(
+        tasks=tuple(dict.fromkeys(tasks.load(name).name for name in names)),
+        smoke=model.model is None,
+        engine=engine.settings(model),
+        parallelism=engine.parallelism(),
+        data=data.settings(),
+        sampling=sampling.settings(),
+        gates=gates.settings(),
+        command=ctx.obj.command,
+        **vars(folder),
+    )
+    context.begin(as_json)
+    return context.finish(run_tasks(settings, ctx.obj.crew), as_json)

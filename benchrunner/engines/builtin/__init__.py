@@ -1,0 +1,1 @@
+"""`--engine transformers`: transformers' own model code, split over ranks from outside."""

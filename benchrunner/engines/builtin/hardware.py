@@ -1,0 +1,41 @@
+"""Choosing the device and dtype."""
+
+from typing import Any
+
+import torch
+
+from benchrunner.cluster.group import Group
+from benchrunner.cluster.places import assign_gpus
+from benchrunner.errors import UsageError
+
+
+def device_kind(asked: str) -> str:
+    return ("cuda" if torch.cuda.is_available() else "cpu") if asked == "auto" else asked
+
+
+def fast_dtype(asked: str, device: str, config: Any) -> str:
+    if asked != "auto":
+        return asked
+    if device == "cpu":
+        # Without these instructions a bfloat16 product is emulated, several times slower than float32.
+        native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        return "bfloat16" if native and torch.cpu._is_amx_tile_supported() else "float32"
+    old_gpu = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return "float16" if old_gpu or getattr(config, "dtype", None) == torch.float16 else "bfloat16"
+
+
+def visible_gpus() -> list[str]:
+    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+
+
+def claim(kind: str, group: Group) -> torch.device:
+    """This rank's own device. Collective over the host."""
+    torch.set_num_threads(group.place.threads)
+    if kind == "cpu":
+        return torch.device("cpu")
+    visible = group.host_all_gather(visible_gpus())
+    if not any(visible):
+        raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU on {group.place.process.host}.")
+    device = torch.device("cuda", assign_gpus(visible)[group.place.local_rank])
+    torch.cuda.set_device(device)
+    return device

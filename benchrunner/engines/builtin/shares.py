@@ -1,0 +1,91 @@
+"""Which heads, MLP columns and vocabulary rows each rank holds."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from benchrunner.errors import UsageError
+
+# Families whose layers are q/k/v/o and gate/up/down projections, with nothing that mixes heads in between.
+SPLITTABLE = ("llama", "mistral", "qwen2", "qwen3")
+
+
+@dataclass(frozen=True)
+class Share:
+    heads: range
+    group: int  # query heads for each key-value head
+    mlp: range
+    vocab: range
+
+    @property
+    def kv_heads(self) -> range:
+        return _kv_heads(self.heads, self.group)
+
+    def runs(self) -> list[tuple[slice, slice]]:
+        """Local (query heads, key-value heads) in which each key-value head serves equally many query heads.
+
+        A rank's query heads may straddle groups. Attending run by run lets it cache each key-value head once.
+        """
+        counts = [len(list(heads)) for _, heads in groupby(self.heads, lambda head: head // self.group)]
+        runs, query, kv = [], 0, 0
+        for count, alike in groupby(counts):
+            width = len(list(alike))
+            runs.append((slice(query, query + count * width), slice(kv, kv + width)))
+            query, kv = query + count * width, kv + width
+        return runs
+
+
+def why_not_splittable(config: Any) -> str | None:
+    if config.model_type not in SPLITTABLE:
+        return f"it splits the {', '.join(SPLITTABLE)} families, and this model is {config.model_type}"
+    if getattr(config, "quantization_config", None):
+        return "this checkpoint is quantized"
+    if getattr(config, "auto_map", None):
+        return "this checkpoint brings its own code"
+    return None
+
+
+def check_splittable(config: Any, tp: int, ranks: int) -> None:
+    if tp == 1:
+        return
+    if reason := why_not_splittable(config):
+        raise UsageError(f"The transformers engine cannot run TP {tp}: {reason}. Use --tp 1 for {ranks} replicas.")
+    heads = config.num_attention_heads
+    if tp > heads:
+        best = max(width for width in range(1, heads + 1) if ranks % width == 0)
+        raise UsageError(
+            f"{heads} attention heads cannot be split {tp} ways. Use --tp {best} for {ranks // best} replicas."
+        )
+
+
+def shares(config: Any, tp: int) -> list[Share]:
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    group = heads // kv_heads
+    if tp <= kv_heads:
+        aligned = [range(part.start * group, part.stop * group) for part in split(range(kv_heads), tp)]
+    else:
+        teams = split(range(tp), kv_heads)
+        aligned = [
+            part for kv, team in enumerate(teams) for part in split(range(kv * group, (kv + 1) * group), len(team))
+        ]
+
+    def load(parts: list[range]) -> tuple[int, ...]:
+        # The cache is what fills memory at long context, so it comes before an even share of the arithmetic.
+        cached = [len(_kv_heads(part, group)) for part in parts]
+        return max(cached), max(map(len, parts)), sum(cached)
+
+    parts = (
+        min(aligned, split(range(heads), tp), key=load),
+        *(split(range(size), tp) for size in (config.intermediate_size, config.vocab_size)),
+    )
+    return [Share(own, group, mlp, vocab) for own, mlp, vocab in zip(*parts, strict=True)]
+
+
+def split(whole: range, parts: int) -> list[range]:
+    size, spare = divmod(len(whole), parts)
+    edges = [part * size + min(part, spare) for part in range(parts + 1)]
+    return [whole[edges[part] : edges[part + 1]] for part in range(parts)]
+
+
+def _kv_heads(heads: range, group: int) -> range:
+    return range(heads[0] // group, heads[-1] // group + 1)

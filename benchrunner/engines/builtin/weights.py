@@ -1,0 +1,78 @@
+"""Building a stock model from one rank's slices of a checkpoint. The rest of the checkpoint is never read."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoModelForCausalLM
+
+from benchrunner.engines.builtin.shares import Share
+from benchrunner.errors import UsageError
+from benchrunner.files import hub
+
+EVERYTHING = slice(None)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def load_share(folder: Path, config: Any, share: Share, like: torch.Tensor, beat: Callable[[], None]) -> Any:
+    """The model with this rank's slices as its parameters, on `like`'s device and in its dtype."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    shapes = {name: tuple(value.shape) for name, value in model.named_parameters(remove_duplicate=False)}
+    head_dim = model.model.layers[0].self_attn.head_dim
+    state = {}
+    for name, shape, source in _tensors(folder):
+        name = name if name in shapes else f"model.{name}"
+        if name not in shapes:
+            continue
+        if shape != shapes[name]:
+            raise UsageError(f"{name} in {folder} has the shape {shape}, but config.json implies {shapes[name]}.")
+        part = source[_index(name, share, head_dim)]
+        state[name] = torch.empty(part.shape, dtype=like.dtype, device=like.device).copy_(part)
+        if name.endswith(("o_proj.bias", "down_proj.bias")) and share.heads.start > 0:
+            state[name].zero_()  # the sum over ranks must hold it once
+        beat()
+    # As in transformers, a tied head that the checkpoint stores with other values keeps them.
+    stored = [state[name] for name in (EMBEDDING, HEAD) if name in state]
+    if config.tie_word_embeddings and stored and torch.equal(stored[0], stored[-1]):
+        state[EMBEDDING] = state[HEAD] = stored[0]
+    if missing := sorted(shapes.keys() - state.keys()):
+        raise missing_weights(folder, missing)
+    for name, value in state.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(value, requires_grad=False))
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(like.device)
+    return model.eval()
+
+
+def missing_weights(folder: Path, names: list[str]) -> UsageError:
+    return UsageError(f"{folder} lacks {len(names)} of the model's tensors, such as {names[0]}.")
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+    """Each tensor's name, shape, and something that reads just the slice asked of it."""
+    for path in hub.weight_files(folder):
+        if path.suffix == ".safetensors":
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    source = file.get_slice(name)
+                    yield name, tuple(source.get_shape()), source
+        else:
+            for name, tensor in torch.load(path, map_location="cpu", mmap=True, weights_only=True).items():
+                yield name, tuple(tensor.shape), tensor
+
+
+def _index(name: str, share: Share, head_dim: int) -> tuple[slice, ...]:
+    def part(own: range, width: int = 1) -> slice:
+        return slice(own.start * width, own.stop * width)
+
+    queries, keys, mlp = part(share.heads, head_dim), part(share.kv_heads, head_dim), part(share.mlp)
+    rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": mlp, "up_proj": mlp}
+    rows |= {"embed_tokens": part(share.vocab), "lm_head": part(share.vocab)}
+    columns = {"o_proj": queries, "down_proj": mlp}
+    module, kind = name.split(".")[-2:]
+    if module in columns and kind == "weight":
+        return EVERYTHING, columns[module]
+    return (rows.get(module, EVERYTHING),)

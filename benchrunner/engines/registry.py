@@ -1,0 +1,42 @@
+"""From --engine to an Engine."""
+
+import importlib
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from benchrunner.engines.protocol import Engine, EngineSettings
+from benchrunner.errors import UsageError
+
+BUILT_IN = {"transformers": "benchrunner.engines.builtin.engine:TransformersEngine"}
+ENTRY_POINTS = "benchrunner.engines"
+
+
+def create(settings: EngineSettings) -> Engine:
+    module, _, factory = _target(settings.name).partition(":")
+    if settings.name not in BUILT_IN and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        make = getattr(importlib.import_module(module), factory)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"Cannot import the engine {settings.name}: {error}.") from error
+    engine = make(settings)
+    missing = [
+        name
+        for name in ("launch", "facts", "weights_identity", "load", "generate", "close")
+        if not hasattr(engine, name)
+    ]
+    if missing:
+        raise UsageError(f"{settings.name} made a {type(engine).__name__}, which lacks {', '.join(missing)}.")
+    return engine
+
+
+def _target(name: str) -> str:
+    if ":" in name:
+        return name
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+    if name not in installed:
+        raise UsageError(f"There is no engine {name!r}. Use {', '.join([*BUILT_IN, *installed])} or module:factory.")
+    return installed[name]

@@ -1,0 +1,35 @@
+"""The ways a command ends without a verdict of its own. Each message names the cause and, where known, the cure."""
+
+import traceback
+
+
+class BenchrunnerError(Exception):
+    exit_code = 3
+
+
+class UsageError(BenchrunnerError):
+    """Bad usage or input."""
+
+    exit_code = 2
+
+
+class RunError(BenchrunnerError):
+    """An engine, a rank or a disk failed."""
+
+
+class Interrupted(BenchrunnerError):
+    """A signal asked the job to stop."""
+
+    exit_code = 75
+
+
+def explain(error: BaseException) -> BenchrunnerError:
+    """Any exception as one of ours, which can cross ranks. The traceback is kept as a note, for error.log."""
+    if isinstance(error, BenchrunnerError):
+        return error
+    message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, MemoryError) or "out of memory" in message.lower() or "can't allocate memory" in message:
+        message = f"out of memory ({message}). Raise --tp, or lower --batch-size or --lengths"
+    explained = RunError(message)
+    explained.add_note("".join(traceback.format_exception(error)))
+    return explained

@@ -1,0 +1,78 @@
+"""From a model's name to a local folder. A warm cache is used without touching the network."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from benchrunner.errors import UsageError
+from benchrunner.files import digests
+
+DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+# In order of preference: (the single file, what to download).
+WEIGHT_FORMATS = [("model.safetensors", "model*.safetensors"), ("pytorch_model.bin", "pytorch_model*.bin")]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The checkpoint's weight files, or nothing if any is missing."""
+    for name, _ in WEIGHT_FORMATS:
+        if (folder / name).is_file():
+            return [folder / name]
+        index = folder / f"{name}.index.json"
+        if index.is_file():
+            files = sorted({folder / file for file in json.loads(index.read_bytes())["weight_map"].values()})
+            if all(file.is_file() for file in files):
+                return files
+    return []
+
+
+def locate(name: str, revision: str | None = None, *, weights: bool = False) -> Path:
+    """A folder with the model's config and tokenizer, and on request its weights."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise UsageError(f"{name} is not a folder. Give a checkpoint's folder or its name on Hugging Face.")
+        folder = _snapshot(name, revision, DESCRIPTION)
+        for _, pattern in WEIGHT_FORMATS if weights else ():
+            if not weight_files(folder):
+                # Pinned to the description's commit, so that the two cannot come from different revisions.
+                folder = _snapshot(name, folder.name, [pattern], cached=False)
+    if weights and not weight_files(folder):
+        raise UsageError(f"{name} has no complete set of weights (model.safetensors or pytorch_model.bin).")
+    return folder.absolute()
+
+
+def identity(folder: Path) -> str:
+    """Of all that decides what a checkpoint computes: its weights, its configs and any code that it brings."""
+    configs = [path for name in ("config.json", "generation_config.json") if (path := folder / name).is_file()]
+    own_code = folder.glob("*.py") if any(b"auto_map" in path.read_bytes() for path in configs) else ()
+    return digests.of_files([*weight_files(folder), *configs, *own_code])
+
+
+def commit_of(folder: Path) -> str | None:
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str], cached: bool = True) -> Path:
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
+
+    if cached:
+        with suppress(ValueError):  # a malformed name is reported below
+            config = try_to_load_from_cache(name, "config.json", revision=revision)
+            if isinstance(config, str) and _has_vocabulary(Path(config).parent):
+                return Path(config).parent
+    disable_progress_bars()
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:
+        cause = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        raise UsageError(
+            f"{name} is not a folder here, and Hugging Face did not supply it ({cause}). Check the name and "
+            "--revision; a gated model needs HF_TOKEN."
+        ) from error
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    """Whether a cached snapshot holds a tokenizer. A download that was cut short must not pass for a whole one."""
+    names = {path.name for path in folder.iterdir()}
+    return "tokenizer_config.json" in names and bool(names & {"tokenizer.json", "tokenizer.model", "vocab.json"})

@@ -1,0 +1,73 @@
+"""The rows that `benchrunner prepare` writes and `--data` reads back to the same ids."""
+
+from array import array
+from typing import Any
+
+from benchrunner.data.examples import read_answer
+from benchrunner.data.rows import Row
+from benchrunner.data.tasks import Task
+from benchrunner.prompts.builder import Builder
+from benchrunner.prompts.tokenizer import Tokenizer
+from benchrunner.types import Prompt, Span
+
+
+def to_row(task: Task, example_id: int, prompt: Prompt, tokenizer: Tokenizer) -> dict[str, Any]:
+    return {
+        "id": example_id,
+        "prompt": tokenizer.decode(prompt.ids, special=True),
+        "input_ids": prompt.ids.tolist(),
+        "answer": prompt.answer,
+        "length": prompt.length,
+        "depth": prompt.depth,
+        "max_new_tokens": prompt.max_new_tokens,
+        "task": task.name,
+        "tokenizer": tokenizer.identity,
+        "needle_depth": prompt.needle_depth,
+        "context_span": prompt.context,
+        "needle_spans": prompt.needles,
+        "truncated": prompt.truncated,
+        "evidence_lost": prompt.evidence_lost,
+    }
+
+
+def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
+    if row.get("task") not in (None, task.name):
+        raise row.error(f"this row was prepared for {row.get('task')}, not {task.name}.")
+    ids = _ids(row, builder.tokenizer)
+    needles = row.get("needle_spans") or []
+    return Prompt(
+        ids=ids,
+        answer=read_answer(task, row),
+        max_new_tokens=row.count("max_new_tokens") or builder.max_new_tokens,
+        # Without spans nothing is known to be safe to cut.
+        context=_spans(row, "context_span", [row.get("context_span") or [0, 0]], len(ids))[0],
+        needles=_spans(row, "needle_spans", needles, len(ids)),
+        needle_depth=row.number("needle_depth", 0, 100),
+        truncated=row.count("truncated", low=0) or 0,
+        evidence_lost=row.get("evidence_lost") not in (None, False, "false", "False"),
+    )
+
+
+def _ids(row: Row, tokenizer: Tokenizer) -> "array[int]":
+    other = "prepare the file again with this model"
+    if row.get("tokenizer") not in (None, tokenizer.identity):
+        raise row.error(f"the field 'input_ids' comes from another tokenizer: {other}.")
+    try:
+        ids = array("I", list(row.need("input_ids")))
+    except (TypeError, OverflowError):
+        ids = array("I")
+    if not ids or max(ids) >= tokenizer.size:
+        raise row.error(f"the field 'input_ids' must be a list of token ids below {tokenizer.size}.")
+    if row.get("prompt") is not None and row.text("prompt") != tokenizer.decode(ids, special=True):
+        raise row.error(f"the fields 'prompt' and 'input_ids' disagree. Remove the outdated one, or {other}.")
+    return ids
+
+
+def _spans(row: Row, name: str, pairs: Any, size: int) -> tuple[Span, ...]:
+    try:
+        spans = tuple(Span(int(start), int(stop)) for start, stop in pairs)
+        if all(0 <= span.start <= span.stop <= size for span in spans):
+            return spans
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise row.error(f"the field {name!r} must hold [start, stop] positions within 'input_ids'.")

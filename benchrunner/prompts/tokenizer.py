@@ -1,0 +1,93 @@
+"""The model's tokenizer and chat template, behind the few operations that prompts need."""
+
+import json
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from benchrunner.errors import UsageError
+from benchrunner.files import digests, hub
+
+# Some chat templates print today's date, which would change every prompt overnight.
+TEMPLATE_DATE = datetime(2025, 1, 1)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: "array[int]"
+    token_at: Callable[[int], int]  # the index of the token that holds a character
+
+
+class Tokenizer:
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+    @classmethod
+    def load(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "Tokenizer":
+        folder = hub.locate(name, revision)
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise UsageError(f"{name} brings its own code. Add --trust-remote-code to run it.") from error
+            cause = str(error).strip().split("\n")[0]
+            raise UsageError(f"Cannot load a tokenizer from {name} ({cause}). Name one with --tokenizer.") from error
+        # Without vocabulary files transformers makes a tokenizer that knows only its special tokens.
+        if "key" not in tokenizer.decode(tokenizer.encode("a key").ids):
+            raise UsageError(f"{name} has no usable tokenizer. Name one with --tokenizer.")
+        return tokenizer
+
+    @property
+    def size(self) -> int:
+        return len(self.backend)
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.backend.get_chat_template() if self.backend.chat_template else None
+
+    @cached_property
+    def identity(self) -> str:
+        if not self.backend.is_fast:
+            return digests.of_value([self.backend.get_vocab(), self.leading_ids])
+        rules = json.loads(self.backend.backend_tokenizer.to_str())
+        return digests.of_value([{**rules, "truncation": None, "padding": None}, self.leading_ids])
+
+    @cached_property
+    def leading_ids(self) -> list[int]:
+        """What the tokenizer puts before any text: usually BOS, or nothing."""
+        plain, full = self.encode("a").ids, self.backend("a")["input_ids"]
+        return list(full[: full.index(plain[0])]) if plain and plain[0] in full else []
+
+    def encode(self, text: str) -> Encoded:
+        """Adds no special token."""
+        output = self.backend(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        ids = array("I", output["input_ids"])
+        if not self.backend.is_fast:
+            return Encoded(ids, lambda char: max(self.count(text[: char + 1]) - 1, 0))
+        spans = output.encodings[0].token_to_chars
+        return Encoded(ids, lambda char: bisect_right(range(len(ids)), char, key=lambda index: spans(index)[1]))
+
+    def count(self, text: str) -> int:
+        return len(self.encode(text).ids)
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def chat(self, messages: list[dict[str, str]]) -> str:
+        """The conversation, up to where the reply starts. A cued reply leaves no place for a thinking block."""
+        try:
+            return self.backend.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                strftime_now=TEMPLATE_DATE.strftime,
+            )
+        except Exception as error:
+            raise UsageError(f"The tokenizer's chat template failed ({error}). Use --chat off.") from error

@@ -1,0 +1,40 @@
+"""Progress as plain lines, which read well in a job's log."""
+
+import time
+
+from benchrunner.reports import console
+from benchrunner.types import Record
+
+# Every example of a small run gets a line. A large one gets about this many, and at least one a minute.
+LINES, QUIET_S = 50, 60.0
+
+
+class Progress:
+    def __init__(self, total: int, cost: float) -> None:
+        self.total, self.cost = total, cost
+        self.done, self.right, self.spent = 0, 0, 0.0
+        self.started: float | None = None
+        self.elapsed = 0.0  # from the start to the latest record
+        self._origin = self._printed = 0.0
+
+    def start(self) -> None:
+        self.started, self._origin = time.time(), time.monotonic()
+
+    def advance(self, task: str, record: Record, cost: float) -> None:
+        self.done, self.right, self.spent = self.done + 1, self.right + (record.score >= 1), self.spent + cost
+        self.elapsed = time.monotonic() - self._origin
+        due = self.done % -(-self.total // LINES) == 0 or self.elapsed - self._printed > QUIET_S
+        if not (due or self.done in (1, self.total)):
+            return
+        self._printed = self.elapsed
+        left = self.elapsed * max(self.cost - self.spent, 0) / self.spent
+        depth = "" if record.depth is None else f", depth {record.depth:3.0f}%"
+        console.say(
+            f"[{self.done:{len(str(self.total))}}/{self.total}] {task} at {record.length:5}{depth}: "
+            f"{record.outcome:<7}  ({self.right} right, {clock(self.elapsed)} elapsed, about {clock(left)} left)"
+        )
+
+
+def clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

@@ -1,0 +1,125 @@
+"""A run folder, held for writing."""
+
+import errno
+import json
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from benchrunner.errors import BenchrunnerError, UsageError
+from benchrunner.files.atomic import write_json
+from benchrunner.files.secrets import scrub
+from benchrunner.reports import console
+from benchrunner.runs import records
+from benchrunner.runs.lock import Lock
+from benchrunner.types import Outcome, Record
+
+FORMAT = 1
+MANIFEST, SUMMARY, REPORT, ERRORS, RUNNING = "manifest.json", "summary.json", "report.html", "error.log", "running.txt"
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format"] > FORMAT:
+            raise UsageError(f"{folder} is in format {manifest['format']}, from a newer benchrunner. Upgrade it.")
+        if not all(isinstance(manifest[key], dict) for key in ("identity", "tasks")):
+            raise TypeError
+        return manifest
+    except FileNotFoundError:
+        raise UsageError(f"{folder} is not a run folder: it has no {MANIFEST}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{path} is damaged or is not benchrunner's. A run can start again with --fresh.") from None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.records: dict[str, dict[int, Record]] = {}
+
+    def __enter__(self) -> Self:
+        self._made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = Lock(self.path / ".lock")
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
+        # Whatever becomes of this attempt, nobody may take the last one's verdict for its own.
+        for name in (SUMMARY, REPORT):
+            if (self.path / name).exists():
+                (self.path / name).replace(self.path / f"previous-{name}")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        for folder in self._made:
+            with suppress(OSError):  # only while it is empty
+                folder.rmdir()
+
+    def stored_manifest(self) -> dict[str, Any] | None:
+        if (self.path / MANIFEST).exists():
+            return read_manifest(self.path)
+        if any(self.path.glob("preds_*.jsonl")):
+            raise UsageError(f"{self.path} holds predictions but no {MANIFEST}. Use another --out, or --fresh.")
+        return None
+
+    def move_aside(self) -> None:
+        names = (MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
+        # The records go first: without its manifest, a folder that still had some could not be told from a foreign one.
+        old = [*self.path.glob("preds_*.jsonl"), *(self.path / name for name in names if (self.path / name).exists())]
+        if old:
+            aside = next(path for number in count(1) if not (path := self.path / f"old-{number}").exists())
+            aside.mkdir()
+            for path in old:
+                path.replace(aside / path.name.removeprefix("previous-"))
+            console.say(f"Moved the earlier run to {aside}")
+
+    def read_records(self, task: str) -> dict[int, Record]:
+        """Those that need not run again."""
+        path = records.path_in(self.path, task)
+        stored, damaged = records.read(path)
+        if damaged:
+            console.say(f"{path.name} has {len(damaged)} damaged line(s), kept in {ERRORS}. Their examples run again.")
+            self.log("\n".join(f"damaged line in {path.name}: {line!r}" for line in damaged))
+        self.records[task] = {key: record for key, record in stored.items() if record.outcome != Outcome.ERROR}
+        return self.records[task]
+
+    def begin(self, manifest: dict[str, Any]) -> None:
+        with suppress(FileNotFoundError):
+            console.say(f"The last attempt was killed while running:\n{(self.path / RUNNING).read_text().rstrip()}")
+        write_json(self.path / MANIFEST, manifest)
+        self.tidy()
+
+    def append(self, task: str, record: Record) -> None:
+        self._lock.check()
+        records.append(records.path_in(self.path, task), record)
+        self.records[task][record.id] = record
+
+    def tidy(self) -> None:
+        """Rewrites the records whole and in id order."""
+        self._lock.check()
+        for task, stored in self.records.items():
+            records.rewrite(records.path_in(self.path, task), stored.values())
+
+    def note_running(self, lines: list[str]) -> None:
+        """A launcher can kill the whole job at once, and then this is the only trace of who had which example."""
+        with suppress(OSError):
+            (self.path / RUNNING).write_text("".join(f"  {line}\n" for line in lines))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        self._lock.check()
+        for name in (RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}"):
+            (self.path / name).unlink(missing_ok=True)
+        write_json(self.path / SUMMARY, summary)
+
+    def log_error(self, error: BenchrunnerError) -> None:
+        self.log("\n".join([str(error), *getattr(error, "__notes__", ())]))
+
+    def log(self, text: str) -> None:
+        with suppress(OSError), (self.path / ERRORS).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {scrub(text)}\n")

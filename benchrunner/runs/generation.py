@@ -1,0 +1,82 @@
+"""Sending a run's remaining examples through the engine, and recording each as it comes back."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+from benchrunner.errors import RunError
+from benchrunner.files import digests
+from benchrunner.reports.progress import Progress
+from benchrunner.runs import grading
+from benchrunner.runs.crew import Assignment, Call, Crew
+from benchrunner.runs.folder import RunFolder
+from benchrunner.runs.plan import Item, TaskPlan
+from benchrunner.runs.planning import EnginePlan
+from benchrunner.runs.settings import RunSettings
+from benchrunner.types import Request
+
+# Beyond about this length, attention costs more than the rest of a typical model.
+QUADRATIC_FROM = 32768
+
+
+class Generation:
+    def __init__(
+        self, settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan], folder: RunFolder, crew: Crew
+    ) -> None:
+        self.settings, self.engine, self.folder, self.crew = settings, engine, folder, crew
+        longest_first = sorted(plans, key=lambda plan: -plan.items[0].tokens)
+        self.todo = [
+            (plan, [item for item in plan.items if item.id not in folder.records[plan.task.name]])
+            for plan in longest_first
+        ]
+        self.items = [item for _, items in self.todo for item in items]
+        self.progress = Progress(len(self.items), sum(map(self._cost, self.items)))
+
+    def run(self) -> None:
+        self.progress.start()
+        for finished in self.crew.map(self._calls(), self._note_running):
+            self._record(finished)
+
+    def collect_stragglers(self) -> None:
+        for finished in self.crew.drain():
+            with suppress(RunError, OSError):  # the first cause is the one to report
+                self._record(finished)
+
+    def _calls(self) -> Iterator[partial[Call]]:
+        size = self.engine.settings.batch_size or 1
+        for plan, items in self.todo:
+            for start in range(0, len(items), size):
+                yield partial(self._call, plan, items[start : start + size])
+
+    def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
+        prompts = [item.load() for item in items]
+        seed, sampling = self.settings.data.seed, self.settings.sampling
+        requests = [
+            Request(p.ids.tolist(), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256)) for p in prompts
+        ]
+        label = f"{plan.task.name} example {', '.join(str(item.id) for item in items)}"
+        return Call(label, "generate", (requests,), (plan, items, prompts))
+
+    def _record(self, finished: Assignment) -> None:
+        plan, items, prompts = finished.call.tag
+        completions = grading.agreed(finished.results, len(items), finished.call.label)
+        records = [grading.to_record(plan, *parts) for parts in zip(items, prompts, completions, strict=True)]
+        for item, record in zip(items, records, strict=True):
+            self.folder.append(plan.task.name, record)
+            self.progress.advance(plan.task.name, record, self._cost(item))
+        if failed := next((record for record in records if record.error), None):
+            raise RunError(f"rank {finished.ranks[0]}, {plan.task.name} example {failed.id}: {failed.error}")
+
+    def _cost(self, item: Item) -> float:
+        fresh = item.tokens - (item.shared if self.engine.facts.prefix_reuse else 0)
+        return fresh * (1 + (2 * item.tokens - fresh) / (2 * QUADRATIC_FROM)) + 16 * item.budget
+
+    def _note_running(self) -> None:
+        places = self.crew.world.places
+        self.folder.note_running(
+            [
+                f"rank {rank} (process {places[rank].process.pid} on {places[rank].process.host}): {work.call.label}"
+                for work in self.crew.running
+                for rank in work.ranks
+            ]
+        )

@@ -1,0 +1,68 @@
+"""Completion -> Record, after checking that the engine answered the question that it was given."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from benchrunner.errors import RunError
+from benchrunner.files.secrets import scrub
+from benchrunner.runs.plan import Item, TaskPlan
+from benchrunner.scoring.outcomes import Grade, grade
+from benchrunner.scoring.scorers import SCORERS
+from benchrunner.types import Completion, Outcome, Prompt, Record
+
+
+def agreed(results: Sequence[Any], count: int, label: str) -> list[Completion]:
+    """The first rank's completions, provided that no other rank of its replica has different ones."""
+    first = results[0]
+    if not isinstance(first, list | tuple) or len(first) != count or not all(isinstance(c, Completion) for c in first):
+        raise RunError(f"{label}: the engine did not return one Completion for each of its {count} request(s)")
+    for other in filter(None, results[1:]):
+        if [(tuple(c.ids), c.text) for c in other] != [(tuple(c.ids), c.text) for c in first]:
+            raise RunError(f"{label}: the ranks of one replica generated different tokens")
+    return list(first)
+
+
+def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion) -> Record:
+    tokenizer = plan.builder.tokenizer
+    ids = [int(token) for token in completion.ids]
+    # An engine's text is tokenized again here, and need not split as it was generated.
+    produced = len(ids) or tokenizer.count(completion.text or "") // 2
+    if error := _fault(prompt, completion, produced):
+        result = Grade("", None, 0.0, Outcome.ERROR, False)
+    else:
+        text = tokenizer.decode(ids) if completion.text is None else completion.text
+        result = grade(SCORERS[plan.task.scorer], text, prompt.answer, out_of_budget=completion.finish == "length")
+    return Record(
+        id=item.id,
+        prediction=result.prediction,
+        ground_truth=prompt.answer,
+        input_lengths=[len(prompt.ids)],
+        score=result.score,
+        length=item.length,
+        depth=prompt.depth,
+        prompt_sha256=prompt.sha256,
+        output_ids=ids,
+        outcome=Outcome.EVIDENCE_LOST if prompt.evidence_lost and not error else result.outcome,
+        needle_depth=prompt.needle_depth,
+        answer_present=result.answer_present,
+        truncated=prompt.truncated,
+        computed_tokens=completion.computed_tokens,
+        output_logprobs=None if error or completion.logprobs is None else list(map(float, completion.logprobs)),
+        thinking=result.thinking,
+        error=error and scrub(error),
+    )
+
+
+def _fault(prompt: Prompt, completion: Completion, produced: int) -> str | None:
+    if completion.error is not None:
+        return completion.error or "the engine reported an error"
+    if completion.prompt_tokens not in (None, len(prompt.ids)):
+        return f"the engine counted {completion.prompt_tokens} prompt tokens, but was sent {len(prompt.ids)}"
+    if produced > prompt.max_new_tokens:
+        return f"the reply is longer than its budget of {prompt.max_new_tokens} tokens; the engine may echo the prompt"
+    if completion.finish == "length" and 0 < len(completion.ids) < prompt.max_new_tokens:
+        return f"the engine ran out of room after {produced} of {prompt.max_new_tokens} new tokens"
+    if not all(map(math.isfinite, completion.logprobs or ())):
+        return "the engine's log-probabilities are not finite numbers"
+    return None

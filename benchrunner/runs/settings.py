@@ -1,0 +1,55 @@
+"""What the user asked for. None means that the choice was left to benchrunner."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from benchrunner.engines.protocol import EngineSettings
+from benchrunner.prompts.truncation import Side
+from benchrunner.runs.crew import DEFAULT_STALL_S
+from benchrunner.types import Sampling
+
+Length = int | Literal["max"]
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    lengths: tuple[Length, ...] | None = None
+    depths: tuple[float, ...] | None = None
+    samples: int | None = None
+    seed: int = 0
+    data: Path | None = None
+    start: int = 0
+    stop: int | None = None
+    chat: Literal["auto", "on", "off"] = "auto"
+    truncate: Side = "error"
+    max_input_length: int | None = None
+    max_new_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    tp: int | None = None
+    pp: int = 1
+    cp: int = 1
+
+
+@dataclass(frozen=True)
+class Gates:
+    threshold: float | Literal["task", "none"] = "task"
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    tasks: tuple[str, ...]
+    smoke: bool = False  # no model was named
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    data: DataSettings = field(default_factory=DataSettings)
+    sampling: Sampling = field(default_factory=Sampling)
+    gates: Gates = field(default_factory=Gates)
+    out: Path | None = None
+    fresh: bool = False
+    resume: bool = False
+    stall_timeout: float = DEFAULT_STALL_S
+    command: tuple[str, ...] = ()

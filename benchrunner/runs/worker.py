@@ -1,0 +1,53 @@
+"""Every rank's main thread: it holds the engine and does what the coordinator asks."""
+
+import time
+from typing import Any
+
+from benchrunner.cluster.messages import Done, Exit, Failed, Progress
+from benchrunner.cluster.sentry import Sentry
+from benchrunner.cluster.world import Channel, World
+from benchrunner.engines import registry
+from benchrunner.engines.protocol import Engine, EngineSettings, Loaded
+from benchrunner.errors import explain
+
+BEAT_S = 0.5
+
+
+class Worker:
+    def __init__(self, world: World, sentry: Sentry) -> None:
+        self.world, self.sentry = world, sentry
+        self.engine: Engine | None = None
+        self._last_beat = 0.0
+
+    def serve(self) -> int:
+        """Returns the job's exit code."""
+        while True:
+            order = self.world.receive(Channel.WORKER, 60)
+            if isinstance(order, Exit):
+                return order.code
+            if order is None:
+                continue
+            try:
+                reply = Done(self.world.rank, order.method, getattr(self, order.method)(*order.args))
+                self.world.send(0, Channel.COORDINATOR, reply)
+            except BaseException as error:  # an engine's sys.exit too: the other ranks would wait for ever
+                self.world.send(0, Channel.COORDINATOR, Failed(self.world.rank, explain(error), order.method))
+
+    def load(self, settings: EngineSettings) -> Loaded:
+        self.sentry.engaged = True
+        group = self.world.group(self.world.rank // len(settings.layout.members(0)), self._beat)
+        self.engine = registry.create(settings)
+        return self.engine.load(group) or Loaded()
+
+    def call(self, method: str, args: tuple[Any, ...]) -> Any:
+        return getattr(self.engine, method)(*args)
+
+    def unload(self) -> None:
+        engine, self.engine = self.engine, None
+        if engine is not None:
+            engine.close()
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._last_beat > BEAT_S:
+            self._last_beat = time.monotonic()
+            self.world.send(0, Channel.COORDINATOR, Progress(self.world.rank))

@@ -1,0 +1,52 @@
+"""What kind of reply an engine gave, and its score."""
+
+import re
+from dataclasses import dataclass
+
+from benchrunner.scoring.scorers import Scorer
+from benchrunner.types import Answer, Outcome
+
+# One short fragment, four times or more, up to the reply's end.
+_LOOP = re.compile(r"(.{1,40}?)\1{3,}", re.DOTALL)
+_LOOP_WINDOW = 400
+
+
+@dataclass(frozen=True)
+class Grade:
+    prediction: str
+    thinking: str | None
+    score: float
+    outcome: Outcome
+    answer_present: bool
+
+
+def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) -> Grade:
+    prediction, thinking, unclosed = _without_thinking(reply)
+    references = scorer.references(answer)
+    score = scorer.score(prediction, answer) if prediction.strip() else 0.0
+    if score > 0:
+        outcome = Outcome.RIGHT if score >= 1 else Outcome.PARTIAL
+    elif not prediction.strip():
+        outcome = Outcome.CUT_OFF if unclosed or (out_of_budget and (thinking or not reply)) else Outcome.EMPTY
+    elif out_of_budget and _loops(prediction) and not references[0].startswith(prediction.strip()):
+        outcome = Outcome.REPEATING
+    elif out_of_budget and not scorer.attempted(prediction, references):
+        outcome = Outcome.CUT_OFF
+    else:
+        outcome = Outcome.WRONG
+    present = any(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prediction) for text in references)
+    return Grade(prediction, thinking, score, outcome, present or score >= 1)
+
+
+def _without_thinking(reply: str) -> tuple[str, str | None, bool]:
+    """The visible reply, the thinking, and whether that never ended. Some templates open the block in the prompt."""
+    thought, closed, rest = reply.rpartition("</think>")
+    visible, opened, unfinished = rest.partition("<think>")
+    return visible, (thought.replace("<think>", "") + unfinished) if closed or opened else None, bool(opened)
+
+
+def _loops(text: str) -> bool:
+    """Whether a loop makes up at least half of the reply's end. Matched backwards, so that it is anchored there."""
+    tail = text.strip()[-_LOOP_WINDOW:]
+    found = _LOOP.match(tail[::-1])
+    return found is not None and 2 * found.end() >= len(tail)

@@ -1,0 +1,175 @@
+"""The values that flow through a run: Example -> Prompt -> Request -> Completion -> Record -> Verdict."""
+
+import hashlib
+import sys
+from array import array
+from dataclasses import MISSING, dataclass, fields
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple
+
+Answer = Any  # a JSON value; the task's scorer says which shapes it takes
+
+
+class Span(NamedTuple):
+    """A half-open range of characters or tokens."""
+
+    start: int
+    stop: int
+
+    def shifted(self, by: int) -> "Span":
+        return Span(self.start + by, self.stop + by)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One question, as text."""
+
+    text: str  # the user's turn
+    cue: str  # the reply's first words, which the model continues
+    answer: Answer
+    context: Span  # the part of `text` that truncation may cut
+    needles: tuple[Span, ...] = ()  # the parts of `text` that the answer depends on
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One question, as the tokens that the engine receives."""
+
+    ids: "array[int]"
+    answer: Answer
+    max_new_tokens: int
+    context: Span
+    needles: tuple[Span, ...] = ()
+    length: int | None = None  # the length that it was made for
+    depth: float | None = None  # the depth that it was made for, in percent
+    needle_depth: float | None = None  # the share of the haystack's tokens before the first needle, in percent
+    truncated: int = 0  # tokens cut
+    evidence_lost: bool = False
+
+    @property
+    def sha256(self) -> str:
+        """Of the ids as little-endian 32-bit integers."""
+        ids = array("I", self.ids)
+        if sys.byteorder == "big":
+            ids.byteswap()
+        return hashlib.sha256(ids).hexdigest()
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen. The defaults are greedy, whatever the model's generation config says."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_new_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that an engine learns of an example. The answer is not part of it."""
+
+    ids: list[int]
+    max_new_tokens: int
+    sampling: Sampling = Sampling()
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An engine's reply: new tokens only, with the end token if one came."""
+
+    ids: tuple[int, ...] = ()
+    finish: Literal["stop", "length"] = "stop"
+    text: str | None = None  # from engines that do not return ids
+    logprobs: tuple[float, ...] | None = None
+    prompt_tokens: int | None = None  # the engine's own count
+    computed_tokens: int | None = None  # prompt tokens that no cache supplied
+    error: str | None = None
+
+
+class Outcome(StrEnum):
+    RIGHT = "right"
+    PARTIAL = "partial"
+    WRONG = "wrong"
+    EMPTY = "empty"
+    CUT_OFF = "cut_off"
+    REPEATING = "repeating"
+    EVIDENCE_LOST = "evidence_lost"
+    ERROR = "error"
+
+    @property
+    def counts(self) -> bool:
+        """Whether the model saw the test, so that the record's score is evidence about it."""
+        return self not in (Outcome.EVIDENCE_LOST, Outcome.ERROR)
+
+
+@dataclass(frozen=True)
+class Record:
+    """One row of preds_<task>.jsonl."""
+
+    id: int
+    prediction: str
+    ground_truth: Answer
+    input_lengths: list[int]
+    score: float
+    length: int
+    depth: float | None
+    prompt_sha256: str
+    output_ids: list[int]
+    outcome: Outcome
+    needle_depth: float | None = None
+    answer_present: bool = False
+    truncated: int = 0
+    computed_tokens: int | None = None
+    output_logprobs: list[float] | None = None
+    thinking: str | None = None
+    error: str | None = None
+
+
+class Verdict(StrEnum):
+    """In rising order of precedence: a run's verdict is the highest among its gates."""
+
+    MEASURED = "measured"
+    PASS = "pass"
+    INCONCLUSIVE = "inconclusive"
+    FAIL = "fail"
+    INTERRUPTED = "interrupted"
+    INVALID = "invalid"
+
+    @property
+    def exit_code(self) -> int:
+        return {"measured": 0, "pass": 0, "fail": 1, "invalid": 3, "inconclusive": 4, "interrupted": 75}[self]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one gate or validity rule concluded, and why."""
+
+    verdict: Verdict
+    reason: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`dp` replicas of `tp` x `pp` x `cp` each, on `ranks` processes of ours."""
+
+    ranks: int = 1
+    tp: int = 1
+    pp: int = 1
+    cp: int = 1
+    dp: int = 1
+
+    def members(self, replica: int) -> range:
+        width = self.ranks // self.dp
+        return range(replica * width, (replica + 1) * width)
+
+
+def changed_fields(value: Any) -> dict[str, Any]:
+    """A dataclass's fields that are not at their default, so that adding a field changes no stored identity."""
+    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(value)}
+    return {name: getattr(value, name) for name, default in defaults.items() if getattr(value, name) != default}

@@ -1,0 +1,28 @@
+"""Scores with exact (Clopper-Pearson) bounds, in percent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Score:
+    score: float | None  # None without examples
+    n: int
+    interval: tuple[float, float]  # two-sided, 95%
+
+
+def lower_bound(total: float, n: int, alpha: float) -> float:
+    """The true rate lies below this with probability at most `alpha`."""
+    from scipy.special import betaincinv
+
+    return 100 * float(betaincinv(total, n - total + 1, alpha)) if total > 0 else 0.0
+
+
+def upper_bound(total: float, n: int, alpha: float) -> float:
+    return 100 - lower_bound(n - total, n, alpha)
+
+
+def measure(scores: Sequence[float]) -> Score:
+    total, n = math.fsum(scores), len(scores)
+    return Score(100 * total / n if n else None, n, (lower_bound(total, n, 0.025), upper_bound(total, n, 0.025)))
