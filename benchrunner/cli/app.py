@@ -1,19 +1,20 @@
 """The commands, and the rule that a first word which is none of them is a task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import typer
 
 from benchrunner import __version__
 from benchrunner.cli.context import Job
+from benchrunner.cli.doctor import doctor
 from benchrunner.cli.groups import with_groups
 from benchrunner.cli.prepare import prepare
 from benchrunner.cli.run import run
+from benchrunner.cli.slurm import slurm
 from benchrunner.errors import UsageError
 from benchrunner.reports import console
-from benchrunner.runs.crew import Crew
 
-COMMANDS: dict[str, Callable[..., int]] = {"run": run, "prepare": prepare}
+COMMANDS: dict[str, Callable[..., int]] = {"run": run, "prepare": prepare, "doctor": doctor, "slurm": slurm}
 
 app = typer.Typer(
     add_completion=False,
@@ -24,8 +25,8 @@ for name, command in COMMANDS.items():
     app.command(name)(with_groups(command))
 
 
-def dispatch(argv: Sequence[str], crew: Crew) -> int:
-    args = list(argv)
+def dispatch(job: Job) -> int:
+    args = list(job.command)
     if args == ["--version"]:
         console.say(f"benchrunner {__version__}")
         return 0
@@ -34,6 +35,6 @@ def dispatch(argv: Sequence[str], crew: Crew) -> int:
     if args[0] not in (*COMMANDS, "-h", "--help"):
         args.insert(0, "run")
     try:
-        return app(args, prog_name="benchrunner", standalone_mode=False, obj=Job(crew, tuple(argv)))
+        return app(args, prog_name="benchrunner", standalone_mode=False, obj=job)
     except typer.TyperException as error:
         raise UsageError(getattr(error, "format_message", error.__str__)()) from None

@@ -12,8 +12,9 @@ from benchrunner.runs.job import report, run_job
 def main(argv: Sequence[str]) -> int:
     def command(crew: Crew) -> int:
         from benchrunner.cli.app import dispatch
+        from benchrunner.cli.context import Job
 
-        return dispatch(argv, crew)
+        return dispatch(Job(crew, tuple(argv)))
 
     try:
         return run_job(command)

@@ -40,10 +40,14 @@ def run(
     sampling: SamplingOptions,
     gates: GateOptions,
     folder: RunOptions,
+    dry_run: Annotated[
+        bool, run_flag("--dry-run", help="Show the plan and one prompt. Loads no weights and writes nothing.")
+    ] = False,
     as_json: Json = False,
 ) -> int:
     """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
     from benchrunner.data import tasks
+    from benchrunner.runs.preview import preview
     from benchrunner.runs.run import run as run_tasks
 
     if folder.fresh and folder.resume:
@@ -59,5 +63,9 @@ def run(
         command=ctx.obj.command,
         **vars(folder),
     )
+    if ctx.obj.rehearsal:
+        return ctx.obj.rehearsal(settings.engine, settings.parallelism)
     context.begin(as_json)
+    if dry_run:
+        return context.finish(preview(settings, ctx.obj.crew), as_json)
     return context.finish(run_tasks(settings, ctx.obj.crew), as_json)

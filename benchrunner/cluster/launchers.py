@@ -54,6 +54,15 @@ def detect(env: Mapping[str, str]) -> Launcher:
     return Launcher("none", 1)
 
 
+def job_id(env: Mapping[str, str]) -> str | None:
+    """Our job scripts copy Slurm's variables, which TensorRT-LLM's launcher removes."""
+    return env.get("BENCHRUNNER_JOB_ID") or env.get("SLURM_JOB_ID")
+
+
+def restarted(env: Mapping[str, str]) -> bool:
+    return (env.get("BENCHRUNNER_RESTART_COUNT") or env.get("SLURM_RESTART_COUNT") or "0") != "0"
+
+
 def library_for(launcher: Launcher, env: Mapping[str, str]) -> str | None:
     """The value for MPI4PY_LIBMPI, or None to leave the choice to the user or to mpi4py."""
     if not launcher.pmix or "MPI4PY_LIBMPI" in env or "MPI4PY_MPIABI" in env:

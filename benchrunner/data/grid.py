@@ -1,5 +1,6 @@
 """Which length and depth each generated example has."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -29,8 +30,10 @@ def spread(depths: Sequence[float]) -> list[float]:
 
 def cells(lengths: Sequence[int], depths: Sequence[float], samples: int) -> list[Cell]:
     """In id order. Any leading slice spreads over lengths and depths, and more samples only add to the end."""
-    order = spread(depths)
+    lengths, order = sorted(lengths), spread(depths)
+    # Both advance together. Whenever they would repeat a pair, the depths slip by one.
+    period = math.lcm(len(lengths), len(order))
     return [
-        Cell(length, order[(turn + offset) % len(order)], sample)
-        for sample, turn, (offset, length) in product(range(samples), range(len(order)), enumerate(sorted(lengths)))
+        Cell(lengths[turn % len(lengths)], order[(turn + turn // period) % len(order)], sample)
+        for sample, turn in product(range(samples), range(len(lengths) * len(order)))
     ]

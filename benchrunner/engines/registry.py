@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from benchrunner.engines.protocol import Engine, EngineSettings
+from benchrunner.engines.protocol import Engine, EngineSettings, Launch
 from benchrunner.errors import UsageError
 
 BUILT_IN = {"transformers": "benchrunner.engines.builtin.engine:TransformersEngine"}
@@ -29,6 +29,16 @@ def create(settings: EngineSettings) -> Engine:
     if missing:
         raise UsageError(f"{settings.name} made a {type(engine).__name__}, which lacks {', '.join(missing)}.")
     return engine
+
+
+def launch_of(settings: EngineSettings) -> Launch:
+    """For a login node, which may lack an in-house engine that the job's container has."""
+    try:
+        return create(settings).launch
+    except UsageError as error:
+        if ":" in settings.name and isinstance(error.__cause__, ImportError):
+            return Launch.ALL_RANKS
+        raise
 
 
 def _target(name: str) -> str:

@@ -1,6 +1,7 @@
 """The model's tokenizer and chat template, behind the few operations that prompts need."""
 
 import json
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from benchrunner.files import digests, hub
 
 # Some chat templates print today's date, which would change every prompt overnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,11 @@ class Tokenizer:
     def size(self) -> int:
         return len(self.backend)
 
-    @property
+    @cached_property
     def chat_template(self) -> str | None:
-        return self.backend.get_chat_template() if self.backend.chat_template else None
+        if not self.backend.chat_template:
+            return None
+        return _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.backend.get_chat_template())
 
     @cached_property
     def identity(self) -> str:
@@ -87,7 +91,7 @@ class Tokenizer:
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=False,
-                strftime_now=TEMPLATE_DATE.strftime,
+                chat_template=self.chat_template,
             )
         except Exception as error:
             raise UsageError(f"The tokenizer's chat template failed ({error}). Use --chat off.") from error

@@ -68,6 +68,12 @@ class RunFolder:
             raise UsageError(f"{self.path} holds predictions but no {MANIFEST}. Use another --out, or --fresh.")
         return None
 
+    def job(self) -> str | None:
+        """The Slurm job that last wrote here."""
+        with suppress(UsageError):
+            return read_manifest(self.path).get("job")
+        return None
+
     def move_aside(self) -> None:
         names = (MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
         # The records go first: without its manifest, a folder that still had some could not be told from a foreign one.

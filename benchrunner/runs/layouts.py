@@ -6,7 +6,10 @@ from benchrunner.runs.settings import Parallelism
 from benchrunner.types import Layout
 
 
-def resolve(asked: Parallelism, ranks: int, engine: str, launch: Launch) -> Layout:
+def resolve(asked: Parallelism, ranks: int | None, engine: str, launch: Launch) -> Layout:
+    """Without `ranks`, for as many as one replica needs."""
+    if ranks is None:
+        ranks = 1 if launch == Launch.ONE_PROCESS else (asked.tp or 1) * asked.pp * asked.cp
     if launch == Launch.ONE_PROCESS:
         if ranks > 1:
             raise UsageError(

@@ -1,6 +1,7 @@
 """manifest.json: what a run is, and whether a folder's records belong to it."""
 
 import json
+import os
 import platform
 import re
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner import __version__
+from benchrunner.cluster import launchers
 from benchrunner.cluster.world import World
 from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
@@ -23,7 +25,7 @@ from benchrunner.types import changed_fields
 
 PACKAGES = ("torch", "transformers", "tokenizers", "mpi4py")
 # Kept for every attempt that a resumed run took.
-OF_ONE_ATTEMPT = ("started", "command", "layout", "hosts", "versions")
+OF_ONE_ATTEMPT = ("started", "command", "layout", "job", "hosts", "versions")
 
 
 def default_folder(settings: RunSettings, ranks: int) -> Path:
@@ -100,6 +102,7 @@ def build(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan], 
         "identity": identity(settings, engine, plans),
         "tasks": {plan.task.name: _task(settings, plan) for plan in plans},
         "versions": _versions() | {"mpi": world.library},
+        "job": launchers.job_id(os.environ),
         "launcher": world.launcher.name,
         "hosts": [
             {"rank": rank, "host": place.process.host, "threads": place.threads}
@@ -109,10 +112,9 @@ def build(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan], 
 
 
 def _task(settings: RunSettings, plan: TaskPlan) -> dict[str, Any]:
-    threshold = settings.gates.threshold
     return {
         "scorer": plan.task.scorer,
-        "threshold": {"task": plan.task.threshold, "none": None}.get(str(threshold), threshold),
+        "threshold": settings.gates.threshold_for(plan.task.threshold),
         "examples": len(plan.items),
         "lengths": plan.lengths,
         "cut_lengths": {str(asked): got for asked, got in plan.cut_lengths.items()},

@@ -23,7 +23,9 @@ class EnginePlan:
     tokenizer: Tokenizer
 
 
-def plan_engine(settings: EngineSettings, parallelism: Parallelism, sampling: Sampling, ranks: int) -> EnginePlan:
+def plan_engine(
+    settings: EngineSettings, parallelism: Parallelism, sampling: Sampling, ranks: int | None
+) -> EnginePlan:
     launch = registry.create(settings).launch
     settings = replace(settings, layout=layouts.resolve(parallelism, ranks, settings.name, launch))
     engine = registry.create(settings)

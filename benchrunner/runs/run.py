@@ -1,5 +1,6 @@
 """One attempt at a run: plan, resume, generate, judge."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,6 +9,7 @@ from typing import Any
 
 import psutil
 
+from benchrunner.cluster import launchers
 from benchrunner.engines.protocol import Loaded
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError, UsageError, explain
 from benchrunner.files.atomic import write_json
@@ -73,14 +75,16 @@ class Attempt:
 
     def _resume(self, manifest: dict[str, Any], plans: Sequence[TaskPlan]) -> None:
         folder = self.folder
-        if self.settings.fresh:
+        # A requeued job repeats its command, but means to go on with its own records.
+        requeued = manifest["job"] is not None and folder.job() == manifest["job"] and launchers.restarted(os.environ)
+        if self.settings.fresh and not requeued:
             folder.move_aside()
         stored = folder.stored_manifest()
         kept = sum(len(folder.read_records(task)) for task in stored["tasks"]) if stored else 0
         if stored and kept:
             if changed := manifests.differences(stored["identity"], manifest["identity"]):
                 raise manifests.refuse_resume(folder.path, f"its records differ in {', '.join(changed[:4])}")
-            if "weights" not in manifest["identity"] and not self.settings.resume:
+            if "weights" not in manifest["identity"] and not (self.settings.resume or requeued):
                 why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
                 raise manifests.refuse_resume(folder.path, why)
             for plan in plans:

@@ -38,6 +38,9 @@ class Parallelism:
 class Gates:
     threshold: float | Literal["task", "none"] = "task"
 
+    def threshold_for(self, default: float | None) -> float | None:
+        return default if self.threshold == "task" else None if self.threshold == "none" else self.threshold
+
 
 @dataclass(frozen=True)
 class RunSettings:

@@ -1,8 +1,10 @@
 """Every rank's main thread: it holds the engine and does what the coordinator asks."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
+from benchrunner.cluster.group import Group
 from benchrunner.cluster.messages import Done, Exit, Failed, Progress
 from benchrunner.cluster.sentry import Sentry
 from benchrunner.cluster.world import Channel, World
@@ -41,6 +43,9 @@ class Worker:
 
     def call(self, method: str, args: tuple[Any, ...]) -> Any:
         return getattr(self.engine, method)(*args)
+
+    def together(self, function: Callable[[Group], Any]) -> Any:
+        return function(self.world.group(0, self._beat))
 
     def unload(self) -> None:
         engine, self.engine = self.engine, None

@@ -23,6 +23,13 @@ def upper_bound(total: float, n: int, alpha: float) -> float:
     return 100 - lower_bound(n - total, n, alpha)
 
 
+def perfect_run_needed(threshold: float, alpha: float) -> int | None:
+    """How many examples, all right, demonstrate a threshold. None if no number does."""
+    if threshold >= 100:
+        return None
+    return math.ceil(math.log(alpha) / math.log(threshold / 100)) if threshold > 0 else 1
+
+
 def measure(scores: Sequence[float]) -> Score:
     total, n = math.fsum(scores), len(scores)
     return Score(100 * total / n if n else None, n, (lower_bound(total, n, 0.025), upper_bound(total, n, 0.025)))

@@ -42,8 +42,12 @@ class WholeRunner:
         self.rope = LengthDependentRope(model)
         self.parameters = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
-        # Recurrent layers take a whole prompt or a single token. Their memory is linear in length anyway.
-        self.chunks = self.cache_name is not None and not getattr(model, "_is_stateful", False)
+        probe = Running([0, 0])
+        with torch.inference_mode():
+            self._forward(probe, 2)
+        # Recurrent layers can silently drop their state when given a second chunk. Their memory is linear anyway.
+        layers = getattr(probe.cache, "layers", None) or ()
+        self.chunks = bool(layers) and all(hasattr(x, "keys") and not hasattr(x, "conv_states") for x in layers)
 
     def open(self, ids: Sequence[int], reserve: int) -> tuple[Running, int]:
         self.rope.start(len(ids))
@@ -68,7 +72,5 @@ class WholeRunner:
         sequence.cache = next((cache for name in CACHE_NAMES if (cache := output.get(name)) is not None), None)
         if sequence.cache is not None:
             del sequence.waiting[:count]
-        else:
-            self.chunks = False
         self.beat()
         return output.logits[0, -keep:]

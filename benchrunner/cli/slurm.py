@@ -1,0 +1,113 @@
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchrunner.cli.context import Job
+from benchrunner.engines.protocol import EngineSettings, Launch
+from benchrunner.errors import UsageError
+from benchrunner.files.atomic import replacing
+from benchrunner.reports import console
+from benchrunner.runs.settings import Parallelism
+
+
+@dataclass
+class Resources:
+    nodes: Annotated[int, typer.Option(min=1)] = 1
+    gpus_per_node: Annotated[int | None, typer.Option(min=0, help="Also the ranks on each node.")] = None
+    ntasks_per_node: Annotated[int | None, typer.Option(min=1, help="Ranks on each node, without GPUs.")] = None
+    cpus_per_task: Annotated[int | None, typer.Option(min=1)] = None
+    time: Annotated[str, typer.Option(help="Wall time of one attempt.")] = "4:00:00"
+    partition: str | None = None
+    account: str | None = None
+    job_name: str = "benchrunner"
+    sbatch_arg: Annotated[
+        list[str] | None, typer.Option(metavar="--NAME=VALUE", help="Any other sbatch option. Repeatable.")
+    ] = None
+
+
+@dataclass
+class Running:
+    container_image: Annotated[str | None, typer.Option(help="For Pyxis. It must have benchrunner installed.")] = None
+    container_mounts: Annotated[str | None, typer.Option(help="Besides the current folder.")] = None
+    mpi: Annotated[str | None, typer.Option(help="srun's plug-in. Default: pmi2 for MPICH, else pmix.")] = None
+    warning: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Seconds before the wall time at which to stop. Default: 120.")
+    ] = None
+    max_requeues: Annotated[int, typer.Option(min=0, help="How often an interrupted job queues itself again.")] = 5
+
+
+def slurm(
+    ctx: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Such as: -- passkey --model NAME")],
+    resources: Resources,
+    running: Running,
+    script: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the script here, not to stdout.")] = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Submit it with sbatch.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Submit it, and exit with the verdict's code.")] = False,
+) -> int:
+    """Write an sbatch script that stops before its wall time, requeues itself and resumes."""
+    from benchrunner.cluster import slurm as scheduler
+
+    text = _script(replace(ctx.obj, command=tuple(command[command[0] == "benchrunner" :])), resources, running)
+    if script:
+        try:
+            with replacing(script) as file:
+                file.write(text)
+        except OSError as error:
+            raise UsageError(f"Cannot write {script}: {error.strerror}.") from error
+    if not (submit or wait):
+        console.say(f"Wrote {script}" if script else text.rstrip())
+        return 0
+    job = scheduler.submit(text)
+    console.say(f"Submitted batch job {job}; its log is slurm-{job}.out")
+    return scheduler.wait(job, Path.cwd(), ctx.obj.crew.check) if wait else 0
+
+
+def _script(job: Job, resources: Resources, running: Running) -> str:
+    from benchrunner.cli.app import dispatch
+    from benchrunner.cluster import sbatch
+    from benchrunner.engines import registry
+    from benchrunner.runs import layouts
+
+    tasks = resources.ntasks_per_node or resources.gpus_per_node or 1
+
+    def rehearse(engine: EngineSettings, parallelism: Parallelism) -> int:
+        nonlocal tasks
+        launch = registry.launch_of(engine)
+        if launch == Launch.ONE_PROCESS:
+            if resources.nodes > 1:
+                raise UsageError(f"The {engine.name} engine runs in one process, on one node. Use --nodes 1.")
+            tasks = 1
+        try:
+            layouts.resolve(parallelism, resources.nodes * tasks, engine.name, launch)
+        except UsageError as error:
+            cause = str(error).partition(" Use ")[0]
+            raise UsageError(f"{cause} Change --nodes and --gpus-per-node, or --tp.") from None
+        return 0
+
+    dispatch(replace(job, rehearsal=rehearse))  # a typo should not wait in the queue
+    image, here = running.container_image, Path.cwd()
+    srun = [f"--mpi={running.mpi or sbatch.default_mpi(bool(image))}"]
+    if image:
+        mounts = ",".join(filter(None, [f"{here}:{here}", running.container_mounts]))
+        srun += [f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={here}"]
+    elif running.container_mounts:
+        raise UsageError("--container-mounts needs --container-image.")
+    installed = Path(sys.executable).with_name("benchrunner")
+    program = (
+        ["benchrunner"] if image else [str(installed)] if installed.exists() else [sys.executable, "-m", "benchrunner"]
+    )
+    allocation = sbatch.Allocation(
+        nodes=resources.nodes,
+        tasks_per_node=tasks,
+        gpus_per_node=resources.gpus_per_node,
+        cpus_per_task=resources.cpus_per_task,
+        time=resources.time,
+        warning_s=running.warning,
+        named={"job-name": resources.job_name, "partition": resources.partition, "account": resources.account},
+        extra=resources.sbatch_arg or (),
+    )
+    return sbatch.script(allocation, srun, [*program, *job.command], here, running.max_requeues)

@@ -1,0 +1,112 @@
+"""Writing the batch script."""
+
+import ctypes.util
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from benchrunner.errors import UsageError
+
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+
+BODY = """\
+cd {folder} || exit 3
+
+# srun rewrites exit codes after a crash or an abort, so benchrunner leaves the true one in this file.
+export BENCHRUNNER_EXIT_FILE="$PWD/slurm-$SLURM_JOB_ID.exit"
+export BENCHRUNNER_JOB_ID=$SLURM_JOB_ID BENCHRUNNER_RESTART_COUNT=${{SLURM_RESTART_COUNT:-0}}
+rm -f "$BENCHRUNNER_EXIT_FILE"
+
+# Slurm warns this script before the wall time, and it passes the warning on to the ranks.
+code=3
+trap 'code=75; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+
+{launch} \\
+    {command} &
+step=$!
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+
+[ -s "$BENCHRUNNER_EXIT_FILE" ] && code=$(cat "$BENCHRUNNER_EXIT_FILE")
+echo "$code" > "$BENCHRUNNER_EXIT_FILE"
+
+# 75 means interrupted: the same command resumes. A job that was cancelled is no longer RUNNING, and stays cancelled.
+if [ "$code" = 75 ] && [ "$BENCHRUNNER_RESTART_COUNT" -lt {max_requeues} ] &&
+    [ "$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T)" = RUNNING ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$code"
+"""
+
+
+@dataclass(frozen=True)
+class Allocation:
+    nodes: int
+    tasks_per_node: int
+    gpus_per_node: int | None
+    cpus_per_task: int | None
+    time: str
+    warning_s: int | None
+    named: dict[str, str | None]  # job-name, partition and the like
+    extra: Sequence[str]  # further sbatch options, as given
+
+
+def seconds(time: str) -> int:
+    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    found = _TIME.fullmatch(time)
+    if not found:
+        raise UsageError(f"--time {time!r} is not one of Slurm's forms, such as 90 (minutes), 4:00:00 or 1-12.")
+    days, *parts = found.groups()
+    units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
+    return 86400 * int(days or 0) + sum(int(part or 0) * unit for part, unit in zip(parts, units, strict=True))
+
+
+def default_mpi(in_container: bool) -> str:
+    """srun's plug-in for the MPI library that the job will find."""
+    if in_container:
+        return "pmix"
+    try:
+        metadata.version("mpich")
+    except metadata.PackageNotFoundError:
+        return "pmix" if (ctypes.util.find_library("mpi") or "").endswith(".40") else "pmi2"
+    return "pmi2"
+
+
+def script(allocation: Allocation, srun: Sequence[str], command: Sequence[str], folder: Path, max_requeues: int) -> str:
+    limit = seconds(allocation.time)
+    warning = allocation.warning_s or min(120, max(limit // 2, 1))
+    if limit and warning >= limit:
+        raise UsageError(f"--warning {warning} is not less than --time {allocation.time}.")
+    options = {
+        **allocation.named,
+        "nodes": allocation.nodes,
+        "ntasks-per-node": allocation.tasks_per_node,
+        "gpus-per-node": allocation.gpus_per_node,
+        "cpus-per-task": allocation.cpus_per_task,
+        "time": allocation.time,
+        "signal": f"B:USR1@{warning}",
+        "open-mode": "append",
+    }
+    given = [f"--{name}={value}" for name, value in options.items() if value]
+    header = [f"#SBATCH {_directive(option)}" for option in (*given, "--requeue", *allocation.extra)]
+    # Some Slurm versions do not pass the job's CPUs for each task on to its steps.
+    cpus = [f"--cpus-per-task={allocation.cpus_per_task}"] if allocation.cpus_per_task else []
+    body = BODY.format(
+        folder=shlex.quote(str(folder)),
+        launch=shlex.join(["srun", "--kill-on-bad-exit=1", *cpus, *srun]),
+        command=shlex.join(command),
+        max_requeues=max_requeues,
+    )
+    return "\n".join(["#!/bin/bash", *header, "", body])
+
+
+def _directive(option: str) -> str:
+    """sbatch reads these lines itself: it knows double quotes, but no shell expands them."""
+    name, equals, value = option.partition("=")
+    if not re.fullmatch(r"--[a-z][a-z-]*", name) or re.search(r'["\\]', value) or not value.isprintable():
+        raise UsageError(
+            f"{option!r} cannot stand in an #SBATCH line. Use --name=value, without quotes or line breaks."
+        )
+    return name + equals + (f'"{value}"' if re.search(r"[\s#']", value) else value)

@@ -1,0 +1,124 @@
+import json
+import random
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchrunner.data import tasks
+from benchrunner.data.grid import Cell
+from benchrunner.data.haystacks import haystack
+from benchrunner.engines.builtin.shares import shares
+from benchrunner.prompts.builder import Builder
+from tests import tiny
+from tests.support import ROOT, Launched, mpirun, rows, summary
+
+WIDTHS = (1, 2, 3, 4)
+SAMPLING = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.3}
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory, smol, tokenizers):
+    """(what plain transformers generates for each model, what each rank reports for each case)"""
+    folder, rng = tmp_path_factory.mktemp("sharded"), random.Random(0)
+    prompts = [[rng.randrange(6, tiny.VOCABULARY) for _ in range(size)] for size in (90, 1, 33)]
+    prompts.append(prompts[0][:50] + prompts[2])
+    models = {name: (tiny.save_model(folder / name, name, shard="100KB"), prompts) for name in tiny.FAMILIES}
+    example = haystack(tasks.load("passkey"), 0, Cell(256, 50, 0)).example(6)
+    models["default"] = (smol, [Builder(tokenizers["smol"], True, 10).build(example).ids.tolist()])
+
+    def case(name, tp, sampling=None, dtype="float32", **args):
+        args["prefill_chunk"] = 128 if name == "default" else 32
+        model, ids = models[name]
+        own = {"tp": tp, "args": args, "sampling": sampling or {}, "dtype": dtype}
+        return {"model": str(model), "prompts": ids, "new": 10, **own}
+
+    cases = {f"{name} {tp}": case(name, tp) for name in models for tp in WIDTHS}
+    cases |= {f"sampled {tp}": case("llama", tp, SAMPLING) for tp in (1, 4)}
+    cases |= {"gloo": case("qwen2", 3, collectives="gloo"), "bfloat16": case("llama", 2, dtype="bfloat16")}
+    (folder / "cases.json").write_text(json.dumps(cases))
+    result = Launched(
+        [*mpirun(4), sys.executable, ROOT / "tests/engines/sharded_driver.py", "cases.json"], folder
+    ).wait(240)
+    assert result.code == 0, result.err
+    ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(4)]
+    expected = {name: tiny.plain_generate(*model, 10) for name, model in models.items()}
+    return expected, {name: [rank[name] for rank in ranks if name in rank] for name in cases}
+
+
+def assert_same(rank, expected):
+    assert [done["ids"] for done in rank["completions"]] == [ids for ids, _ in expected]
+    for done, (_, logprobs) in zip(rank["completions"], expected, strict=True):
+        assert done["logprobs"] == pytest.approx(logprobs, abs=2e-4)
+
+
+@pytest.mark.parametrize("tp", WIDTHS)
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, "default"])
+def test_every_rank_generates_what_plain_transformers_does(sharded, name, tp):
+    expected, cases = sharded
+    assert len(cases[f"{name} {tp}"]) == tp
+    for rank in cases[f"{name} {tp}"]:
+        assert_same(rank, expected[name])
+
+
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, "default"])
+def test_each_ranks_weights_and_cache_shrink_with_tp(sharded, name):
+    ranks = [sharded[1][f"{name} {tp}"] for tp in WIDTHS]
+    weights = [max(rank["weight_bytes"] for rank in group) for group in ranks]
+    cache = [max(rank["kv_bytes_per_token"] for rank in group) for group in ranks]
+    assert all(wider < narrower for narrower, wider in pairwise(weights))
+    assert all(size < 1.3 * weights[0] / tp for size, tp in zip(weights, WIDTHS, strict=True))
+    # A key-value head is the smallest unit, so the fullest rank holds the rounded-up share of them.
+    kv_heads = tiny.FAMILIES.get(name, {"num_key_value_heads": 3})["num_key_value_heads"]
+    assert cache == [cache[0] // kv_heads * -(-kv_heads // tp) for tp in WIDTHS]
+
+
+def test_torch_distributed_sums_like_mpi(sharded):
+    assert_same(sharded[1]["gloo"][2], sharded[0]["qwen2"])
+
+
+def test_bfloat16_sums_are_not_garbage(sharded):
+    first = [done["logprobs"][0] for done in sharded[1]["bfloat16"][0]["completions"]]
+    assert first == pytest.approx([logprobs[0] for _, logprobs in sharded[0]["llama"]], abs=0.3)
+
+
+def test_seeded_samples_do_not_depend_on_tp(sharded):
+    def ids(rank):
+        return [done["ids"] for done in rank["completions"]]
+
+    (alone,) = sharded[1]["sampled 1"]
+    assert all(ids(rank) == ids(alone) for rank in sharded[1]["sampled 4"])
+    assert ids(alone) != ids(sharded[1]["llama 1"][0])
+
+
+@given(st.integers(1, 16), st.integers(1, 8), st.data())
+def test_shares_hold_every_head_once(kv_heads, group, data):
+    heads = kv_heads * group
+    tp = data.draw(st.integers(1, heads))
+    config = SimpleNamespace(
+        num_attention_heads=heads, num_key_value_heads=kv_heads, intermediate_size=1000, vocab_size=997
+    )
+    parts = shares(config, tp)
+    assert [head for part in parts for head in part.heads] == list(range(heads))
+    assert [row for part in parts for row in part.vocab] == list(range(997))
+    for part in parts:
+        served = []
+        for queries, keys in part.runs():
+            own = part.kv_heads[keys]
+            served += [key for key in own for _ in range(len(part.heads[queries]) // len(own))]
+        assert served == [head // group for head in part.heads]
+        assert len(part.kv_heads) <= -(-kv_heads // tp)
+
+
+def test_replicas_of_tp_2_record_what_plain_transformers_generates(launch, cli, tiny_model):
+    flags = ["passkey", "--model", tiny_model, "--lengths", "200,300", "--depths", "0,50,100", "--samples", "1"]
+    result = launch(mpirun(4), *flags, "--tp", 2, "--dtype", "float32", "--threshold", "none", "--out", "run").wait()
+    assert result.code == 0, result.err
+    assert "4 ranks: 2 replicas of TP 2" in result.out
+    assert summary("run")["layout"] == {"ranks": 4, "tp": 2, "pp": 1, "cp": 1, "dp": 2}
+    cli("prepare", *flags, "--out", "prompts.jsonl")
+    expected = tiny.plain_generate(tiny_model, [row["input_ids"] for row in rows("prompts.jsonl")], 12)
+    assert [row["output_ids"] for row in rows("run")] == [ids for ids, _ in expected]
