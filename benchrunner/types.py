@@ -67,6 +67,8 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     min_new_tokens: int = 0
+    stop_strings: tuple[str, ...] = ()
+    beams: int = 1
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,14 @@ class Completion:
     prompt_tokens: int | None = None  # the engine's own count
     computed_tokens: int | None = None  # prompt tokens that no cache supplied
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Tokens whose log-probabilities are wanted: those of ids[start:], each given all that precede it."""
+
+    ids: list[int]
+    start: int = 1
 
 
 class Outcome(StrEnum):

@@ -7,6 +7,7 @@ import typer
 from benchrunner import __version__
 from benchrunner.cli.context import Job
 from benchrunner.cli.doctor import doctor
+from benchrunner.cli.eval_long_context import eval_long_context
 from benchrunner.cli.groups import with_groups
 from benchrunner.cli.prepare import prepare
 from benchrunner.cli.run import run
@@ -15,6 +16,7 @@ from benchrunner.errors import UsageError
 from benchrunner.reports import console
 
 COMMANDS: dict[str, Callable[..., int]] = {"run": run, "prepare": prepare, "doctor": doctor, "slurm": slurm}
+DROP_IN = "eval-long-context"
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +25,10 @@ app = typer.Typer(
 )
 for name, command in COMMANDS.items():
     app.command(name)(with_groups(command))
+# Its flags are argparse's, some of which take several values, so Typer passes them on unread.
+app.command(
+    DROP_IN, add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True}
+)(eval_long_context)
 
 
 def dispatch(job: Job) -> int:
@@ -32,7 +38,7 @@ def dispatch(job: Job) -> int:
         return 0
     if not args:
         raise UsageError("Name a task, as in `benchrunner passkey`. --help lists the commands.")
-    if args[0] not in (*COMMANDS, "-h", "--help"):
+    if args[0] not in (*COMMANDS, DROP_IN, "-h", "--help"):
         args.insert(0, "run")
     try:
         return app(args, prog_name="benchrunner", standalone_mode=False, obj=job)

@@ -11,6 +11,7 @@ from benchrunner.cli import values
 from benchrunner.data.grid import even_depths
 from benchrunner.engines.protocol import DEFAULT_MODEL, EngineSettings
 from benchrunner.errors import UsageError
+from benchrunner.prompts.builder import Switch
 from benchrunner.prompts.truncation import Side
 from benchrunner.runs.settings import DataSettings, Gates, Parallelism
 from benchrunner.types import Sampling
@@ -39,7 +40,9 @@ class ModelOptions:
 
 @dataclass
 class EngineOptions:
-    engine: Annotated[str, engine_flag(help="transformers, or module:factory.")] = "transformers"
+    engine: Annotated[str, engine_flag(help="transformers, openai, trtllm, vllm, lmdeploy or module:factory.")] = (
+        "transformers"
+    )
     engine_arg: Annotated[
         list[str] | None, engine_flag(metavar="KEY=VALUE", help="A setting of the engine's own. Repeatable.")
     ] = None
@@ -54,8 +57,20 @@ class EngineOptions:
     device: Annotated[Literal["auto", "cpu", "cuda"], engine_flag(help="auto takes CUDA if there is a GPU.")] = "auto"
     batch_size: Annotated[int | None, engine_flag(min=1, help="Examples that a replica runs together.")] = None
     prefix_reuse: Annotated[bool, engine_flag(help="Reuse the keys and values of prefixes that prompts share.")] = True
+    base_url: Annotated[str | None, engine_flag(metavar="URL", help="For openai. The key is OPENAI_API_KEY.")] = None
+    concurrency: Annotated[int, engine_flag(min=1, max=1024, help="Requests that a server gets at once.")] = 1
+    lora: Annotated[str | None, engine_flag(metavar="DIR", help="A LoRA adapter to apply.")] = None
+    attention_window: Annotated[str | None, engine_flag(metavar="N[,N...]", help="A sliding window.")] = None
+    sink_tokens: Annotated[int, engine_flag(min=0, help="Leading tokens that stay in that window.")] = 0
+    config: Annotated[
+        list[str] | None, engine_flag(metavar="KEY=VALUE", help="Override a field of the model's config. Repeatable.")
+    ] = None
+    float32_head: Annotated[bool, engine_flag("--float32-head", help="Compute the logits in float32.")] = False
 
     def settings(self, model: ModelOptions) -> EngineSettings:
+        window = self.attention_window.split(",") if self.attention_window else ()
+        if self.lora and not Path(self.lora).exists():
+            raise UsageError(f"--lora {self.lora} does not exist.")
         return replace(
             model.settings(),
             name=self.engine,
@@ -64,6 +79,13 @@ class EngineOptions:
             device=self.device,
             batch_size=self.batch_size,
             prefix_reuse=self.prefix_reuse,
+            base_url=self.base_url,
+            concurrency=self.concurrency,
+            lora=self.lora,
+            attention_window=tuple(values.length(size, "--attention-window") for size in window),
+            sink_tokens=self.sink_tokens,
+            config=values.pairs(self.config or (), "--config"),
+            float32_head=self.float32_head,
         )
 
     def parallelism(self) -> Parallelism:
@@ -84,7 +106,9 @@ class DataOptions:
     data: Annotated[Path | None, data_flag(metavar="FILE|DIR", help="Read examples instead of generating them.")] = None
     start: Annotated[int, data_flag(min=0, help="The first example to run.")] = 0
     stop: Annotated[int | None, data_flag(min=1, help="The first example not to run.")] = None
-    chat: Annotated[Literal["auto", "on", "off"], data_flag(help="Use the tokenizer's chat template.")] = "auto"
+    chat: Annotated[Switch, data_flag(help="Use the tokenizer's chat template.")] = "auto"
+    bos: Annotated[Switch, data_flag(help="Start with BOS. auto follows the tokenizer.")] = "auto"
+    prompts: Annotated[str | None, data_flag(metavar="FILE[:NAME]", help="Other templates for the tasks.")] = None
     truncate: Annotated[Side, data_flag(help="Where to cut the context of a prompt that does not fit.")] = "error"
     max_input_length: Annotated[str | None, data_flag(metavar="N", help="A limit on the prompt's tokens.")] = None
     max_new_tokens: Annotated[int | None, data_flag(min=1, help="The reply's budget. Default: the task's.")] = None
@@ -116,14 +140,22 @@ class SamplingOptions:
     presence_penalty: Annotated[float, sampling_flag(help="On tokens in the reply.")] = 0.0
     frequency_penalty: Annotated[float, sampling_flag(help="For each time that a token is in the reply.")] = 0.0
     min_new_tokens: Annotated[int, sampling_flag(min=0, help="No end token before this many.")] = 0
+    stop_strings: Annotated[
+        list[str] | None, sampling_flag("--stop-string", help="End the reply before this text. Repeatable.")
+    ] = None
+    beams: Annotated[int, sampling_flag(min=1, help="The width of a beam search.")] = 1
 
     def settings(self) -> Sampling:
+        if "" in (self.stop_strings or ()):
+            raise UsageError("--stop-string is empty.")
+        if self.beams > 1 and self.temperature:
+            raise UsageError("A beam search does not sample. Give --beams or --temperature, not both.")
         for name in ("top_p", "repetition_penalty"):
             if getattr(self, name) <= 0:
                 raise UsageError(f"--{name.replace('_', '-')} must be above 0.")
         if self.temperature == 0 and (self.top_k > 1 or self.top_p < 1 or self.min_p > 0):
             raise UsageError("--top-k, --top-p and --min-p act on sampling. Add a --temperature above 0.")
-        return Sampling(**asdict(self))
+        return replace(Sampling(**asdict(self)), stop_strings=tuple(self.stop_strings or ()))
 
 
 @dataclass

@@ -20,7 +20,8 @@ def prepare(
 ) -> int:
     """Write the exact prompts that a run would send. `--data FILE` reads them back."""
     from benchrunner.data import examples, tasks
-    from benchrunner.engines.configs import stated_window
+    from benchrunner.engines.configs import load_tokenizer, stated_window
+    from benchrunner.engines.protocol import Facts
     from benchrunner.prompts.prepared import to_row
     from benchrunner.runs import planning
 
@@ -28,8 +29,9 @@ def prepare(
     if data.data and out.exists() and out.samefile(examples.find_file(task, data.data)):
         raise UsageError(f"--out {out} would overwrite the data file.")
     settings = RunSettings((task.name,), model.model is None, model.settings(), data=data.settings())
-    tokenizer = planning.load_tokenizer(settings.engine)
-    (plan,) = planning.plan_tasks(settings, tokenizer, stated_window(settings.engine), ctx.obj.crew.check)
+    tokenizer = load_tokenizer(settings.engine)
+    facts = Facts("none", stated_window(settings.engine))
+    (plan,) = planning.plan_tasks(settings, tokenizer, facts, ctx.obj.crew.check)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as file:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -55,10 +55,9 @@ def run(
     settings = RunSettings(
         tasks=tuple(dict.fromkeys(tasks.load(name).name for name in names)),
         smoke=model.model is None,
-        engine=engine.settings(model),
+        engine=replace(engine.settings(model), sampling=sampling.settings()),
         parallelism=engine.parallelism(),
         data=data.settings(),
-        sampling=sampling.settings(),
         gates=gates.settings(),
         command=ctx.obj.command,
         **vars(folder),

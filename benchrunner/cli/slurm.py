@@ -69,28 +69,31 @@ def slurm(
 def _script(job: Job, resources: Resources, running: Running) -> str:
     from benchrunner.cli.app import dispatch
     from benchrunner.cluster import sbatch
-    from benchrunner.engines import registry
     from benchrunner.runs import layouts
 
     tasks = resources.ntasks_per_node or resources.gpus_per_node or 1
 
+    wrapper: list[str] = []
+    flags: list[str] = []
+    plugin = None
+
     def rehearse(engine: EngineSettings, parallelism: Parallelism) -> int:
-        nonlocal tasks
-        launch = registry.launch_of(engine)
-        if launch == Launch.ONE_PROCESS:
-            if resources.nodes > 1:
-                raise UsageError(f"The {engine.name} engine runs in one process, on one node. Use --nodes 1.")
+        nonlocal tasks, plugin
+        ranks = resources.nodes * tasks
+        launch = layouts.check_job(engine, parallelism, ranks, resources.nodes)
+        if engine.name == "trtllm":
+            plugin = "pmix"  # it is built against Open MPI
+        if launch == Launch.LLM_API and ranks > 1:
+            wrapper.append("trtllm-llmapi-launch")
+        elif launch == Launch.ONE_PROCESS:
             tasks = 1
-        try:
-            layouts.resolve(parallelism, resources.nodes * tasks, engine.name, launch)
-        except UsageError as error:
-            cause = str(error).partition(" Use ")[0]
-            raise UsageError(f"{cause} Change --nodes and --gpus-per-node, or --tp.") from None
+            if not parallelism.tp and ranks > 1:  # one task cannot tell how many GPUs it was meant for
+                flags.extend(["--tp", str(ranks // (parallelism.pp * parallelism.cp))])
         return 0
 
     dispatch(replace(job, rehearsal=rehearse))  # a typo should not wait in the queue
     image, here = running.container_image, Path.cwd()
-    srun = [f"--mpi={running.mpi or sbatch.default_mpi(bool(image))}"]
+    srun = [f"--mpi={running.mpi or plugin or sbatch.default_mpi(bool(image))}"]
     if image:
         mounts = ",".join(filter(None, [f"{here}:{here}", running.container_mounts]))
         srun += [f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={here}"]
@@ -110,4 +113,4 @@ def _script(job: Job, resources: Resources, running: Running) -> str:
         named={"job-name": resources.job_name, "partition": resources.partition, "account": resources.account},
         extra=resources.sbatch_arg or (),
     )
-    return sbatch.script(allocation, srun, [*program, *job.command], here, running.max_requeues)
+    return sbatch.script(allocation, srun, [*wrapper, *program, *job.command, *flags], here, running.max_requeues)

@@ -12,6 +12,7 @@ class Order:
 
     method: str
     args: tuple[Any, ...] = ()
+    ticket: int = 0  # tells apart calls that run at once on one rank
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Done:
     rank: int
     method: str
     value: Any
+    ticket: int
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Failed:
     rank: int
     error: BenchrunnerError
     method: str | None = None  # None if the rank is dead
+    ticket: int | None = None
 
 
 @dataclass(frozen=True)

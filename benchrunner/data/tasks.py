@@ -46,11 +46,17 @@ class Task(Definition):
     answer_in_context: bool = False  # the answer's own text is the needle in a data file's rows
     template: str
     cue: str = ""
+    prompts: str = "benchrunner"  # whose wording this is
     generator: Annotated[NeedleSpec | PairsSpec, Field(discriminator="kind")] | None = None
 
     @property
+    def fields(self) -> tuple[str, ...]:
+        """The placeholders that its template may use."""
+        return ("context", "input")
+
+    @property
     def identity(self) -> str:
-        return digests.of_value(self.model_dump(exclude={"description", "threshold"}, exclude_defaults=True))
+        return digests.of_value(self.model_dump(exclude={"description", "threshold", "prompts"}, exclude_defaults=True))
 
 
 def names() -> list[str]:

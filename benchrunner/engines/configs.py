@@ -1,27 +1,72 @@
-"""What a Hugging Face checkpoint's config says about its window and its end tokens."""
+"""A Hugging Face checkpoint's tokenizer and config, and what they say of its window and end tokens."""
 
 import json
+from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
 from benchrunner.files import hub
+from benchrunner.prompts.tokenizer import Tokenizer
 
 WINDOW_FIELDS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
-def load_config(folder: Path, trust_remote_code: bool) -> Any:
+def load_tokenizer(settings: EngineSettings) -> Tokenizer:
+    revision = None if settings.tokenizer else settings.revision
+    try:
+        return Tokenizer.load(settings.tokenizer or settings.model, revision, settings.trust_remote_code)
+    except UsageError as error:
+        if settings.base_url and not settings.tokenizer:
+            raise UsageError(f"{error} If that is only the server's name for it, add --tokenizer.") from error
+        raise
+
+
+def load_config(folder: Path, settings: EngineSettings) -> Any:
     from transformers import AutoConfig
 
     if not (folder / "config.json").is_file():
         raise UsageError(f"{folder} has no config.json, so it is not a Hugging Face checkpoint.")
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise UsageError(f"{folder} brings its own code. Add --trust-remote-code to run it.") from error
         raise UsageError(f"Cannot read {folder / 'config.json'}: {str(error).strip().splitlines()[0]}") from error
+
+    for name, value in nested(settings.config).items():
+        _override(config, name, value)
+    return config
+
+
+def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    result: dict[str, Any] = {}
+    for dotted, value in overrides.items():
+        *parents, name = dotted.split(".")
+        reduce(lambda table, key: table.setdefault(key, {}), parents, result)[name] = value
+    return result
+
+
+def _override(config: Any, name: str, value: Any) -> None:
+    """An override that nothing reads would test the unchanged model, so unknown names are refused."""
+    if name in ("rope_theta", "rope_scaling") and getattr(config, "rope_parameters", None):
+        name, value = "rope_parameters", {name: value} if name == "rope_theta" else value
+    if not hasattr(config, name):
+        raise UsageError(f"--config {name}: a {config.model_type} config has no such field.")
+    current = getattr(config, name)
+    if isinstance(value, dict) and hasattr(current, "model_type"):
+        for inner, inner_value in value.items():
+            _override(current, inner, inner_value)
+        return
+    if name == "rope_parameters" and isinstance(value, dict) and "type" in value:  # the older spelling
+        value = value | {"rope_type": value["type"]}
+    try:
+        setattr(config, name, current | value if isinstance(value, dict) and isinstance(current, dict) else value)
+    except Exception as error:
+        raise UsageError(f"--config {name}: {' '.join(str(error).split())}") from error
 
 
 def window(config: Any) -> int | None:
@@ -37,12 +82,12 @@ def window(config: Any) -> int | None:
 def stated_window(settings: EngineSettings) -> int | None:
     """For a model that may be no more than a tokenizer's folder."""
     folder = hub.locate(settings.model, settings.revision)
-    return window(load_config(folder, settings.trust_remote_code)) if (folder / "config.json").is_file() else None
+    return window(load_config(folder, settings)) if (folder / "config.json").is_file() else None
 
 
-def end_tokens(folder: Path, config: Any) -> frozenset[int]:
+def end_tokens(folder: Path, config: Any = None) -> frozenset[int]:
     """Every token that the config, the generation config or the tokenizer calls the end."""
-    found = [getattr(config, "eos_token_id", None), getattr(config.get_text_config(), "eos_token_id", None)]
+    found = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())] if config else []
     found.append(_json(folder / "generation_config.json").get("eos_token_id"))
     token = _json(folder / "tokenizer_config.json").get("eos_token")
     token = token.get("content") if isinstance(token, dict) else token

@@ -5,10 +5,16 @@ import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from benchrunner.engines.protocol import Engine, EngineSettings, Launch
+from benchrunner.engines.protocol import Engine, EngineSettings
 from benchrunner.errors import UsageError
 
-BUILT_IN = {"transformers": "benchrunner.engines.builtin.engine:TransformersEngine"}
+BUILT_IN = {
+    "transformers": "benchrunner.engines.builtin.engine:TransformersEngine",
+    "openai": "benchrunner.engines.openai.engine:OpenAIEngine",
+    "trtllm": "benchrunner.engines.trtllm.choose:choose",
+    "vllm": "benchrunner.engines.vllm:VllmEngine",
+    "lmdeploy": "benchrunner.engines.lmdeploy:LmdeployEngine",
+}
 ENTRY_POINTS = "benchrunner.engines"
 
 
@@ -29,16 +35,6 @@ def create(settings: EngineSettings) -> Engine:
     if missing:
         raise UsageError(f"{settings.name} made a {type(engine).__name__}, which lacks {', '.join(missing)}.")
     return engine
-
-
-def launch_of(settings: EngineSettings) -> Launch:
-    """For a login node, which may lack an in-house engine that the job's container has."""
-    try:
-        return create(settings).launch
-    except UsageError as error:
-        if ":" in settings.name and isinstance(error.__cause__, ImportError):
-            return Launch.ALL_RANKS
-        raise
 
 
 def _target(name: str) -> str:

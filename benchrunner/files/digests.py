@@ -44,6 +44,10 @@ def of_file(path: Path) -> str:
     return digest
 
 
+def of_tree(path: Path) -> str:
+    return of_files([path] if path.is_file() else [file for file in path.rglob("*") if file.is_file()])
+
+
 def of_files(paths: Iterable[Path]) -> str:
     paths = sorted(paths)
     with ThreadPoolExecutor(8) as pool:

@@ -2,17 +2,28 @@
 
 from array import array
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from benchrunner.errors import UsageError
-from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.types import Example, Prompt, Span
+
+if TYPE_CHECKING:
+    from benchrunner.prompts.tokenizer import Tokenizer
+
+Switch = Literal["auto", "on", "off"]
 
 
 @dataclass(frozen=True)
 class Builder:
-    tokenizer: Tokenizer
+    tokenizer: "Tokenizer"
     chat: bool
     max_new_tokens: int
+    bos: Switch = "auto"
+
+    @property
+    def leading_ids(self) -> list[int]:
+        """What goes before every prompt."""
+        return {"auto": self.tokenizer.leading_ids, "on": self.tokenizer.bos_ids, "off": []}[self.bos]
 
     def build(self, example: Example) -> Prompt:
         text, offset = self._wrap(example)
@@ -39,10 +50,10 @@ class Builder:
 
     def _with_one_bos(self, ids: "array[int]") -> "array[int]":
         """A template may write the tokens that the tokenizer would also add."""
-        leading = array("I", self.tokenizer.leading_ids)
-        while leading and ids[: len(leading)] == leading:
-            ids = ids[len(leading) :]
-        return leading + ids
+        written = array("I", self.leading_ids or self.tokenizer.leading_ids)
+        while written and ids[: len(written)] == written:
+            ids = ids[len(written) :]
+        return array("I", self.leading_ids) + ids
 
 
 def _depth(context: Span, needles: tuple[Span, ...]) -> float | None:

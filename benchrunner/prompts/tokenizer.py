@@ -68,6 +68,11 @@ class Tokenizer:
         plain, full = self.encode("a").ids, self.backend("a")["input_ids"]
         return list(full[: full.index(plain[0])]) if plain and plain[0] in full else []
 
+    @property
+    def bos_ids(self) -> list[int]:
+        """BOS, whether or not the tokenizer adds it."""
+        return self.leading_ids or ([] if self.backend.bos_token_id is None else [self.backend.bos_token_id])
+
     def encode(self, text: str) -> Encoded:
         """Adds no special token."""
         output = self.backend(text, add_special_tokens=False, return_attention_mask=False, verbose=False)

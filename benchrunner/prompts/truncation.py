@@ -9,10 +9,13 @@ from benchrunner.types import Prompt, Span
 Side = Literal["error", "middle", "left", "right"]
 
 
-def truncate(prompt: Prompt, room: int, side: Side) -> Prompt:
+def truncate(prompt: Prompt, room: int, side: Side | Literal["start"], leading: int = 0) -> Prompt:
+    """ "start" is TensorRT-LLM's cut: it spares nothing but the `leading` special tokens."""
     excess = len(prompt.ids) - room
     if excess <= 0:
         return prompt
+    if side == "start":
+        prompt, side = replace(prompt, context=Span(leading, len(prompt.ids))), "left"
     first, last = prompt.context.start, prompt.context.stop - excess
     if last < first:
         fixed = len(prompt.ids) - (prompt.context.stop - prompt.context.start)

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
 from typing import Any
 
 from benchrunner.cluster.clock import Clock
@@ -40,6 +40,7 @@ class Assignment:
     ranks: range
     patience_s: float
     heard_at: float
+    ticket: int
     values: dict[int, Any] = field(default_factory=dict)
 
     @property
@@ -53,6 +54,7 @@ class Crew:
         self.stall_s = DEFAULT_STALL_S
         self.layout: Layout | None = None  # of the engine that is loaded
         self.running: list[Assignment] = []
+        self._concurrency, self._tickets = 1, count(1)
         self._clock = Clock()
         self._grace_ends: float | None = None  # set once a signal or a fault has ended the job
 
@@ -64,7 +66,7 @@ class Crew:
         self._sentry.patience_s = self.stall_s + IMPORTS_S
         loaded = self.on_every_rank("loading the engine", Order("load", (settings,)))
         self._sentry.patience_s = self.stall_s
-        self.layout = settings.layout
+        self.layout, self._concurrency = settings.layout, settings.concurrency
         return loaded
 
     def unload(self) -> None:
@@ -82,26 +84,28 @@ class Crew:
     ) -> Iterator[Assignment]:
         """Yields calls as they finish. They are made on another thread, a few ahead, so that no replica waits."""
         layout = self.layout or Layout()
-        free = deque(layout.members(replica) for replica in range(layout.dp))
+        lanes = [layout.members(replica) for _ in range(self._concurrency) for replica in range(layout.dp)]
+        # A server gets the first call alone: it is the longest, and the one that it is likeliest to refuse.
+        free, held = (deque(lanes[:1]), lanes[1:]) if self._concurrency > 1 else (deque(lanes), [])
         makers, builder = iter(makers), ThreadPoolExecutor(1, "builder")
         ahead: deque[Future[Call]] = deque()
         finished = None
         try:
             while True:
-                for maker in islice(makers, layout.dp + 1 - len(ahead)):
+                for maker in islice(makers, len(lanes) + 1 - len(ahead)):
                     ahead.append(builder.submit(maker))
                     ahead[-1].add_done_callback(lambda _: self.world.send(0, Channel.COORDINATOR, Progress(-1)))
-                if sent := bool(free and ahead and ahead[0].done() and not (finished and ahead[0].exception())):
+                if finished:  # recorded before its replica gets more, as it may be what ends the run
+                    yield finished
+                if sent := bool(free and ahead and ahead[0].done()):
                     call = ahead.popleft().result()
                     self._assign(call, free.popleft(), Order("call", (call.method, call.args)), self.stall_s)
-                if finished:
-                    yield finished
-                if sent:
                     on_dispatch()
                 if not (ahead or self.running):
                     return
                 if finished := self._hear(0 if sent or finished else 0.2):
-                    free.append(finished.ranks)
+                    free.extend([finished.ranks, *held])
+                    held = []
         finally:
             builder.shutdown(wait=False, cancel_futures=True)
 
@@ -131,7 +135,8 @@ class Crew:
         return not waiting
 
     def _assign(self, call: Call, ranks: range, order: Order, patience_s: float) -> None:
-        self.running.append(Assignment(call, ranks, patience_s, self._clock.now()))
+        order = replace(order, ticket=next(self._tickets))
+        self.running.append(Assignment(call, ranks, patience_s, self._clock.now(), order.ticket))
         for rank in ranks:
             self.world.send(rank, Channel.WORKER, order)
 
@@ -142,17 +147,18 @@ class Crew:
         if isinstance(message, Signalled):
             self._end_within(message.grace_s)
             raise Interrupted(f"stopped by {message.name}")
-        assignment = next((a for a in self.running if message is not None and message.rank in a.ranks), None)
+        own = [a for a in self.running if message is not None and message.rank in a.ranks]
+        assignment = next((a for a in own if getattr(message, "ticket", None) in (None, a.ticket)), None)
         if isinstance(message, Failed):
             self._end_within(AFTER_FAULT_S)
             raise self._blame(message, assignment)
-        if assignment:
-            assignment.heard_at = now
-            if isinstance(message, Done):
-                assignment.values[message.rank] = message.value
-                if len(assignment.values) == len(assignment.ranks):
-                    self.running.remove(assignment)
-                    return assignment
+        for alive in own:
+            alive.heard_at = now
+        if assignment and isinstance(message, Done):
+            assignment.values[message.rank] = message.value
+            if len(assignment.values) == len(assignment.ranks):
+                self.running.remove(assignment)
+                return assignment
         stalled = next((a for a in self.running if now - a.heard_at > a.patience_s), None)
         if stalled and not self._grace_ends:
             waiting = [rank for rank in stalled.ranks if rank not in stalled.values]

@@ -79,7 +79,7 @@ def _prompt(task: Task, row: Row, builder: Builder, limits: Limits) -> Prompt:
     if limits.data.truncate == "error":
         what = f"{row.path}, line {row.line}: a prompt of {len(prompt.ids)} tokens with {budget} more for the reply"
         raise limits.refusal(what, room, "a model with a longer window, or ")
-    return truncate(prompt, room, limits.data.truncate)
+    return truncate(prompt, room, limits.data.truncate, len(builder.leading_ids))
 
 
 def _items(parked: list[Parked], spool: Spool) -> list[Item]:

@@ -50,7 +50,7 @@ class Generation:
 
     def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
         prompts = [item.load() for item in items]
-        seed, sampling = self.settings.data.seed, self.settings.sampling
+        seed, sampling = self.settings.data.seed, self.engine.settings.sampling
         requests = [
             Request(p.ids.tolist(), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256)) for p in prompts
         ]
@@ -60,7 +60,10 @@ class Generation:
     def _record(self, finished: Assignment) -> None:
         plan, items, prompts = finished.call.tag
         completions = grading.agreed(finished.results, len(items), finished.call.label)
-        records = [grading.to_record(plan, *parts) for parts in zip(items, prompts, completions, strict=True)]
+        records = [
+            grading.to_record(plan, *parts, self.engine.settings.sampling.stop_strings)
+            for parts in zip(items, prompts, completions, strict=True)
+        ]
         for item, record in zip(items, records, strict=True):
             self.folder.append(plan.task.name, record)
             self.progress.advance(plan.task.name, record, self._cost(item))

@@ -23,7 +23,7 @@ def agreed(results: Sequence[Any], count: int, label: str) -> list[Completion]:
     return list(first)
 
 
-def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion) -> Record:
+def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion, stops: Sequence[str]) -> Record:
     tokenizer = plan.builder.tokenizer
     ids = [int(token) for token in completion.ids]
     # An engine's text is tokenized again here, and need not split as it was generated.
@@ -32,7 +32,9 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         result = Grade("", None, 0.0, Outcome.ERROR, False)
     else:
         text = tokenizer.decode(ids) if completion.text is None else completion.text
-        result = grade(SCORERS[plan.task.scorer], text, prompt.answer, out_of_budget=completion.finish == "length")
+        end = min((text.index(stop) for stop in stops if stop in text), default=None)
+        out_of_budget = completion.finish == "length" and end is None
+        result = grade(SCORERS[plan.task.scorer], text[:end], prompt.answer, out_of_budget=out_of_budget)
     return Record(
         id=item.id,
         prediction=result.prediction,

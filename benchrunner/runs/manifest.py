@@ -23,6 +23,7 @@ from benchrunner.runs.planning import EnginePlan
 from benchrunner.runs.settings import RunSettings
 from benchrunner.types import changed_fields
 
+AFFECT_ANSWERS = ("lora", "attention_window", "sink_tokens", "config", "float32_head")
 PACKAGES = ("torch", "transformers", "tokenizers", "mpi4py")
 # Kept for every attempt that a resumed run took.
 OF_ONE_ATTEMPT = ("started", "command", "layout", "job", "hosts", "versions")
@@ -31,10 +32,14 @@ OF_ONE_ATTEMPT = ("started", "command", "layout", "job", "hosts", "versions")
 def default_folder(settings: RunSettings, ranks: int) -> Path:
     """Named after all that the user chose and that affects answers. Gates and the replica count are no part of it."""
     asked = settings.parallelism
-    engine = changed_fields(settings.engine) | {"args": secrets.hidden_in(settings.engine.args)}
-    tp = asked.tp or ranks // (asked.pp * asked.cp)
+    engine = changed_fields(settings.engine) | {
+        "sampling": changed_fields(settings.engine.sampling),
+        "concurrency": None,
+    }
+    engine = secrets.hidden_in(engine)
+    tp = asked.tp or (1 if settings.engine.base_url else ranks // (asked.pp * asked.cp))
     chosen = [sorted(settings.tasks), settings.smoke, engine, tp, asked.pp, asked.cp]
-    digest = digests.of_value([*chosen, changed_fields(settings.data), changed_fields(settings.sampling)])
+    digest = digests.of_value([*chosen, changed_fields(settings.data)])
     tasks = "+".join(settings.tasks) if len(settings.tasks) <= 3 else f"{len(settings.tasks)}-tasks"
     name = re.sub(r"[^\w.+-]", "_", f"{Path(settings.engine.model).absolute().name[:80]}-{tasks}")
     return Path("results") / f"{name}-{digest[:8]}"
@@ -44,6 +49,8 @@ def identity(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan
     """All that affects answers, causes before their effects. A field that is absent is at its default."""
     chosen, layout, data = engine.settings, engine.settings.layout, settings.data
     weights = engine.engine.weights_identity()
+    if weights and chosen.lora:
+        weights = digests.of_value([weights, digests.of_tree(Path(chosen.lora))])
     fields: dict[str, Any] = {
         "engine": chosen.name,
         "engine_version": engine.facts.version,
@@ -63,7 +70,9 @@ def identity(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan
         "start": data.start,
         "stop": data.stop,
         "truncate": data.truncate,
-        **changed_fields(settings.sampling),
+        "bos": None if data.bos == "auto" else data.bos,
+        **changed_fields(chosen.sampling),
+        **{name: value for name, value in changed_fields(chosen).items() if name in AFFECT_ANSWERS},
         "tasks": sorted(settings.tasks),
     }
     for plan in plans:
@@ -119,8 +128,9 @@ def _task(settings: RunSettings, plan: TaskPlan) -> dict[str, Any]:
         "lengths": plan.lengths,
         "cut_lengths": {str(asked): got for asked, got in plan.cut_lengths.items()},
         "chat": plan.builder.chat,
+        "prompts": plan.task.prompts,
         "cue": plan.task.cue,
-        "leading_ids": plan.builder.tokenizer.leading_ids,
+        "leading_ids": plan.builder.leading_ids,
     }
 
 

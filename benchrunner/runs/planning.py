@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from benchrunner.data import tasks
-from benchrunner.engines import registry
-from benchrunner.engines.protocol import Engine, EngineSettings, Facts
+from benchrunner.data import prompt_files, tasks
+from benchrunner.engines import configs, registry
+from benchrunner.engines.protocol import OPTIONAL, Engine, EngineSettings, Facts
 from benchrunner.errors import UsageError
 from benchrunner.prompts.builder import Builder
 from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.runs import from_file, generated, layouts
 from benchrunner.runs.plan import Limits, TaskPlan
 from benchrunner.runs.settings import Parallelism, RunSettings
-from benchrunner.types import Sampling, changed_fields
+from benchrunner.types import changed_fields
+
+PREAMBLE_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -23,15 +25,15 @@ class EnginePlan:
     tokenizer: Tokenizer
 
 
-def plan_engine(
-    settings: EngineSettings, parallelism: Parallelism, sampling: Sampling, ranks: int | None
-) -> EnginePlan:
-    launch = registry.create(settings).launch
-    settings = replace(settings, layout=layouts.resolve(parallelism, ranks, settings.name, launch))
+def plan_engine(settings: EngineSettings, parallelism: Parallelism, ranks: int | None) -> EnginePlan:
+    settings = replace(settings, layout=layouts.resolve(settings, parallelism, ranks))
     engine = registry.create(settings)
     facts = engine.facts()
-    for option in [*changed_fields(sampling), *(changed_fields(parallelism).keys() - {"tp"})]:
-        if option not in facts.supports:
+    asked = [name for name in changed_fields(settings) if name in OPTIONAL]
+    asked += [*changed_fields(settings.sampling), *(changed_fields(parallelism).keys() - {"tp"})]
+    for option in asked:
+        # Replies are cut at stop strings as they are graded, so an engine that knows them only saves time.
+        if option not in facts.supports | {"stop_strings"}:
             raise UsageError(f"The {settings.name} engine cannot honour --{option.replace('_', '-')}.")
     settings = replace(
         settings,
@@ -40,28 +42,28 @@ def plan_engine(
         revision=facts.revision or settings.revision,
         batch_size=settings.batch_size or facts.batch_size,
     )
-    return EnginePlan(engine, facts, settings, load_tokenizer(settings))
+    return EnginePlan(engine, facts, settings, configs.load_tokenizer(settings))
 
 
-def load_tokenizer(settings: EngineSettings) -> Tokenizer:
-    revision = None if settings.tokenizer else settings.revision
-    return Tokenizer.load(settings.tokenizer or settings.model, revision, settings.trust_remote_code)
-
-
-def plan_tasks(
-    settings: RunSettings, tokenizer: Tokenizer, window: int | None, check: Callable[[], None]
-) -> list[TaskPlan]:
-    data, limits = settings.data, Limits(window, settings.data)
+def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check: Callable[[], None]) -> list[TaskPlan]:
+    data, limits = settings.data, Limits(facts.max_length, settings.data)
     if data.chat == "on" and not tokenizer.chat_template:
         raise UsageError("--chat on: this tokenizer has no chat template. Use --chat off, or another --tokenizer.")
+    if data.bos == "on" and not tokenizer.bos_ids:
+        raise UsageError("--bos on: this tokenizer has no BOS token.")
     if data.data and data.data.is_file() and len(settings.tasks) > 1:
         raise UsageError(f"{data.data} holds one task. For several, give --data a folder of <task>.jsonl files.")
     plans = []
     for task in map(tasks.load, settings.tasks):
         check()
         chat = data.chat != "off" and bool(tokenizer.chat_template)
-        builder = Builder(tokenizer, chat, data.max_new_tokens or task.max_new_tokens)
-        if settings.sampling.min_new_tokens > builder.max_new_tokens:
+        if data.prompts:
+            task = prompt_files.reworded(task, data.prompts)
+        if facts.takes_chat:  # the reply will open with words of its own
+            budget = task.max_new_tokens + tokenizer.count(task.cue) + PREAMBLE_TOKENS
+            task = task.model_copy(update={"cue": "", "max_new_tokens": budget})
+        builder = Builder(tokenizer, chat, data.max_new_tokens or task.max_new_tokens, data.bos)
+        if settings.engine.sampling.min_new_tokens > builder.max_new_tokens:
             raise UsageError(
                 f"--min-new-tokens exceeds {task.name}'s {builder.max_new_tokens}. Raise --max-new-tokens."
             )

@@ -20,8 +20,8 @@ def preview(settings: RunSettings, crew: Crew) -> dict[str, Any]:
     asked = settings.parallelism
     # Without a launcher, the plan is for as many ranks as one replica needs.
     ranks = crew.world.size if crew.world.size > 1 else None
-    engine = planning.plan_engine(settings.engine, asked, settings.sampling, ranks)
-    plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts.max_length, crew.check)
+    engine = planning.plan_engine(settings.engine, asked, ranks)
+    plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts, crew.check)
     longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
     window = engine.facts.max_length
     result: dict[str, Any] = {

@@ -58,8 +58,8 @@ class Attempt:
 
     def _generate(self) -> None:
         settings, crew = self.settings, self.crew
-        engine = planning.plan_engine(settings.engine, settings.parallelism, settings.sampling, crew.world.size)
-        plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts.max_length, crew.check)
+        engine = planning.plan_engine(settings.engine, settings.parallelism, crew.world.size)
+        plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts, crew.check)
         console.say(terminal.plan(settings.smoke, engine.settings, plans))
         manifest = manifests.build(settings, engine, plans, crew.world)
         self._resume(manifest, plans)
@@ -82,11 +82,18 @@ class Attempt:
         stored = folder.stored_manifest()
         kept = sum(len(folder.read_records(task)) for task in stored["tasks"]) if stored else 0
         if stored and kept:
-            if changed := manifests.differences(stored["identity"], manifest["identity"]):
+            changed = manifests.differences(stored["identity"], manifest["identity"])
+            unvouched = "weights" not in manifest["identity"] and not (self.settings.resume or requeued)
+            complete = kept == sum(task["examples"] for task in stored["tasks"].values())
+            if (changed and self.settings.fresh_if_changed) or (unvouched and complete):
+                folder.move_aside()
+                kept = 0
+            elif changed:
                 raise manifests.refuse_resume(folder.path, f"its records differ in {', '.join(changed[:4])}")
-            if "weights" not in manifest["identity"] and not (self.settings.resume or requeued):
+            elif unvouched:
                 why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
                 raise manifests.refuse_resume(folder.path, why)
+        if stored and kept:
             for plan in plans:
                 self._check_records(plan)
             manifest["earlier"] = [*stored.get("earlier", ()), {k: stored.get(k) for k in manifests.OF_ONE_ATTEMPT}]
@@ -117,7 +124,8 @@ class Attempt:
 
     def _end_early(self, error: BenchrunnerError) -> dict[str, Any]:
         interrupted = isinstance(error, Interrupted)
-        reason = f"{error}; the same command resumes" if interrupted else scrub(str(error))
+        flag = "" if "weights" in self.manifest.get("identity", ["weights"]) else " with --resume"
+        reason = f"{error}; the same command{flag} resumes" if interrupted else scrub(str(error))
         finding = Finding(Verdict.INTERRUPTED if interrupted else Verdict.INVALID, reason)
         console.warn(f"benchrunner: {reason}")
         if not interrupted:

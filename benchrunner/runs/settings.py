@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Literal
 
 from benchrunner.engines.protocol import EngineSettings
+from benchrunner.prompts.builder import Switch
 from benchrunner.prompts.truncation import Side
 from benchrunner.runs.crew import DEFAULT_STALL_S
-from benchrunner.types import Sampling
 
 Length = int | Literal["max"]
 
@@ -21,8 +21,10 @@ class DataSettings:
     data: Path | None = None
     start: int = 0
     stop: int | None = None
-    chat: Literal["auto", "on", "off"] = "auto"
-    truncate: Side = "error"
+    chat: Switch = "auto"
+    bos: Switch = "auto"
+    prompts: str | None = None
+    truncate: Side | Literal["start"] = "error"
     max_input_length: int | None = None
     max_new_tokens: int | None = None
 
@@ -49,10 +51,10 @@ class RunSettings:
     engine: EngineSettings = field(default_factory=EngineSettings)
     parallelism: Parallelism = field(default_factory=Parallelism)
     data: DataSettings = field(default_factory=DataSettings)
-    sampling: Sampling = field(default_factory=Sampling)
     gates: Gates = field(default_factory=Gates)
     out: Path | None = None
     fresh: bool = False
     resume: bool = False
+    fresh_if_changed: bool = False  # start again, rather than refuse, where the records cannot be resumed
     stall_timeout: float = DEFAULT_STALL_S
     command: tuple[str, ...] = ()

@@ -91,4 +91,4 @@ def test_a_requeued_job_resumes_despite_fresh_and_another_job_does_not(scripted,
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert scripted("--fresh", "--json", anonymous=True).json["examples"]["resumed"] == 40
     monkeypatch.setenv("SLURM_JOB_ID", "8")
-    assert scripted(anonymous=True).refused("--resume")
+    assert scripted("--json", anonymous=True).json["examples"]["resumed"] == 0

@@ -93,10 +93,15 @@ def test_weights_changed_in_place_are_refused_and_fresh_keeps_the_old_records(cl
     assert rows(folder / "old-1") == before and summary(folder / "old-1")["verdict"] == "measured"
 
 
-def test_unidentified_weights_resume_only_when_vouched_for(scripted):
+def test_unidentified_weights_resume_only_when_vouched_for(scripted, monkeypatch):
     assert scripted(anonymous=True).code == 0
-    assert scripted(anonymous=True).refused("--resume", "--fresh")
     assert scripted("--resume", "--json", anonymous=True).json["examples"]["resumed"] == 40
+    with monkeypatch.context() as patch:
+        patch.setenv("SCRIPTED_FAULT", "raise 0 5")
+        assert scripted(anonymous=True).code == 3  # a finished run is moved aside, not replayed
+    assert len(rows("run/old-1")) == 40
+    assert scripted(anonymous=True).refused("--resume", "--fresh")
+    assert scripted("--resume", "--json", anonymous=True).json["examples"]["resumed"] == 4
 
 
 def test_a_folder_of_someone_elses_predictions_is_left_alone(scripted):

@@ -1,32 +1,44 @@
 """The generation loop: prefill each request, then decode them together."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from benchrunner.engines.builtin import sampler
 from benchrunner.engines.builtin.runner import Runner
-from benchrunner.engines.builtin.sampler import Sampler
+from benchrunner.engines.logits import logprobs_of
 from benchrunner.errors import RunError
-from benchrunner.types import Completion, Request
+from benchrunner.types import Completion, Passage, Request, Sampling
 
 NOT_FINITE = "the model's logits are not finite numbers. If the dtype is float16, use bfloat16 or float32"
+
+
+@dataclass(frozen=True)
+class Ending:
+    tokens: frozenset[int]
+    decode: Callable[[Sequence[int]], str] | None = None  # needed only for stop strings
+
+    def reached(self, ids: Sequence[int], options: Sampling) -> bool:
+        if self.decode and options.stop_strings and len(ids) >= options.min_new_tokens:
+            # A token holds at least one byte, and a character at most four.
+            recent = self.decode(ids[-4 * max(map(len, options.stop_strings)) - 1 :])
+            if any(stop in recent for stop in options.stop_strings):
+                return True
+        return ids[-1] in self.tokens
 
 
 @dataclass
 class Reply:
     request: Request
-    sampler: Sampler
+    sampler: "sampler.Sampler"
     sequence: Any
     reused: int
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-
-    @property
-    def ended(self) -> bool:
-        return bool(self.ids) and self.ids[-1] in self.sampler.end_tokens
+    ended: bool = False
 
     def completion(self) -> Completion:
         size = len(self.request.ids)
@@ -39,28 +51,49 @@ class Reply:
         )
 
 
-def generate(runner: Runner, requests: Sequence[Request], end_tokens: frozenset[int]) -> list[Completion]:
+def generate(runner: Runner, requests: Sequence[Request], ending: Ending) -> list[Completion]:
     replies = [
-        Reply(request, Sampler(request, end_tokens), *runner.open(request.ids, request.max_new_tokens))
+        Reply(request, sampler.Sampler(request, ending.tokens), *runner.open(request.ids, request.max_new_tokens))
         for request in requests
     ]
     running = replies
     while running:
         last = [(reply.ids or reply.request.ids)[-1] for reply in running]
         logits = runner.step([reply.sequence for reply in running], last).float()
-        tokens = torch.stack([reply.sampler.choose(row, reply.ids) for reply, row in zip(running, logits, strict=True)])
+        weights = [reply.sampler.weigh(row, reply.ids) for reply, row in zip(running, logits, strict=True)]
+        tokens = sampler.choose([reply.sampler for reply in running], weights)
         chosen = torch.stack([tokens.double(), logprobs_of(logits, tokens)], dim=1).tolist()
         for reply, (token, logprob) in zip(running, chosen, strict=True):
             if not math.isfinite(logprob):
                 raise RunError(NOT_FINITE)
             reply.ids.append(int(token))
             reply.logprobs.append(logprob)
+            reply.ended = ending.reached(reply.ids, reply.request.sampling)
         running = [reply for reply in running if not reply.ended and len(reply.ids) < reply.request.max_new_tokens]
     for reply in replies:
         runner.release(reply.sequence)
     return [reply.completion() for reply in replies]
 
 
-def logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """In float64: float32 cannot tell a probability of 1 - 1e-8 from 1, and drift is measured in log-odds."""
-    return logits.double().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+def draws(
+    runner: Runner, requests: Sequence[Request], seeds: Sequence[Sequence[int]], ending: Ending
+) -> list[list[int]]:
+    weights = []
+    for batch in [requests] if runner.batches else [[request] for request in requests]:
+        sequences = [runner.open(request.ids, 1)[0] for request in batch]
+        logits = runner.step(sequences, [request.ids[-1] for request in batch]).float()
+        for request, sequence, row in zip(batch, sequences, logits, strict=True):
+            weights.append(sampler.Sampler(request, ending.tokens).weigh(row, []))
+            runner.release(sequence)
+    rounds = ([replace(request, seed=seed) for request, seed in zip(requests, row, strict=True)] for row in seeds)
+    chosen = [sampler.choose([sampler.Sampler(request, ending.tokens) for request in one], weights) for one in rounds]
+    return torch.stack(chosen).tolist()
+
+
+def logprobs(runner: Runner, passages: Sequence[Passage]) -> list[list[float]]:
+    results: list[list[float]] = [[] for _ in passages]
+    for index, logits in runner.score(passages):
+        start = passages[index].start + len(results[index])
+        tokens = torch.tensor(passages[index].ids[start : start + len(logits)], device=logits.device)
+        results[index] += logprobs_of(logits, tokens).tolist()
+    return results

@@ -1,8 +1,5 @@
 import gc
 from collections.abc import Sequence
-from dataclasses import fields
-from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -14,10 +11,11 @@ from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments, configs
 from benchrunner.engines.builtin import decoding, hardware, shares
 from benchrunner.engines.builtin.runner import Runner
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.files import hub
-from benchrunner.types import Completion, Request, Sampling
+from benchrunner.types import Completion, Passage, Request
 
 PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
 
@@ -28,22 +26,14 @@ class Arguments(arguments.Arguments):
     collectives: Literal["mpi", "gloo", "nccl"] | None = None
 
 
-class TransformersEngine:
+class TransformersEngine(Checkpoint):
     launch = Launch.ALL_RANKS
     runner: Runner
 
     def __init__(self, settings: EngineSettings) -> None:
-        self.settings = settings
+        super().__init__(settings)
         self.args = arguments.parse(Arguments, "transformers", settings.args)
         transformers.logging.disable_progress_bar()
-
-    @cached_property
-    def folder(self) -> Path:
-        return hub.locate(self.settings.model, self.settings.revision)
-
-    @cached_property
-    def config(self) -> Any:
-        return configs.load_config(self.folder, self.settings.trust_remote_code)
 
     def facts(self) -> Facts:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
@@ -58,24 +48,22 @@ class TransformersEngine:
         return Facts(
             version=f"benchrunner {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
             max_length=self.args.max_length or configs.window(config),
-            supports=frozenset(option.name for option in fields(Sampling)),
+            supports=SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws"},
             dtype=hardware.fast_dtype(self.settings.dtype, device, config),
             device=device,
             revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse and shares.why_not_splittable(config) is None,
         )
 
-    def weights_identity(self) -> str:
-        return hub.identity(self._with_weights())
-
     def load(self, group: Group) -> Loaded:
         from benchrunner.engines.builtin import parallel, split_runner, weights, whole_runner
 
-        settings, config, folder = self.settings, self.config, self._with_weights()
+        settings, config, folder = self.settings, self.config, self.with_weights()
         device = hardware.claim(settings.device, group)
         like = torch.empty(0, dtype=getattr(torch, settings.dtype), device=device)
         chunk = self.args.prefill_chunk or PREFILL_CHUNK[device.type]
-        self.end_tokens = configs.end_tokens(folder, config)
+        decode = configs.load_tokenizer(settings).decode if settings.sampling.stop_strings else None
+        self.ending = decoding.Ending(configs.end_tokens(folder, config), decode)
         if shares.why_not_splittable(config):
             model = whole_runner.load_whole(folder, config, like, settings.trust_remote_code)
             self.runner = whole_runner.WholeRunner(model, chunk, group.beat)
@@ -86,6 +74,11 @@ class TransformersEngine:
                 backend = self.args.collectives or ("nccl" if device.type == "cuda" else "mpi")
                 parallel.hook_sums(model, share, parallel.connect(group, backend, device))
             self.runner = split_runner.SplitRunner(model, share, chunk, settings.prefix_reuse, group.beat)
+        if settings.float32_head:
+            head = model.get_output_embeddings()
+            for name, value in list(head.named_parameters()):  # new tensors: the old may be the embedding's too
+                setattr(head, name, torch.nn.Parameter(value.float(), requires_grad=False))
+            head.register_forward_pre_hook(lambda module, args: (args[0].float(),))
         held = {value.data_ptr(): value.nbytes for value in model.parameters()}
         return Loaded(None, str(device), sum(held.values()), self.runner.kv_bytes_per_token)
 
@@ -93,7 +86,24 @@ class TransformersEngine:
         self._check_vocabulary(max(max(request.ids) for request in requests))
         batches = [requests] if self.runner.batches else [[request] for request in requests]
         with torch.inference_mode():
-            return [done for batch in batches for done in decoding.generate(self.runner, batch, self.end_tokens)]
+            return [done for batch in batches for done in decoding.generate(self.runner, batch, self.ending)]
+
+    def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
+        self._check_vocabulary(max(max(passage.ids) for passage in passages))
+        with torch.inference_mode():
+            return decoding.logprobs(self.runner, passages)
+
+    def distributions(self, passage: Passage) -> Any:
+        """The log-probabilities [tokens, vocabulary] of every token that could stand at each position."""
+        with torch.inference_mode():
+            return (
+                torch.cat([logits.float().log_softmax(-1) for _, logits in self.runner.score([passage])]).cpu().numpy()
+            )
+
+    def draws(self, requests: Sequence[Request], seeds: Sequence[Sequence[int]]) -> list[list[int]]:
+        """For each row of seeds, the first tokens that `generate` would give this batch, from one forward pass."""
+        with torch.inference_mode():
+            return decoding.draws(self.runner, requests, seeds, self.ending)
 
     def close(self) -> None:
         from benchrunner.engines.builtin import parallel
@@ -102,9 +112,6 @@ class TransformersEngine:
         self.__dict__.pop("runner", None)
         gc.collect()
         torch.cuda.empty_cache()
-
-    def _with_weights(self) -> Path:
-        return hub.locate(self.settings.model, self.settings.revision, weights=True)
 
     def _check_vocabulary(self, token: int) -> None:
         """A split embedding would read an unknown token as zeros."""

@@ -24,18 +24,20 @@ def fast_dtype(asked: str, device: str, config: Any) -> str:
     return "float16" if old_gpu or getattr(config, "dtype", None) == torch.float16 else "bfloat16"
 
 
-def visible_gpus() -> list[str]:
-    return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
-
-
 def claim(kind: str, group: Group) -> torch.device:
     """This rank's own device. Collective over the host."""
     torch.set_num_threads(group.place.threads)
     if kind == "cpu":
         return torch.device("cpu")
-    visible = group.host_all_gather(visible_gpus())
-    if not any(visible):
+    index = own_gpu(group)
+    if index is None:
         raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU on {group.place.process.host}.")
-    device = torch.device("cuda", assign_gpus(visible)[group.place.local_rank])
-    torch.cuda.set_device(device)
-    return device
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def own_gpu(group: Group) -> int | None:
+    """Its index among those that this rank sees; None on a host without any. Collective over the host."""
+    seen = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    visible = group.host_all_gather(seen)
+    return assign_gpus(visible)[group.place.local_rank] if any(visible) else None

@@ -1,9 +1,14 @@
 """What the decoding loop needs of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
+
+from benchrunner.types import Passage
+
+# Rows of logits at a time: all of a long prompt's would not fit in memory.
+LOGIT_ROWS = 256
 
 
 class Runner(Protocol):
@@ -16,5 +21,8 @@ class Runner(Protocol):
 
     def step(self, sequences: Sequence[Any], tokens: Sequence[int]) -> torch.Tensor:
         """Appends a token to each sequence. Returns the logits [sequences, vocabulary] of what follows."""
+
+    def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
+        """(passage, logits) for the passages' wanted tokens, in order and a few rows at a time."""
 
     def release(self, sequence: Any) -> None: ...

@@ -14,12 +14,10 @@ class Sampler:
         self.random = random.Random(request.seed)
         self._in_prompt: torch.Tensor | None = None
 
-    def choose(self, logits: torch.Tensor, output: Sequence[int]) -> torch.Tensor:
-        """The token, still on the logits' device."""
+    def weigh(self, logits: torch.Tensor, output: Sequence[int]) -> torch.Tensor:
+        """What `choose` picks from: penalized logits if greedy, else running sums of the tokens' weights."""
         logits = self._penalized(logits, output)
-        if self.options.temperature == 0:
-            return logits.argmax()
-        return draw(cumulative(logits, self.options), self.random.random())
+        return cumulative(logits, self.options) if self.options.temperature else logits
 
     def _penalized(self, logits: torch.Tensor, output: Sequence[int]) -> torch.Tensor:
         options = self.options
@@ -51,8 +49,15 @@ def cumulative(logits: torch.Tensor, options: Sampling) -> torch.Tensor:
     return weights.cumsum(0)
 
 
-def draw(sums: torch.Tensor, uniform: float) -> torch.Tensor:
-    return torch.searchsorted(sums, sums[-1] * uniform, right=True).clamp(max=len(sums) - 1)
+def choose(samplers: Sequence[Sampler], weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A batch's tokens, still on the device."""
+    tokens = []
+    for sampler, row in zip(samplers, weights, strict=True):
+        if sampler.options.temperature:
+            tokens.append(torch.searchsorted(row, row[-1] * sampler.random.random(), right=True))
+        else:
+            tokens.append(row.argmax())
+    return torch.stack(tokens).clamp(max=len(weights[0]) - 1)
 
 
 def _counts(tokens: Sequence[int], logits: torch.Tensor) -> torch.Tensor:

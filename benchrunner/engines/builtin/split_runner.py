@@ -1,6 +1,6 @@
 """Runs the splittable families, at any TP, through transformers' attention interface and a cache of ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +11,9 @@ from transformers import AttentionInterface
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.cache import Cache, Slot
 from benchrunner.engines.builtin.rope import LengthDependentRope
+from benchrunner.engines.builtin.runner import LOGIT_ROWS
 from benchrunner.engines.builtin.shares import Share
+from benchrunner.types import Passage
 
 ATTENTION = "benchrunner"
 # Slots are sized in steps of this many tokens, so that prompts of about one length can take over each other's.
@@ -68,18 +70,49 @@ class SplitRunner:
 
     def open(self, ids: Sequence[int], reserve: int) -> tuple[Slot, int]:
         self.rope.start(len(ids))
-        body = ids[:-1]
-        slot = self.cache.take(body, -(-(len(ids) + reserve) // SLOT_STEP) * SLOT_STEP)
-        reused = len(slot.ids)
-        for start in range(reused, len(body), self.chunk):
-            self._forward([(slot, body[start : start + self.chunk])], logits=False)
-        return slot, reused
+        return self._prefill(ids[:-1], len(ids) + reserve)
+
+    def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
+        """Short passages share a pass, as the sequences of a decode step do."""
+        rows = min(self.chunk, LOGIT_ROWS)
+        waiting: list[tuple[int, Slot, Sequence[int]]] = []
+        finished: list[Slot] = []
+
+        def flush() -> Iterator[tuple[int, torch.Tensor]]:
+            if waiting:
+                logits = self._forward([(slot, new) for _, slot, new in waiting], logits=True)
+                yield from zip(
+                    (index for index, _, _ in waiting), logits.split([len(w[2]) for w in waiting]), strict=True
+                )
+            waiting.clear()
+            while finished:
+                self.release(finished.pop())
+
+        for index, passage in enumerate(passages):
+            wanted = passage.ids[passage.start - 1 : -1]
+            if not self.batches or sum(len(new) for _, _, new in waiting) + len(wanted) > rows:
+                yield from flush()
+            self.rope.start(len(passage.ids))
+            slot, _ = self._prefill(passage.ids[: passage.start - 1], len(passage.ids))
+            for start in range(0, len(wanted), rows):
+                if start:
+                    yield from flush()
+                waiting.append((index, slot, wanted[start : start + rows]))
+            finished.append(slot)
+        yield from flush()
 
     def step(self, sequences: Sequence[Slot], tokens: Sequence[int]) -> torch.Tensor:
         return self._forward([(slot, [token]) for slot, token in zip(sequences, tokens, strict=True)], logits=True)
 
     def release(self, sequence: Slot) -> None:
         self.cache.release(sequence)
+
+    def _prefill(self, ids: Sequence[int], capacity: int) -> tuple[Slot, int]:
+        slot = self.cache.take(ids, -(-capacity // SLOT_STEP) * SLOT_STEP)
+        reused = len(slot.ids)
+        for start in range(reused, len(ids), self.chunk):
+            self._forward([(slot, ids[start : start + self.chunk])], logits=False)
+        return slot, reused
 
     def _forward(self, parts: list[tuple[Slot, Sequence[int]]], *, logits: bool) -> Any:
         tokens = [token for _, new in parts for token in new]

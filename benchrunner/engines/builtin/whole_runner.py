@@ -1,7 +1,7 @@
 """Runs any causal language model on one rank, with the model's own attention and cache."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchrunner.engines.builtin.rope import LengthDependentRope
+from benchrunner.engines.builtin.runner import LOGIT_ROWS
 from benchrunner.engines.builtin.weights import missing_weights
+from benchrunner.types import Passage
 
 # What models call their cache, in different families and versions of transformers.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -51,18 +53,31 @@ class WholeRunner:
 
     def open(self, ids: Sequence[int], reserve: int) -> tuple[Running, int]:
         self.rope.start(len(ids))
-        sequence = Running(list(ids[:-1]))
-        while self.chunks and len(sequence.waiting) >= self.chunk:
-            self._forward(sequence, self.chunk)
-        return sequence, 0
+        return self._prefill(ids[:-1]), 0
 
     def step(self, sequences: Sequence[Running], tokens: Sequence[int]) -> torch.Tensor:
         (sequence,) = sequences
         sequence.waiting.extend(tokens)
         return self._forward(sequence, len(sequence.waiting))[-1:]
 
+    def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
+        for index, passage in enumerate(passages):
+            self.rope.start(len(passage.ids))
+            sequence = self._prefill(passage.ids[: passage.start - 1])
+            wanted = passage.ids[passage.start - 1 : -1]
+            rows = min(self.chunk, LOGIT_ROWS) if self.chunks else max(len(wanted), 1)
+            for start in range(0, len(wanted), rows):
+                sequence.waiting.extend(new := wanted[start : start + rows])
+                yield index, self._forward(sequence, len(sequence.waiting), len(new))
+
     def release(self, sequence: Running) -> None:
         sequence.cache = None
+
+    def _prefill(self, ids: Sequence[int]) -> Running:
+        sequence = Running(list(ids))
+        while self.chunks and len(sequence.waiting) >= self.chunk:
+            self._forward(sequence, self.chunk)
+        return sequence
 
     def _forward(self, sequence: Running, count: int, keep: int = 1) -> torch.Tensor:
         options: dict[str, Any] = {"logits_to_keep": keep} if "logits_to_keep" in self.parameters else {}

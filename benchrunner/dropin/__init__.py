@@ -1,0 +1,1 @@
+"""TensorRT-LLM's eval_long_context.py, flag for flag."""

@@ -1,0 +1,30 @@
+"""The files that the original writes, or says it does."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchrunner.errors import RunError
+from benchrunner.files.atomic import replacing
+from benchrunner.types import Record
+
+FIELDS = ("id", "prediction", "ground_truth", "input_lengths")
+
+
+def write_predictions(path: Path, records: Sequence[Record]) -> None:
+    with replacing(path) as file:
+        file.writelines(json.dumps({name: getattr(record, name) for name in FIELDS}) + "\n" for record in records)
+
+
+def write_logprobs(path: Path, records: Sequence[Record], budget: int, *, summed: bool) -> None:
+    """float32 [examples, 1 beam, budget], padded with zeros; or [examples, 1 beam] of their sums."""
+    table = np.zeros((len(records), 1, budget), np.float32)
+    for row, record in zip(table, records, strict=True):
+        if record.output_logprobs is None and record.output_ids:
+            raise RunError(f"{path} was not written: the engine gave no log-probabilities for example {record.id}")
+        row[0, : len(record.output_logprobs or ())] = record.output_logprobs or ()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        np.save(file, table.sum(-1) if summed else table)

@@ -1,0 +1,76 @@
+"""What the engines that load a Hugging Face checkpoint have in common."""
+
+import importlib.util
+from collections.abc import Sequence
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from benchrunner.engines import configs
+from benchrunner.engines.protocol import EngineSettings
+from benchrunner.errors import UsageError
+from benchrunner.files import hub
+from benchrunner.types import Completion
+
+SAMPLING = frozenset(
+    [
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+        "min_new_tokens",
+    ]
+)
+
+
+class Checkpoint:
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings = settings
+
+    @cached_property
+    def folder(self) -> Path:
+        return hub.locate(self.settings.model, self.settings.revision)
+
+    @cached_property
+    def config(self) -> Any:
+        return configs.load_config(self.folder, self.settings)
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        return sorted(configs.end_tokens(self.folder, self.config))
+
+    def with_weights(self) -> Path:
+        return hub.locate(self.settings.model, self.settings.revision, weights=True)
+
+    def weights_identity(self) -> str:
+        return hub.identity(self.with_weights())
+
+
+def library_version(module: str, extra: str, settings: EngineSettings) -> str:
+    """Checks a GPU library without importing it, which is slow and may claim a device."""
+    if importlib.util.find_spec(module) is None:
+        raise UsageError(f"The {settings.name} engine needs its library. Install it with `pip install {extra}`.")
+    if settings.device == "cpu":
+        raise UsageError(f"The {settings.name} engine chooses its own device. Leave out --device cpu.")
+    try:
+        return f"{extra} {metadata.version(extra)}"
+    except metadata.PackageNotFoundError:
+        return f"{extra} {importlib.import_module(module).__version__}"
+
+
+def completion(
+    ids: Sequence[int], reason: str | None, prompt_tokens: int, logprobs: Sequence[float] | None
+) -> Completion:
+    """Libraries report aborts and time-outs as a reason beside an empty reply, which must not be scored as a miss."""
+    if reason not in ("stop", "length"):
+        return Completion(error=f"the engine ended the request with {reason!r}")
+    return Completion(
+        ids=tuple(ids),
+        finish="length" if reason == "length" else "stop",
+        logprobs=tuple(logprobs) if logprobs and len(logprobs) == len(ids) else None,
+        prompt_tokens=prompt_tokens,
+    )

@@ -1,0 +1,108 @@
+"""lmdeploy's pipeline, from one process. Its public calls take only text, so ids go through its async engine."""
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from dataclasses import fields
+from typing import Any
+
+from benchrunner.cluster.group import Group
+from benchrunner.engines import configs
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
+from benchrunner.engines.protocol import Facts, Launch, Loaded
+from benchrunner.errors import UsageError
+from benchrunner.files import hub
+from benchrunner.types import Completion, Passage, Request
+
+
+class LmdeployEngine(Checkpoint):
+    """--engine-arg backend=turbomind|pytorch picks the backend; the other --engine-args go to its config."""
+
+    launch = Launch.ONE_PROCESS
+
+    @property
+    def pytorch(self) -> bool:
+        backend = self.settings.args.get("backend", "pytorch" if self.settings.lora else "turbomind")
+        if backend not in ("turbomind", "pytorch"):
+            raise UsageError(f"--engine-arg backend={backend}: use turbomind or pytorch.")
+        return backend == "pytorch"
+
+    def facts(self) -> Facts:
+        version = library_version("lmdeploy", "lmdeploy", self.settings)
+        if self.settings.dtype == "float32":
+            raise UsageError("The lmdeploy engine cannot honour --dtype float32.")
+        supports = SAMPLING - {"presence_penalty", "frequency_penalty"} | {"config", "logprobs"}
+        return Facts(
+            version=version,
+            max_length=self.settings.args.get("session_len") or configs.window(self.config),
+            supports=supports | {"lora"} if self.pytorch else supports,
+            dtype=self.settings.dtype,
+            revision=hub.commit_of(self.folder),
+            prefix_reuse=self.settings.prefix_reuse and not self.settings.scoring,
+        )
+
+    def load(self, group: Group) -> Loaded:
+        from lmdeploy import PytorchEngineConfig, TurbomindEngineConfig, pipeline
+
+        settings = self.settings
+        options: dict[str, Any] = {
+            "tp": settings.layout.tp,
+            "dtype": settings.dtype,
+            "session_len": settings.longest,
+            "enable_prefix_caching": settings.prefix_reuse and not settings.scoring,  # cached tokens have no logits
+            "hf_overrides": configs.nested(settings.config) or None,
+        }
+        if self.pytorch:
+            options |= {"logprobs_mode": "raw_logprobs", "adapters": settings.lora and {"adapter": settings.lora}}
+        options |= {name: value for name, value in settings.args.items() if name != "backend"}
+        kind = PytorchEngineConfig if self.pytorch else TurbomindEngineConfig
+        if unknown := options.keys() - {field.name for field in fields(kind)}:
+            raise UsageError(f"--engine-arg {min(unknown)} is not a field of lmdeploy's {kind.__name__}.")
+        self.pipe = pipeline(str(self.with_weights()), kind(**options), trust_remote_code=settings.trust_remote_code)
+        return Loaded(max_length=self.pipe.async_engine.session_len)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        async def together() -> list[Completion]:
+            return list(await asyncio.gather(*map(self._generate, requests)))
+
+        return self._await(together())
+
+    def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
+        from benchrunner.engines.logits import of_passage
+
+        results = self._await(self.pipe.async_engine.async_get_logits([passage.ids for passage in passages]))
+        vocabulary = self.config.get_text_config().vocab_size
+        return [of_passage(logits, passage, vocabulary) for logits, passage in zip(results, passages, strict=True)]
+
+    def close(self) -> None:
+        if pipe := self.__dict__.pop("pipe", None):
+            pipe.close()
+
+    def _await(self, work: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self.pipe.internal_thread.loop).result()
+
+    async def _generate(self, request: Request) -> Completion:
+        from lmdeploy import GenerationConfig
+
+        sampling, engine = request.sampling, self.pipe.async_engine
+        options = GenerationConfig(
+            do_sample=True,  # without it the penalty is dropped; top_k=1 is greedy
+            top_k=sampling.top_k if sampling.temperature else 1,
+            temperature=sampling.temperature or 1.0,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            random_seed=request.seed,
+            max_new_tokens=request.max_new_tokens,
+            min_new_tokens=sampling.min_new_tokens or None,
+            stop_token_ids=self.end_tokens,
+            logprobs=1 if self.pytorch else None,
+        )
+        adapter = "adapter" if self.settings.lora else None
+        prepared = await engine.preprocess(
+            None, self.pipe.session(), options, adapter_name=adapter, input_ids=request.ids
+        )
+        parts = [part async for part in engine.generate(prepared, stream_response=False)]
+        ids = [token for part in parts for token in part.token_ids or ()]
+        steps = [step for part in parts for step in part.logprobs or ()]
+        logprobs = [step[token] for token, step in zip(ids, steps, strict=False) if token in step]
+        return completion(ids, parts[-1].finish_reason, parts[-1].input_token_len, logprobs)

@@ -1,0 +1,82 @@
+"""HTTP with bounded retries."""
+
+import os
+import random
+import time
+from contextlib import suppress
+from typing import Any
+
+import httpx
+
+from benchrunner.errors import RunError, UsageError
+from benchrunner.files.secrets import scrub
+
+FIRST_WAIT_S, LONGEST_WAIT_S = 0.5, 60.0
+
+
+class Refused(RunError):
+    """The server answered that the request itself is wrong, so it is not sent again."""
+
+    def __init__(self, message: str, status: int = 0, body: Any = None) -> None:
+        super().__init__(message)
+        self.status, self.body = status, body
+
+
+class Client:
+    def __init__(self, base_url: str, retries: int) -> None:
+        try:
+            url = httpx.URL(base_url)
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host:
+            raise UsageError(f"--base-url {scrub(base_url)} is not a URL like http://localhost:8000/v1.")
+        path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        self.url, self.retries = url.copy_with(path=path or "/v1"), retries
+        key = os.environ.get("OPENAI_API_KEY", "").strip()
+        # A reply may take as long as it likes: a hang is the stall watch's to report.
+        self._http = httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(None, connect=20),
+            limits=httpx.Limits(max_connections=None),
+        )
+
+    def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+        url, wait = self.url.copy_with(path=f"{self.url.path}/{path}"), 0.0
+        for attempt in range(self.retries + 1):
+            time.sleep(min(wait, LONGEST_WAIT_S))
+            wait = FIRST_WAIT_S * 2**attempt * random.uniform(1, 1.5)
+            try:
+                response = self._http.request(
+                    "POST" if body else "GET", url, json=body, timeout=timeout or httpx.USE_CLIENT_DEFAULT
+                )
+            except httpx.TransportError as error:
+                problem = f"{type(error).__name__}: {error}"
+                continue
+            content = _json(response)
+            if response.is_success and isinstance(content, dict):
+                return content
+            problem = f"HTTP {response.status_code}: {_message(content) or response.text[:300]}"
+            if response.status_code in (401, 403):
+                raise UsageError(f"{scrub(str(url))} answered {scrub(problem)}. Check OPENAI_API_KEY.")
+            if response.status_code not in (408, 429) and response.status_code < 500:
+                raise Refused(f"the server answered {problem}", response.status_code, content)
+            with suppress(KeyError, ValueError):
+                wait = max(wait, float(response.headers["Retry-After"]))
+        raise RunError(f"{scrub(str(url))} failed {self.retries + 1} times, last with {problem}")
+
+    def close(self) -> None:
+        self._http.close()
+
+
+def _json(response: httpx.Response) -> Any:
+    try:
+        return response.json()
+    except ValueError:
+        return None
+
+
+def _message(content: Any) -> str:
+    """Servers nest it under `error`, or call it `message` or `detail`."""
+    while isinstance(content, dict):
+        content = content.get("error") or content.get("message") or content.get("detail")
+    return str(content or "")[:500]

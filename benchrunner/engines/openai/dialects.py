@@ -1,0 +1,50 @@
+"""What each kind of server takes beyond OpenAI's own fields. Some reject a field that they do not know."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchrunner.types import Sampling
+
+
+def same(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+STANDARD = same("top_p", "presence_penalty", "frequency_penalty")
+EXTENDED = same("top_k", "min_p", "repetition_penalty")
+WITH_MINIMUM = STANDARD | {"min_new_tokens": "min_tokens"}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    # Our name -> the server's. Always sent, since a server's own default is often not neutral.
+    neutral: Mapping[str, str] = field(default_factory=dict)
+    optional: Mapping[str, str] = field(default_factory=lambda: STANDARD)  # sent when the user sets them
+    no_top_k: int = 0
+    no_reuse: Mapping[str, Any] | None = None  # turns its prompt cache off for a request
+
+    def fields(self, sampling: Sampling) -> dict[str, Any]:
+        body = {theirs: getattr(sampling, ours) for ours, theirs in self.neutral.items()}
+        if "top_k" in body:
+            body["top_k"] = sampling.top_k or self.no_top_k
+        for ours, theirs in self.optional.items():
+            if getattr(sampling, ours) != getattr(Sampling(), ours) or (ours == "top_p" and sampling.temperature):
+                body[theirs] = getattr(sampling, ours)
+        return body
+
+
+# By the `owned_by` of the models that a server lists.
+DIALECTS = {
+    "vllm": Dialect("vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1),
+    "sglang": Dialect("SGLang", EXTENDED, WITH_MINIMUM, no_top_k=-1),
+    "tensorrt_llm": Dialect("trtllm-serve", optional=WITH_MINIMUM | EXTENDED),
+    "lmdeploy": Dialect("lmdeploy", same("repetition_penalty"), same("top_p", "top_k", "min_p")),
+    "llamacpp": Dialect(
+        "llama.cpp", same("top_k", "min_p") | {"repetition_penalty": "repeat_penalty"}, no_reuse={"cache_prompt": False}
+    ),
+}
+GENERIC = Dialect("an OpenAI-compatible server")
+# It ignores the presence penalty, and takes the frequency penalty for a repetition penalty.
+TRANSFORMERS = Dialect("transformers serve", optional=same("top_p"))

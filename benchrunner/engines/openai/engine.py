@@ -1,0 +1,170 @@
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from benchrunner.cluster.group import Group
+from benchrunner.engines import arguments, configs
+from benchrunner.engines.openai import probe
+from benchrunner.engines.openai.client import Client, Refused
+from benchrunner.engines.protocol import EngineSettings, Facts, Launch
+from benchrunner.errors import RunError, UsageError
+from benchrunner.prompts.tokenizer import Tokenizer
+from benchrunner.types import Completion, Passage, Request
+
+MARK = "MESSAGE"
+OURS = ("model", "prompt", "messages", "stream", "echo", "n", "max_tokens", "max_completion_tokens")
+
+
+class Arguments(arguments.Arguments):
+    served_model: str | None = None  # the server's name for it, if not --model
+    input: probe.Input | None = None
+    max_length: PositiveInt | None = None
+    retries: NonNegativeInt = 5
+    count_tolerance: float = Field(0, ge=0, le=0.5)  # for a server whose tokenizer is not public
+    budget_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    extra_body: dict[str, Any] = Field(default_factory=dict)  # a null removes one of our fields
+
+
+class OpenAIEngine:
+    launch = Launch.SERVER
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self.settings, self.args = settings, arguments.parse(Arguments, "openai", settings.args)
+        self.model = self.args.served_model or settings.model
+        url = settings.base_url or os.environ.get("OPENAI_BASE_URL")
+        if not url:
+            raise UsageError("The openai engine needs --base-url, such as http://localhost:8000/v1.")
+        if taken := [name for name in OURS if name in self.args.extra_body]:
+            raise UsageError(f"--engine-arg extra_body cannot set {taken[0]}.")
+        self.client = Client(url, self.args.retries)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return configs.load_tokenizer(self.settings)
+
+    @cached_property
+    def server(self) -> probe.Server:
+        return probe.probe(self.client, self.model, self.tokenizer, self.args.input, self.args.budget_field)
+
+    def facts(self) -> Facts:
+        settings = self.settings
+        for flag, value in (("--dtype", settings.dtype), ("--device", settings.device)):
+            if value != "auto":
+                raise UsageError(f"{flag} is set where the server is started. Leave it out.")
+        server, dialect = self.server, self.server.dialect
+        if not (settings.prefix_reuse or dialect.no_reuse):
+            raise UsageError(f"The openai engine cannot honour --no-prefix-reuse on {dialect.name}. Turn it off there.")
+        window = (
+            self.args.max_length
+            or server.max_length
+            or (None if settings.tokenizer else configs.stated_window(settings))
+        )
+        supports = {"base_url", "concurrency", "temperature", *dialect.neutral, *dialect.optional}
+        return Facts(
+            version=", ".join([dialect.name, *server.models, f"{server.input} input"]),
+            max_length=window,
+            supports=frozenset(supports | {"logprobs"} if server.echoes else supports),
+            prefix_reuse=settings.prefix_reuse,
+            takes_chat=server.input == "chat",
+        )
+
+    def weights_identity(self) -> None:
+        return None
+
+    def load(self, group: Group) -> None:
+        self.server  # noqa: B018 (probed once, before calls come on several threads)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        # One prompt a request: for several, some servers report the token count of only one.
+        with ThreadPoolExecutor(min(len(requests), 64)) as pool:
+            return list(pool.map(self._generate, requests))
+
+    def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
+        results = []
+        for passage in passages:
+            reply = self._post("completions", {"prompt": passage.ids, "echo": True, "logprobs": 1, "temperature": 0}, 1)
+            values, size = probe.generated_logprobs(reply), len(passage.ids)
+            if (reply.get("usage") or {}).get("prompt_tokens") != size or len(values) < size:
+                raise RunError(f"the server did not echo a log-probability for each of {size} prompt tokens")
+            results.append(values[passage.start : size])  # the first is null, and the generated token's follows
+        return results
+
+    def close(self) -> None:
+        self.client.close()
+
+    def _post(self, path: str, fields: dict[str, Any], budget: int) -> dict[str, Any]:
+        body = {"model": self.model, self.args.budget_field: budget, **fields, **self.args.extra_body}
+        return self.client.call(path, {name: value for name, value in body.items() if value is not None})
+
+    def _generate(self, request: Request) -> Completion:
+        server, sampling = self.server, request.sampling
+        fields = {"temperature": sampling.temperature, **server.dialect.fields(sampling), **self._input(request.ids)}
+        fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": 1 if server.logprobs else None}
+        fields |= {"stop": list(sampling.stop_strings[:4]) or None}
+        if not self.settings.prefix_reuse:
+            fields |= server.dialect.no_reuse or {}
+        try:
+            reply = self._post(
+                "chat/completions" if server.input == "chat" else "completions", fields, request.max_new_tokens
+            )
+            return self._completion(request, reply)
+        except Refused as refusal:
+            return Completion(error=f"for a prompt of {len(request.ids)} tokens, {refusal}")
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            return Completion(error=f"the server's reply is not a completion ({type(error).__name__}: {error})")
+
+    def _input(self, ids: list[int]) -> dict[str, Any]:
+        if self.server.input == "ids":
+            return {"prompt": ids}
+        leading = self.tokenizer.leading_ids
+        if (self.server.adds_bos or self.server.input == "chat") and ids[: len(leading)] == leading:
+            ids = ids[len(leading) :]
+        text = self.tokenizer.decode(ids, special=True)
+        if self.server.input == "text":
+            return {"prompt": text}
+        head, tail = self._around_message
+        if not (text.startswith(head) and text.endswith(tail)):
+            raise UsageError(
+                "This server takes only chat messages, and a prompt is not one turn of the tokenizer's template."
+            )
+        return {"messages": [{"role": "user", "content": text[len(head) : len(text) - len(tail)]}]}
+
+    @cached_property
+    def _around_message(self) -> tuple[str, str]:
+        """What our chat template adds, and the server will add again."""
+        tokenizer = self.tokenizer
+        if not tokenizer.chat_template:
+            return "", ""
+        text = tokenizer.decode(tokenizer.encode(tokenizer.chat([{"role": "user", "content": MARK}])).ids, special=True)
+        head, _, tail = text.rpartition(MARK)
+        return head.removeprefix(tokenizer.decode(tokenizer.leading_ids, special=True)), tail
+
+    def _completion(self, request: Request, reply: dict[str, Any]) -> Completion:
+        choice, usage, size = reply["choices"][0], reply.get("usage") or {}, len(request.ids)
+        text = choice["message"].get("content") if self.server.input == "chat" else choice["text"]
+        reason, counted, made = choice.get("finish_reason"), usage.get("prompt_tokens"), usage.get("completion_tokens")
+        if reason not in ("stop", "length", "eos", "eos_token", "stop_sequence"):
+            return Completion(error=f"the server ended the request with {reason!r}")
+        if counted is None:
+            return Completion(error="the server gave no usage.prompt_tokens, so nothing shows that it read the prompt")
+        if reason == "length" and made is not None and made < request.max_new_tokens:
+            return Completion(
+                error=f"the server ran out of context after {made} of {request.max_new_tokens} new tokens"
+            )
+        steps = (choice.get("logprobs") or {}).get("content") or ()
+        logprobs = probe.generated_logprobs(reply)
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return Completion(
+            ids=tuple(step["id"] for step in steps)
+            if all("id" in step for step in steps) and len(steps) == made
+            else (),
+            finish="length" if reason == "length" or text is None else "stop",
+            text=text or "",
+            logprobs=tuple(logprobs) if logprobs and None not in logprobs else None,
+            prompt_tokens=size if abs(counted - size) <= self.args.count_tolerance * size else counted,
+            computed_tokens=None if cached is None else counted - cached,
+        )

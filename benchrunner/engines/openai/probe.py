@@ -1,0 +1,73 @@
+"""Finding out, with a few one-token requests, what a server is and takes."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from benchrunner.engines.openai import dialects
+from benchrunner.engines.openai.client import Client, Refused
+from benchrunner.errors import UsageError
+from benchrunner.prompts.tokenizer import Tokenizer
+
+Input = Literal["ids", "text", "chat"]
+TEXT = "The road climbs the hill"
+TIMEOUT_S = 300.0  # a server may load its model on the first request
+
+
+@dataclass(frozen=True)
+class Server:
+    dialect: dialects.Dialect
+    models: tuple[str, ...]
+    max_length: int | None
+    input: Input
+    adds_bos: bool = False
+    logprobs: bool = False  # of the tokens that it generates
+    echoes: bool = False  # and of the prompt's
+
+
+def probe(client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None, budget_field: str) -> Server:
+    listed: list[dict[str, Any]] = []
+    with suppress(Refused):
+        listed = [
+            entry for entry in client.call("models", timeout=TIMEOUT_S).get("data") or () if isinstance(entry, dict)
+        ]
+    own = next((entry for entry in listed if entry.get("id") == model), listed[0] if len(listed) == 1 else {})
+    dialect = dialects.DIALECTS.get(str(own.get("owned_by")), dialects.GENERIC)
+    models = (str(own.get("id")),) if own else ()
+    max_length = own.get("max_model_len") or (own.get("meta") or {}).get("n_ctx")
+    ids, refusals = tokenizer.encode(TEXT).ids.tolist(), []
+
+    def ask(path: str, **fields: Any) -> dict[str, Any] | None:
+        try:
+            return client.call(path, {"model": model, budget_field: 1, **fields}, TIMEOUT_S)
+        except Refused as refusal:
+            refusals.append(refusal)
+            return None
+
+    def count(reply: dict[str, Any] | None) -> int | None:
+        return ((reply or {}).get("usage") or {}).get("prompt_tokens")
+
+    # A server that takes a list of ids for a batch of texts answers too, but not with this count.
+    if wanted in (None, "ids") and count(ask("completions", prompt=ids)) == len(ids):
+        scored = generated_logprobs(ask("completions", prompt=ids, logprobs=1, temperature=0))
+        echoed = generated_logprobs(ask("completions", prompt=ids, logprobs=1, echo=True, temperature=0))
+        return Server(dialect, models, max_length, "ids", logprobs=bool(scored), echoes=len(echoed) >= len(ids))
+    if dialect is dialects.GENERIC and any(r.status == 400 and "detail" in (r.body or ()) for r in refusals):
+        dialect = dialects.TRANSFORMERS
+    if wanted in (None, "text") and (reply := ask("completions", prompt=TEXT)):
+        scored = generated_logprobs(ask("completions", prompt=TEXT, logprobs=1, temperature=0))
+        return Server(dialect, models, max_length, "text", (count(reply) or 0) > len(ids), bool(scored))
+    if wanted in (None, "chat") and ask("chat/completions", messages=[{"role": "user", "content": TEXT}]):
+        return Server(dialect, models, max_length, "chat")
+    cause = refusals[-1] if refusals else "the server miscounted a prompt of ids"
+    names = ", ".join(str(entry.get("id")) for entry in listed[:8])
+    cure = f" It lists {names}: name one with --engine-arg served_model=NAME." if listed and model not in models else ""
+    raise UsageError(f"No request for {model} was accepted: {cause}.{cure}")
+
+
+def generated_logprobs(reply: dict[str, Any] | None) -> list[Any]:
+    """In either of the two shapes that servers use."""
+    found = reply and (reply.get("choices") or [{}])[0].get("logprobs")
+    if not isinstance(found, dict):
+        return []
+    return found.get("token_logprobs") or [step.get("logprob") for step in found.get("content") or ()]

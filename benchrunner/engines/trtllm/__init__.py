@@ -1,0 +1,1 @@
+"""TensorRT-LLM: built engines through its runners, and checkpoints through its LLM API."""

@@ -1,0 +1,120 @@
+"""TensorRT-LLM's LLM class. It starts its own workers, or takes those of trtllm-llmapi-launch."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from benchrunner.cluster.group import Group
+from benchrunner.engines import configs
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
+from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
+from benchrunner.errors import UsageError
+from benchrunner.files import hub
+from benchrunner.types import Completion, Layout, Passage, Request
+
+
+class LlmApiEngine(Checkpoint):
+    """--engine-args go to `LLM()`; those under kv_cache_config go to its KvCacheConfig."""
+
+    launch = Launch.LLM_API
+
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        # The launcher hides MPI's world from us, and leaves its size here.
+        if os.environ.get("TLLM_SPAWN_PROXY_PROCESS") == "1" and "tllm_mpi_size" in os.environ:
+            size, pp, cp = int(os.environ["tllm_mpi_size"]), settings.layout.pp, settings.layout.cp  # noqa: SIM112
+            if size % (pp * cp):
+                raise UsageError(f"trtllm-llmapi-launch has {size} ranks, which PP {pp} x CP {cp} does not divide.")
+            self.built_for = Layout(1, size // (pp * cp), pp, cp)
+
+    def facts(self) -> Facts:
+        return Facts(
+            version=library_version("tensorrt_llm", "tensorrt-llm", self.settings),
+            max_length=self.settings.args.get("max_seq_len") or configs.window(self.config),
+            supports=SAMPLING | {"beams", "lora", "attention_window", "sink_tokens", "pp", "cp", "logprobs"},
+            dtype=self.settings.dtype,
+            device="cuda",
+            revision=hub.commit_of(self.folder),
+            prefix_reuse=self.settings.prefix_reuse and not self.settings.scoring,
+        )
+
+    def load(self, group: Group) -> Loaded:
+        from tensorrt_llm import LLM
+        from tensorrt_llm.llmapi import KvCacheConfig
+
+        settings, layout, args = self.settings, self.settings.layout, configs.nested(self.settings.args)
+        cache: dict[str, Any] = {"enable_block_reuse": settings.prefix_reuse and not settings.scoring}
+        if settings.attention_window:
+            cache["max_attention_window"] = list(settings.attention_window)
+        if settings.sink_tokens:
+            cache["sink_token_length"] = settings.sink_tokens
+        options: dict[str, Any] = {
+            "tensor_parallel_size": layout.tp,
+            "pipeline_parallel_size": layout.pp,
+            "context_parallel_size": layout.cp,
+            "dtype": settings.dtype,
+            "trust_remote_code": settings.trust_remote_code,
+            "max_seq_len": settings.longest,
+            "max_batch_size": settings.batch_size,
+            "max_beam_width": settings.sampling.beams,
+            "enable_chunked_prefill": True,  # without it, prompts above 8192 tokens are refused
+            "kv_cache_config": KvCacheConfig(**cache | args.pop("kv_cache_config", {})),
+        }
+        self.lora = None
+        if settings.lora:
+            from tensorrt_llm.executor.request import LoRARequest
+
+            options["lora_config"] = {"lora_dir": [settings.lora]} | args.pop("lora_config", {})
+            self.lora = LoRARequest("adapter", 1, settings.lora)
+        self.llm = LLM(str(self.with_weights()), **options | args)
+        return Loaded(max_length=self.llm.args.max_seq_len)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        done = []
+        for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
+            output = result.outputs[0]
+            steps = zip(output.token_ids, output.logprobs or (), strict=False)
+            logprobs = [step[token].logprob for token, step in steps if isinstance(step, dict) and token in step]
+            done.append(completion(output.token_ids, output.finish_reason, len(result.prompt_token_ids), logprobs))
+        return done
+
+    def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
+        """From the logits: `prompt_logprobs` is shifted by one, and may hold only the likeliest tokens."""
+        from tensorrt_llm import SamplingParams
+
+        from benchrunner.engines.logits import of_passage
+
+        options = SamplingParams(max_tokens=1, top_k=1, return_context_logits=True)
+        results = self._run([passage.ids for passage in passages], options)
+        vocabulary = self.config.get_text_config().vocab_size
+        return [of_passage(r.context_logits, passage, vocabulary) for r, passage in zip(results, passages, strict=True)]
+
+    def close(self) -> None:
+        if llm := self.__dict__.pop("llm", None):
+            llm.shutdown()
+
+    def _run(self, prompts: list[list[int]], options: Any) -> list[Any]:
+        inputs = [{"prompt_token_ids": ids} for ids in prompts]
+        return self.llm.generate(inputs, options, use_tqdm=False, lora_request=self.lora)
+
+    def _options(self, request: Request) -> Any:
+        from tensorrt_llm import SamplingParams
+
+        sampling = request.sampling
+        if sampling.beams > 1:
+            choice: dict[str, Any] = {"use_beam_search": True, "best_of": sampling.beams}
+        elif sampling.temperature:
+            choice = {"temperature": sampling.temperature, "top_k": sampling.top_k or None, "top_p": sampling.top_p}
+            choice |= {"min_p": sampling.min_p or None, "seed": request.seed, "logprobs": 1}
+        else:
+            choice = {"top_k": 1, "logprobs": 1}
+        return SamplingParams(
+            **choice,
+            **{
+                name: getattr(sampling, name)
+                for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
+            },
+            max_tokens=request.max_new_tokens,
+            min_tokens=sampling.min_new_tokens or None,
+            stop_token_ids=self.end_tokens,
+        )

@@ -1,0 +1,184 @@
+"""ModelRunnerCpp and ModelRunner, which TensorRT-LLM has up to 1.2. They take MPI's whole world."""
+
+import inspect
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchrunner.cluster.group import Group
+from benchrunner.engines import configs
+from benchrunner.engines.checkpoint import SAMPLING, completion, library_version
+from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
+from benchrunner.engines.trtllm.built import Built
+from benchrunner.errors import UsageError
+from benchrunner.files import digests, hub
+from benchrunner.types import Completion, Passage, Request
+
+OWN_ARGS = ("use_py_session", "virtual_tokens")
+# These --engine-args go to `generate`, which drops names that it does not know. The rest go to `from_dir`.
+GENERATE_ARGS = (
+    *("length_penalty", "early_stopping", "beam_search_diversity_rate", "beam_width_array", "no_repeat_ngram_size"),
+    *("prompt_ignore_length", "prompt_table", "prompt_tasks", "lora_uids", "medusa_choices", "streaming", "end_id"),
+)
+
+
+class RunnerEngine:
+    launch = Launch.WHOLE_WORLD
+
+    def __init__(self, settings: EngineSettings, built: Built) -> None:
+        self.settings, self.args, self.built, self.built_for = settings, settings.args, built, built.layout
+        self.python = bool(self.args.get("use_py_session") or self.args.get("debug_mode"))
+
+    def facts(self) -> Facts:
+        settings, built = self.settings, self.built
+        version = library_version("tensorrt_llm", "tensorrt-llm", settings)
+        if settings.dtype not in ("auto", built.dtype):
+            raise UsageError(f"This engine was built in {built.dtype}, and cannot honour --dtype {settings.dtype}.")
+        limits = [("--beams", settings.sampling.beams, built.max_beams)]
+        for flag, asked, limit in [*limits, ("--batch-size", settings.batch_size or 1, built.max_batch_size)]:
+            if limit and asked > limit:
+                raise UsageError(f"{flag} {asked} is above the {limit} that this engine was built for.")
+        supports = SAMPLING | {"beams", "lora", "attention_window", "sink_tokens", "pp", "cp"}
+        return Facts(
+            version=version + (", Python session" if self.python else ""),
+            max_length=built.max_length and built.max_length - self.args.get("virtual_tokens", 0),
+            supports=supports | {"logprobs"} if built.context_logits and not self.python else supports,
+            dtype=built.dtype,
+            device="cuda",
+            prefix_reuse=self._reuses,
+        )
+
+    @property
+    def _reuses(self) -> bool:
+        return self.settings.prefix_reuse and not (self.python or self.settings.scoring)
+
+    def weights_identity(self) -> str:
+        table = [Path(self.args["prompt_table"])] if "prompt_table" in self.args else []
+        return digests.of_files(
+            [*Path(self.settings.model).glob("*.engine"), *Path(self.settings.model).glob("config.json"), *table]
+        )
+
+    def load(self, group: Group) -> Loaded:
+        settings = self.settings
+        try:
+            from tensorrt_llm import runtime
+
+            kind = runtime.ModelRunner if self.python else runtime.ModelRunnerCpp
+        except (ImportError, AttributeError) as error:
+            raise UsageError(
+                f"This TensorRT-LLM has no runner for built engines ({error}); 1.3 removed them. Give --model the "
+                "Hugging Face checkpoint, or install 'tensorrt-llm<1.3'."
+            ) from error
+        self.leader = group.rank == 0
+        self._read_tokenizer()
+        known = inspect.signature(kind.from_dir).parameters
+        options = {k: v for k, v in self.args.items() if k == "medusa_choices" or k not in (*OWN_ARGS, *GENERATE_ARGS)}
+        if unknown := options.keys() - known.keys():
+            raise UsageError(f"--engine-arg {min(unknown)} is not an argument of this {kind.__name__}.from_dir.")
+        ours = {
+            "lora_dir": [settings.lora] if settings.lora else None,
+            "max_batch_size": settings.batch_size,
+            "max_beam_width": settings.sampling.beams,
+            "kv_cache_enable_block_reuse": self._reuses,
+            # Otherwise a KV cache that is too small only logs a warning, and shortens the window.
+            "fail_fast_on_attention_window_too_large": True,
+            **self._window(),
+        }
+        if not self.python and settings.longest:
+            # Only their sum is checked, and the engine's own input limit may be far below its length.
+            ours |= {"max_input_len": settings.longest + len(self.virtual) - 1, "max_output_len": 1}
+            ours["enable_chunked_context"] = settings.longest > (self.built.max_input or settings.longest)
+        ours = {name: value for name, value in ours.items() if name in known}
+        self.runner = kind.from_dir(settings.model, rank=group.rank, **ours | options)
+        return Loaded(max_length=self.runner.max_seq_len - len(self.virtual))
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        # A call has one seed and one budget.
+        alike = not requests[0].sampling.temperature and len({r.max_new_tokens for r in requests}) == 1
+        return [done for batch in ([requests] if alike else [[r] for r in requests]) for done in self._generate(batch)]
+
+    def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
+        from benchrunner.engines.logits import of_passage
+
+        # One at a time: a batch's logits are padded, but split as if they were not.
+        outputs = [(passage, self._call([Request(passage.ids, 1)])) for passage in passages]
+        return [
+            of_passage(output["context_logits"][0][len(self.virtual) :], passage, self.runner.vocab_size)
+            for passage, output in outputs
+            if self.leader
+        ]
+
+    def close(self) -> None:
+        self.__dict__.pop("runner", None)
+
+    def _read_tokenizer(self) -> None:
+        backend = configs.load_tokenizer(self.settings).backend
+        folder = hub.locate(self.settings.tokenizer or self.settings.model)
+        self.end_tokens = {self.args["end_id"]} if "end_id" in self.args else configs.end_tokens(folder)
+        self.end_id = self.args.get("end_id", backend.eos_token_id)
+        if self.end_id is None:
+            self.end_id = min(self.end_tokens)
+        self.pad_id = self.end_id if backend.pad_token_id is None else backend.pad_token_id
+        first = backend.vocab_size - len(backend.special_tokens_map.get("additional_special_tokens", ()))
+        self.virtual = list(range(first, first + self.args.get("virtual_tokens", 0)))
+
+    def _window(self) -> dict[str, Any]:
+        window = list(self.settings.attention_window) or None
+        return {"max_attention_window_size": window, "sink_token_length": self.settings.sink_tokens or None}
+
+    def _call(self, batch: Sequence[Request]) -> Any:
+        import torch
+
+        first, sampling = batch[0], batch[0].sampling
+        options: dict[str, Any] = {
+            "temperature": sampling.temperature or 1.0,
+            "top_k": sampling.top_k if sampling.temperature else 1,
+            "top_p": sampling.top_p if sampling.temperature else 0.0,  # here 0 means unset
+            **{
+                name: getattr(sampling, name)
+                for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
+            },
+            **({"min_p": sampling.min_p} if sampling.min_p else {}),
+            # The two runners spell it differently, and each ignores the other's name.
+            **(
+                {"min_length" if self.python else "min_tokens": sampling.min_new_tokens}
+                if sampling.min_new_tokens
+                else {}
+            ),
+            "random_seed": first.seed,
+            "num_beams": sampling.beams,
+            "lora_uids": ["0"] if self.settings.lora else None,
+            **(self._window() if self.python else {}),
+            **{name: value for name, value in self.args.items() if name in GENERATE_ARGS},
+            "end_id": self.end_id,
+        }
+        if options["lora_uids"]:
+            options["lora_uids"] = [str(options["lora_uids"][0])] * len(batch)
+        if "prompt_tasks" in options:
+            options["prompt_tasks"] = ",".join([str(options["prompt_tasks"])] * len(batch))
+        outputs = self.runner.generate(
+            [torch.tensor(self.virtual + request.ids, dtype=torch.int32) for request in batch],
+            max_new_tokens=first.max_new_tokens,
+            pad_id=self.pad_id,
+            return_dict=True,
+            output_sequence_lengths=True,
+            output_log_probs=True,
+            **options,
+        )
+        return next(iter(deque(outputs, maxlen=1)), None) if options.get("streaming") else outputs
+
+    def _generate(self, batch: Sequence[Request]) -> list[Completion]:
+        outputs = self._call(batch)
+        if not self.leader:
+            return []
+        done = []
+        for index, request in enumerate(batch):
+            # The row is the prompt, which holds the answer, then the reply, then padding.
+            start, stop = len(self.virtual) + len(request.ids), int(outputs["sequence_lengths"][index][0])
+            ids = outputs["output_ids"][index][0][start:stop].tolist()
+            end = next((at + 1 for at, token in enumerate(ids) if token in self.end_tokens), None)
+            logprobs = outputs["log_probs"][index][0].tolist() if outputs.get("log_probs") is not None else []
+            reason = "length" if end is None and len(ids) == request.max_new_tokens else "stop"
+            done.append(completion(ids[:end], reason, len(request.ids), logprobs[: len(ids[:end])]))
+        return done

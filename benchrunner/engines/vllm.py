@@ -1,0 +1,132 @@
+"""vLLM's LLM class: driven by all of our ranks through `external_launcher`, or from one process."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from benchrunner.cluster.group import Group
+from benchrunner.engines import configs
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
+from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
+from benchrunner.errors import UsageError
+from benchrunner.files import hub
+from benchrunner.types import Completion, Passage, Request, changed_fields
+
+
+class VllmEngine(Checkpoint):
+    """--engine-args go to `LLM()`."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        # external_launcher has no pipeline parallelism.
+        joins = settings.layout.ranks > 1 and settings.layout.pp == 1
+        self.launch = Launch.ALL_RANKS if joins else Launch.ONE_PROCESS
+
+    def facts(self) -> Facts:
+        version = library_version("vllm", "vllm", self.settings)
+        sampling = self.settings.sampling
+        if sampling.beams > 1 and (other := changed_fields(sampling).keys() - {"beams", "stop_strings"}):
+            raise UsageError(f"vLLM's beam search cannot honour --{min(other).replace('_', '-')}.")
+        return Facts(
+            version=version,
+            max_length=self.settings.args.get("max_model_len") or configs.window(self.config),
+            supports=SAMPLING | {"beams", "lora", "config", "pp", "logprobs"},
+            dtype=self.settings.dtype,
+            revision=hub.commit_of(self.folder),
+            prefix_reuse=self.settings.prefix_reuse,
+        )
+
+    def load(self, group: Group) -> Loaded:
+        settings = self.settings
+        options: dict[str, Any] = {
+            "tensor_parallel_size": settings.layout.tp,
+            "pipeline_parallel_size": settings.layout.pp,
+            "dtype": settings.dtype,
+            "trust_remote_code": settings.trust_remote_code,
+            "seed": 0,
+            # Sized to the run: the model's whole window may not fit the KV cache.
+            "max_model_len": settings.longest,
+            "enable_prefix_caching": settings.prefix_reuse,
+            "enable_lora": bool(settings.lora),
+            "hf_overrides": configs.nested(settings.config),
+        }
+        if self.launch == Launch.ALL_RANKS:
+            _join(group)
+            options["distributed_executor_backend"] = "external_launcher"
+        from vllm import LLM
+        from vllm.lora.request import LoRARequest
+
+        self.llm = LLM(str(self.with_weights()), **options | dict(settings.args))
+        self.lora = LoRARequest("adapter", 1, settings.lora) if settings.lora else None
+        return Loaded(max_length=self.llm.llm_engine.model_config.max_model_len)
+
+    def generate(self, requests: Sequence[Request]) -> list[Completion]:
+        if requests[0].sampling.beams > 1:
+            return list(map(self._search, requests))
+        done = []
+        for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
+            output, size = result.outputs[0], len(result.prompt_token_ids)
+            logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+            finished = completion(output.token_ids, output.finish_reason, size, logprobs)
+            done.append(replace(finished, computed_tokens=size - (result.num_cached_tokens or 0)))
+        return done
+
+    def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
+        from vllm import SamplingParams
+
+        options = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
+        results = self._run([passage.ids for passage in passages], options)
+        # Entry i holds token i, after a leading None.
+        return [
+            [result.prompt_logprobs[i][passage.ids[i]].logprob for i in range(passage.start, len(passage.ids))]
+            for passage, result in zip(passages, results, strict=True)
+        ]
+
+    def close(self) -> None:
+        self.__dict__.pop("llm", None)
+
+    def _run(self, prompts: list[list[int]], options: Any) -> list[Any]:
+        inputs = [{"prompt_token_ids": ids} for ids in prompts]
+        return self.llm.generate(inputs, options, use_tqdm=False, lora_request=self.lora)
+
+    def _options(self, request: Request) -> Any:
+        from vllm import SamplingParams
+
+        sampling = request.sampling
+        return SamplingParams(
+            **{name: getattr(sampling, name) for name in SAMPLING - {"min_new_tokens"}},
+            seed=request.seed,
+            max_tokens=request.max_new_tokens,
+            min_tokens=sampling.min_new_tokens,
+            stop=list(sampling.stop_strings),
+            stop_token_ids=self.end_tokens,
+            logprobs=0,
+        )
+
+    def _search(self, request: Request) -> Completion:
+        from vllm.sampling_params import BeamSearchParams
+
+        options = BeamSearchParams(beam_width=request.sampling.beams, max_tokens=request.max_new_tokens)
+        (result,) = self.llm.beam_search([{"prompt_token_ids": request.ids}], options, lora_request=self.lora)
+        new = result.sequences[0].tokens[len(request.ids) :]  # a beam starts with its prompt, which holds the answer
+        ended = len(new) < request.max_new_tokens or new[-1] in self.end_tokens
+        return completion(new, "stop" if ended else "length", len(request.ids), None)
+
+
+def _join(group: Group) -> None:
+    """Sets the variables that torchrun would. Each replica is a world of its own to vLLM."""
+    from benchrunner.engines.builtin.hardware import own_gpu
+
+    gpu = own_gpu(group) or 0
+    address, port, listener = group.rendezvous()
+    if listener:
+        listener.close()
+    world = {
+        "RANK": group.rank,
+        "WORLD_SIZE": group.size,
+        "LOCAL_RANK": gpu,
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+    }
+    os.environ.update({name: str(value) for name, value in world.items()}, VLLM_ENABLE_V1_MULTIPROCESSING="0")
