@@ -1,6 +1,6 @@
 """Kills a random rank at a random moment, over and over, resuming each time with a random replica count.
 
-Afterwards the records must equal those of an unbroken run, and no process may be left. Run it from the checkout:
+Afterwards the records must equal those of an unbroken run, and no process may be left. Run it after ./scripts/test:
 
     .venv/bin/python -m scripts.chaos --kills 50 --seed 0
 """

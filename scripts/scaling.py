@@ -1,6 +1,6 @@
 """How much faster 16 replicas are than one, and how many examples a second rank 0 can hand out.
 
-The engine is scripted and only sleeps, so the ratio measures the harness alone. Run it from the checkout:
+The engine is scripted and only sleeps, so the ratio measures the harness alone. Run it after ./scripts/test:
 
     .venv/bin/python -m scripts.scaling
 """

@@ -1,3 +1,4 @@
+import copy
 import os
 import sys
 from pathlib import Path
@@ -10,7 +11,10 @@ from benchrunner.files import hub
 from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.reports import console
 from tests import tiny
-from tests.support import BIN, GPT2, SCRIPTED, SMOL, Launched, Result
+from tests.stub_server import Stub
+from tests.support import BIN, GPT2, SCRIPTED, SMOL, STANDINS, Launched, Result
+
+GPU_LIBRARIES = ("vllm", "lmdeploy", "tensorrt_llm")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -89,3 +93,32 @@ def launch(tmp_path):
     yield start
     for job in started:
         job.kill()
+
+
+@pytest.fixture
+def standins(monkeypatch):
+    """Puts stand-ins in place of the GPU libraries. Yields the log of calls that they get."""
+    monkeypatch.syspath_prepend(STANDINS)
+    hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] in GPU_LIBRARIES}
+    from standin_core import CALLS
+
+    CALLS.clear()
+    yield CALLS
+    for name in [name for name in sys.modules if name.split(".")[0] in GPU_LIBRARIES]:
+        del sys.modules[name]
+    sys.modules.update(hidden)
+
+
+@pytest.fixture
+def stub(tokenizers, monkeypatch):
+    """Starts stub servers for the tiny model."""
+    monkeypatch.setattr("benchrunner.engines.openai.client.FIRST_WAIT_S", 0.001)
+    started = []
+
+    def start(**behaviour):
+        started.append(Stub(copy.deepcopy(tokenizers["tiny"].backend), **behaviour))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()

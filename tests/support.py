@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -11,9 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+STANDINS = ROOT / "tests/standins"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 SCRIPTED = "tests.scripted:Scripted"
@@ -75,6 +78,12 @@ class Launched:
         finally:
             self.kill()
         return Result(self.process.returncode, *(log.read_text() for log in self.logs))
+
+
+def need(*programs, root=False):
+    missing = [name for name in programs if not shutil.which(name)] + (["root"] if root and os.geteuid() else [])
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
 
 
 def until(condition, timeout, what):

@@ -1,5 +1,7 @@
 """Tiny tokenizers and random models, made on the spot."""
 
+import json
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -82,3 +84,14 @@ def plain_generate(folder, prompts, new_tokens, **options):
         new = output.sequences[0, len(ids) :].tolist()
         results.append((new, [row[0].log_softmax(-1)[i].item() for row, i in zip(output.logits, new, strict=True)]))
     return results
+
+
+def save_built_engine(folder, checkpoint, tp=1, architecture="LlamaForCausalLM"):
+    """What the stand-in TensorRT-LLM runners load."""
+    folder.mkdir()
+    model = {"architecture": architecture, "dtype": "float32", "mapping": {"tp_size": tp, "pp_size": 1}}
+    build = {"max_seq_len": 1024, "max_input_len": 64, "max_batch_size": 4, "max_beam_width": 2}
+    config = {"version": "1.2.1", "pretrained_config": model, "build_config": build | {"gather_context_logits": True}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "rank0.engine").write_text(str(checkpoint))
+    return folder

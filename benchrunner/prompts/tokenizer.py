@@ -15,6 +15,8 @@ from benchrunner.files import digests, hub
 
 # Some chat templates print today's date, which would change every prompt overnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
+# Shows how a tokenizer normalizes and splits text.
+PROBE = 'It\'s  A key:\t1234567.\r\n\n{"a-b": "9f"} Cafe\u0301 \ufb01n \u4e16\u754c \U0001f511 '
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -57,10 +59,10 @@ class Tokenizer:
 
     @cached_property
     def identity(self) -> str:
-        if not self.backend.is_fast:
-            return digests.of_value([self.backend.get_vocab(), self.leading_ids])
-        rules = json.loads(self.backend.backend_tokenizer.to_str())
-        return digests.of_value([{**rules, "truncation": None, "padding": None}, self.leading_ids])
+        """From what it does, not from how a library version writes it down."""
+        rules = json.loads(self.backend.backend_tokenizer.to_str())["model"] if self.backend.is_fast else {}
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in rules.get("merges", ())]
+        return digests.of_value([self.backend.get_vocab(), merges, self.leading_ids, self.encode(PROBE).ids.tolist()])
 
     @cached_property
     def leading_ids(self) -> list[int]:

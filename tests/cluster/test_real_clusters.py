@@ -1,8 +1,6 @@
 """Real Slurm, Open MPI, and two hosts made of network namespaces."""
 
 import json
-import os
-import shutil
 import subprocess
 import tempfile
 import uuid
@@ -12,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import BIN, ROOT, manifest, mpirun, rows, summary, until
+from tests.support import BIN, ROOT, manifest, mpirun, need, rows, summary, until
 
 pytestmark = pytest.mark.system
 GRID = ("passkey", "--lengths", 256, "--out", "run")
@@ -23,12 +21,6 @@ OPEN_MPI = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "OMPI_MCA_btl": "self,tcp",  # two Slurm nodes on one machine would clash over shared memory
 }
-
-
-def need(*programs, root=False):
-    missing = [name for name in programs if not shutil.which(name)] + (["root"] if root and os.geteuid() else [])
-    if missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)}")
 
 
 def shell(*command):
