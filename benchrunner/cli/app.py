@@ -5,6 +5,7 @@ from collections.abc import Callable
 import typer
 
 from benchrunner import __version__
+from benchrunner.cli import check
 from benchrunner.cli.context import Job
 from benchrunner.cli.doctor import doctor
 from benchrunner.cli.eval_long_context import eval_long_context
@@ -25,6 +26,7 @@ app = typer.Typer(
 )
 for name, command in COMMANDS.items():
     app.command(name)(with_groups(command))
+app.add_typer(check.app, name="check")
 # Its flags are argparse's, some of which take several values, so Typer passes them on unread.
 app.command(
     DROP_IN, add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True}
@@ -38,8 +40,10 @@ def dispatch(job: Job) -> int:
         return 0
     if not args:
         raise UsageError("Name a task, as in `benchrunner passkey`. --help lists the commands.")
-    if args[0] not in (*COMMANDS, DROP_IN, "-h", "--help"):
+    if args[0] not in (*COMMANDS, "check", DROP_IN, "-h", "--help"):
         args.insert(0, "run")
+    if args[0] == "check" and (args[1:] or ["-"])[0].startswith("-") and args[1:] not in (["-h"], ["--help"]):
+        args.insert(1, "all")
     try:
         return app(args, prog_name="benchrunner", standalone_mode=False, obj=job)
     except typer.TyperException as error:

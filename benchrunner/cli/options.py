@@ -22,6 +22,10 @@ model_flag, engine_flag, data_flag, sampling_flag, gate_flag, run_flag = (
 )
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on standard output.")]
 
+StallTimeout = Annotated[
+    float, run_flag(min=1, metavar="SECONDS", help="End the job if a replica shows no progress for this long.")
+]
+
 
 @dataclass
 class ModelOptions:

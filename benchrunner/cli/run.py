@@ -12,6 +12,7 @@ from benchrunner.cli.options import (
     Json,
     ModelOptions,
     SamplingOptions,
+    StallTimeout,
     run_flag,
 )
 from benchrunner.errors import UsageError
@@ -26,9 +27,7 @@ class RunOptions:
     )
     fresh: Annotated[bool, run_flag("--fresh", help="Start again, moving the old records aside.")] = False
     resume: Annotated[bool, run_flag("--resume", help="Resume although the weights cannot be identified.")] = False
-    stall_timeout: Annotated[
-        float, run_flag(min=1, metavar="SECONDS", help="End the job if a replica shows no progress for this long.")
-    ] = DEFAULT_STALL_S
+    stall_timeout: StallTimeout = DEFAULT_STALL_S
 
 
 def run(

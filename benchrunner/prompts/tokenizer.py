@@ -84,6 +84,12 @@ class Tokenizer:
         spans = output.encodings[0].token_to_chars
         return Encoded(ids, lambda char: bisect_right(range(len(ids)), char, key=lambda index: spans(index)[1]))
 
+    def offsets(self, text: str) -> list[tuple[int, int]] | None:
+        """Each token's characters, where the tokenizer knows them. The leading tokens have none."""
+        if not self.backend.is_fast:
+            return None
+        return [(0, 0)] * len(self.leading_ids) + self.backend(text, add_special_tokens=False).encodings[0].offsets
+
     def count(self, text: str) -> int:
         return len(self.encode(text).ids)
 

@@ -28,7 +28,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
     ids = [int(token) for token in completion.ids]
     # An engine's text is tokenized again here, and need not split as it was generated.
     produced = len(ids) or tokenizer.count(completion.text or "") // 2
-    if error := _fault(prompt, completion, produced):
+    if error := fault(len(prompt.ids), prompt.max_new_tokens, completion, produced):
         result = Grade("", None, 0.0, Outcome.ERROR, False)
     else:
         text = tokenizer.decode(ids) if completion.text is None else completion.text
@@ -56,15 +56,15 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
     )
 
 
-def _fault(prompt: Prompt, completion: Completion, produced: int) -> str | None:
+def fault(sent: int, budget: int, completion: Completion, produced: int) -> str | None:
     if completion.error is not None:
         return completion.error or "the engine reported an error"
-    if completion.prompt_tokens not in (None, len(prompt.ids)):
-        return f"the engine counted {completion.prompt_tokens} prompt tokens, but was sent {len(prompt.ids)}"
-    if produced > prompt.max_new_tokens:
-        return f"the reply is longer than its budget of {prompt.max_new_tokens} tokens; the engine may echo the prompt"
-    if completion.finish == "length" and 0 < len(completion.ids) < prompt.max_new_tokens:
-        return f"the engine ran out of room after {produced} of {prompt.max_new_tokens} new tokens"
+    if completion.prompt_tokens not in (None, sent):
+        return f"the engine counted {completion.prompt_tokens} prompt tokens, but was sent {sent}"
+    if produced > budget:
+        return f"the reply is longer than its budget of {budget} tokens; the engine may echo the prompt"
+    if completion.finish == "length" and 0 < len(completion.ids) < budget:
+        return f"the engine ran out of room after {produced} of {budget} new tokens"
     if not all(map(math.isfinite, completion.logprobs or ())):
         return "the engine's log-probabilities are not finite numbers"
     return None

@@ -45,40 +45,53 @@ def default_folder(settings: RunSettings, ranks: int) -> Path:
     return Path("results") / f"{name}-{digest[:8]}"
 
 
-def identity(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan]) -> dict[str, Any]:
-    """All that affects answers, causes before their effects. A field that is absent is at its default."""
-    chosen, layout, data = engine.settings, engine.settings.layout, settings.data
+def engine_identity(engine: EnginePlan) -> dict[str, Any]:
+    chosen, layout = engine.settings, engine.settings.layout
     weights = engine.engine.weights_identity()
     if weights and chosen.lora:
         weights = digests.of_value([weights, digests.of_tree(Path(chosen.lora))])
-    fields: dict[str, Any] = {
-        "engine": chosen.name,
-        "engine_version": engine.facts.version,
-        "weights": weights,
-        "model": None if weights else chosen.model,
-        "engine_args": secrets.hidden_in(chosen.args) or None,
-        "dtype": chosen.dtype,
-        "device": chosen.device,
-        "tp": layout.tp,
-        "pp": layout.pp,
-        "cp": layout.cp,
-        "batch_size": chosen.batch_size,
-        "prefix_reuse": engine.facts.prefix_reuse,
-        "tokenizer": engine.tokenizer.identity,
-        "chat_template": digests.of_value(engine.tokenizer.chat_template) if plans[0].builder.chat else None,
+    return _stored(
+        {
+            "engine": chosen.name,
+            "engine_version": engine.facts.version,
+            "weights": weights,
+            "model": None if weights else chosen.model,
+            "engine_args": secrets.hidden_in(chosen.args) or None,
+            "dtype": chosen.dtype,
+            "device": chosen.device,
+            "tp": layout.tp,
+            "pp": layout.pp,
+            "cp": layout.cp,
+            "batch_size": chosen.batch_size,
+            "prefix_reuse": engine.facts.prefix_reuse,
+            **changed_fields(chosen.sampling),
+            **{name: value for name, value in changed_fields(chosen).items() if name in AFFECT_ANSWERS},
+            "tokenizer": engine.tokenizer.identity,
+        }
+    )
+
+
+def identity(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan]) -> dict[str, Any]:
+    """All that affects answers, causes before their effects."""
+    data, chat = settings.data, any(plan.builder.chat for plan in plans)
+    fields = engine_identity(engine) | {
+        "chat_template": digests.of_value(engine.tokenizer.chat_template) if chat else None,
+        "bos": None if data.bos == "auto" else data.bos,
         "seed": data.seed,
         "start": data.start,
         "stop": data.stop,
         "truncate": data.truncate,
-        "bos": None if data.bos == "auto" else data.bos,
-        **changed_fields(chosen.sampling),
-        **{name: value for name, value in changed_fields(chosen).items() if name in AFFECT_ANSWERS},
         "tasks": sorted(settings.tasks),
     }
     for plan in plans:
         own = {"version": plan.task.version, "definition": plan.task.identity}
         own |= {"max_new_tokens": plan.builder.max_new_tokens, **plan.identity}
         fields |= {f"{plan.task.name}.{name}": value for name, value in own.items()}
+    return _stored(fields)
+
+
+def _stored(fields: dict[str, Any]) -> dict[str, Any]:
+    """As they read back from JSON. A field at its default is left out, so that adding one changes no identity."""
     return json.loads(json.dumps({name: value for name, value in fields.items() if value is not None}))
 
 

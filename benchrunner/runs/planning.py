@@ -1,11 +1,11 @@
 """From settings to plans: everything that can be checked before the weights load."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from benchrunner.data import prompt_files, tasks
 from benchrunner.engines import configs, registry
-from benchrunner.engines.protocol import OPTIONAL, Engine, EngineSettings, Facts
+from benchrunner.engines.protocol import OPTIONAL, Engine, EngineSettings, Facts, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.prompts.builder import Builder
 from benchrunner.prompts.tokenizer import Tokenizer
@@ -43,6 +43,15 @@ def plan_engine(settings: EngineSettings, parallelism: Parallelism, ranks: int |
         batch_size=settings.batch_size or facts.batch_size,
     )
     return EnginePlan(engine, facts, settings, configs.load_tokenizer(settings))
+
+
+def check_loaded(loaded: Sequence[Loaded], longest: int) -> None:
+    limit = min((rank.max_length for rank in loaded if rank.max_length), default=longest)
+    if limit < longest:
+        raise UsageError(
+            f"Once loaded, the engine holds {limit} tokens, and this run needs {longest}. "
+            f"Give it more memory, or use --lengths {limit}."
+        )
 
 
 def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check: Callable[[], None]) -> list[TaskPlan]:

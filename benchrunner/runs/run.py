@@ -111,12 +111,7 @@ class Attempt:
             raise manifests.refuse_resume(self.folder.path, f"{plan.task.name} example {item.id} had another prompt")
 
     def _check_loaded(self, loaded: list[Loaded], longest: int) -> None:
-        limit = min((rank.max_length for rank in loaded if rank.max_length), default=longest)
-        if limit < longest:
-            raise UsageError(
-                f"Once loaded, the engine holds {limit} tokens, and this run needs {longest}. "
-                f"Give it more memory, or use --lengths {limit}."
-            )
+        planning.check_loaded(loaded, longest)
         for host, rank in zip(self.manifest["hosts"], loaded, strict=True):
             host |= {name: value for name, value in asdict(rank).items() if value is not None}
         write_json(self.folder.path / MANIFEST, self.manifest)

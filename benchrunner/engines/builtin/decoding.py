@@ -77,17 +77,20 @@ def generate(runner: Runner, requests: Sequence[Request], ending: Ending) -> lis
 
 def draws(
     runner: Runner, requests: Sequence[Request], seeds: Sequence[Sequence[int]], ending: Ending
-) -> list[list[int]]:
-    weights = []
+) -> list[list[tuple[int, float]]]:
+    weights, raw = [], []
     for batch in [requests] if runner.batches else [[request] for request in requests]:
         sequences = [runner.open(request.ids, 1)[0] for request in batch]
         logits = runner.step(sequences, [request.ids[-1] for request in batch]).float()
         for request, sequence, row in zip(batch, sequences, logits, strict=True):
             weights.append(sampler.Sampler(request, ending.tokens).weigh(row, []))
+            raw.append(row.log_softmax(-1))
             runner.release(sequence)
     rounds = ([replace(request, seed=seed) for request, seed in zip(requests, row, strict=True)] for row in seeds)
     chosen = [sampler.choose([sampler.Sampler(request, ending.tokens) for request in one], weights) for one in rounds]
-    return torch.stack(chosen).tolist()
+    tokens = torch.stack(chosen)
+    values = torch.stack(raw).T.gather(0, tokens)
+    return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]
 
 
 def logprobs(runner: Runner, passages: Sequence[Passage]) -> list[list[float]]:

@@ -100,8 +100,8 @@ class TransformersEngine(Checkpoint):
                 torch.cat([logits.float().log_softmax(-1) for _, logits in self.runner.score([passage])]).cpu().numpy()
             )
 
-    def draws(self, requests: Sequence[Request], seeds: Sequence[Sequence[int]]) -> list[list[int]]:
-        """For each row of seeds, the first tokens that `generate` would give this batch, from one forward pass."""
+    def draws(self, requests: Sequence[Request], seeds: Sequence[Sequence[int]]) -> list[list[tuple[int, float]]]:
+        """For each row of seeds, the first tokens and log-probabilities that `generate` would give this batch."""
         with torch.inference_mode():
             return decoding.draws(self.runner, requests, seeds, self.ending)
 

@@ -1,0 +1,126 @@
+"""Recording what an engine computes today, and replaying it later."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from benchrunner.checks import base, golden_file
+from benchrunner.checks.golden_file import Generated, Golden, Sentence
+from benchrunner.checks.settings import GoldenSettings
+from benchrunner.errors import UsageError
+from benchrunner.runs import manifest
+from benchrunner.runs.planning import EnginePlan
+from benchrunner.types import Finding, Passage, Request, Sampling, Verdict
+
+if TYPE_CHECKING:
+    from benchrunner.checks.reference import Reference
+
+SENTENCE = "The lighthouse keeper counted 47 ships before the fog came in, and then"
+SAMPLE = {"temperature": 1.0, "top_p": 0.8, "repetition_penalty": 1.2, "min_new_tokens": 16}
+SEED, BUDGET = 0, 32
+NEVER = -1e4  # stands for minus infinity, which JSON lacks
+
+
+class GoldenCheck:
+    def __init__(self, settings: GoldenSettings, engine: EnginePlan, reference_dtype: str) -> None:
+        self.settings, self.engine, self.tokenizer = settings, engine, engine.tokenizer
+        self.stored = stored = None if settings.record else golden_file.read(settings.file)
+        if settings.record and settings.file.is_dir():
+            raise UsageError(f"--record {settings.file} is a folder.")
+        self.full = stored.sentence.distributions is not None if stored else settings.distributions
+        self.text = stored.sentence.text if stored else settings.sentence or SENTENCE
+        self.ids = [*self.tokenizer.leading_ids, *self.tokenizer.encode(self.text).ids]
+        if len(self.ids) < 2:
+            raise UsageError("The sentence needs at least two tokens.")
+        # A model without BOS starts a document after its end token.
+        empty = self.tokenizer.bos_ids or [self.tokenizer.backend.eos_token_id]
+        self.asks = [(self.ids, {}, SEED, BUDGET), (empty, SAMPLE, SEED, BUDGET)]
+        if stored:
+            parts = zip((self.ids, empty), (stored.greedy, stored.sample), strict=True)
+            self.asks = [(ids, part.options, part.seed, part.max_new_tokens) for ids, part in parts]
+        needs = {"logprobs": "the log-probabilities of a prompt's tokens"}
+        needs |= {name: f"the option {name}" for _, options, _, _ in self.asks for name in options}
+        base.require(engine, "golden", needs | ({"distributions": "whole distributions"} if self.full else {}))
+        self.longest = max(len(ids) + budget for ids, _, _, budget in self.asks)
+
+    def consult(self, reference: "Reference") -> None:
+        """The file is the reference."""
+
+    def run(self, line: base.Line) -> base.Result:
+        now, path = self._observe(line), self.settings.file
+        size, least = len(now.sample.ids), now.sample.options.get("min_new_tokens", 0)
+        if 0 < size < least:
+            return base.Result(
+                [Finding(Verdict.FAIL, f"golden: the sample has {size} tokens, below its minimum of {least}")]
+            )
+        if self.stored is None:
+            golden_file.write(path, now)
+            return base.Result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], {"file": str(path)})
+        changed = manifest.differences(self.stored.environment, now.environment)
+        first = next(self._differences(self.stored, now), None)
+        findings = [
+            Finding(Verdict.FAIL, f"golden: {first}")
+            if first
+            else Finding(Verdict.PASS, f"golden: all of {path} matches")
+        ]
+        if changed:
+            findings.append(Finding(Verdict.MEASURED, f"golden: the environment differs in {', '.join(changed)}"))
+        return base.Result(findings, {"file": str(path), "first_difference": first, "environment_differences": changed})
+
+    def _observe(self, line: base.Line) -> Golden:
+        passage, tokenizer = Passage(self.ids), self.tokenizer
+        (logprobs,) = line.logprobs([[passage]])
+        table = np.maximum(line.call("distributions", [(passage,)])[0][0], NEVER) if self.full else None
+        sentence = Sentence(
+            text=self.text,
+            ids=self.ids,
+            offsets=tokenizer.offsets(self.text),
+            logprobs=[round(value, 8) for value in logprobs],
+            distributions=None if table is None else table.astype(float).round(6).tolist(),
+        )
+        parts = []
+        for ids, options, seed, budget in self.asks:
+            (done,) = line.generate([[Request(ids, budget, Sampling(**options), seed)]])  # type: ignore[arg-type]
+            text = tokenizer.decode(done.ids) if done.text is None else done.text
+            parts.append(
+                Generated(
+                    prompt_ids=ids, options=options, seed=seed, max_new_tokens=budget, ids=list(done.ids), text=text
+                )
+            )
+        return Golden(
+            environment=manifest.engine_identity(self.engine), sentence=sentence, greedy=parts[0], sample=parts[1]
+        )
+
+    def _differences(self, old: Golden, new: Golden) -> Iterator[str]:
+        yield from _unequal("the sentence's token", old.sentence.ids, new.sentence.ids)
+        yield from _unequal("the offsets of token", old.sentence.offsets or (), new.sentence.offsets or ())
+        atol = self.settings.atol
+        for at, (then, now) in enumerate(zip(old.sentence.logprobs, new.sentence.logprobs, strict=True), 1):
+            if abs(then - now) > atol:
+                word = self.tokenizer.decode([self.ids[at]], special=True)
+                yield (
+                    f"the log-probability of token {at} ({word!r}) was {then:.6f} and is {now:.6f}; --atol is {atol:g}"
+                )
+        if old.sentence.distributions is not None and new.sentence.distributions is not None:
+            tables = old.sentence.distributions, new.sentence.distributions
+            yield from _unequal("the size of distribution", *([len(row) for row in table] for table in tables))
+            before, after = map(np.array, tables)
+            for row, token in np.argwhere(np.abs(before - after) > atol):
+                yield (
+                    f"at position {row + 1}, "
+                    f"token {token} had the log-probability {before[row, token]} and has {after[row, token]}"
+                )
+        for name, stored, seen in (("greedy", old.greedy, new.greedy), ("sampled", old.sample, new.sample)):
+            yield from _unequal(f"the {name} prompt's token", stored.prompt_ids, seen.prompt_ids)
+            if stored.ids and seen.ids:
+                yield from _unequal(f"{name} token", stored.ids, seen.ids)
+            if stored.text != seen.text:
+                yield f"the {name} text was {stored.text!r} and is {seen.text!r}"
+
+
+def _unequal(what: str, old: Sequence[Any], new: Sequence[Any]) -> Iterator[str]:
+    for at, (then, now) in enumerate(zip_longest(old, new, fillvalue="absent")):
+        if then != now:
+            yield f"{what} {at} was {then} and is {now}"

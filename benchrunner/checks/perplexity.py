@@ -1,0 +1,99 @@
+"""Token-weighted perplexity over non-overlapping chunks."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from benchrunner.checks import base, texts
+from benchrunner.checks.positions import buckets
+from benchrunner.checks.settings import PerplexitySettings
+from benchrunner.data.text import read_text
+from benchrunner.engines import configs
+from benchrunner.engines.trtllm import built
+from benchrunner.errors import UsageError
+from benchrunner.files import hub
+from benchrunner.reports import console
+from benchrunner.reports.terminal import table
+from benchrunner.runs.planning import EnginePlan
+from benchrunner.types import Finding, Passage, Verdict
+
+if TYPE_CHECKING:
+    from benchrunner.checks.reference import Reference
+
+LARGEST_LOSS = 700.0  # its exponential is still a float
+
+
+class Perplexity:
+    def __init__(self, settings: PerplexitySettings, engine: EnginePlan, reference_dtype: str) -> None:
+        base.require(engine, "perplexity", {"logprobs": "the log-probabilities of a prompt's tokens"})
+        if settings.text and settings.wikitext:
+            raise UsageError("Give --text or --wikitext, not both.")
+        if settings.expect_architecture and settings.expect_architecture not in (found := _architectures(engine)):
+            raise UsageError(
+                f"--expect-architecture {settings.expect_architecture}: this is {', '.join(found) or 'unnamed'}."
+            )
+        text = read_text(settings.text) if settings.text else texts.wikitext(settings.wikitext)
+        ids = [*engine.tokenizer.leading_ids, *engine.tokenizer.encode(text).ids]
+        # One below the window: most engines must generate a token to score a prompt.
+        size = min(settings.max_length, (engine.facts.max_length or settings.max_length + 1) - 1)
+        chunks = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
+        self.chunks = chunks[: settings.max_chunks]
+        if not self.chunks or not text.strip():
+            raise UsageError(f"{settings.text or settings.wikitext} has too little text to score.")
+        self.settings, self.batch, self.longest = settings, engine.settings.batch_size or 1, len(self.chunks[0]) + 1
+        self.counts = {"tokens": len(ids), "chunks": len(self.chunks), "of_chunks": len(chunks), "max_length": size}
+        self.expected: np.ndarray | None = None
+        console.say(f"Perplexity: {len(ids):,} tokens; scoring {len(self.chunks)} of {len(chunks)} chunks of {size}")
+
+    def consult(self, reference: "Reference") -> None:
+        if self.settings.reference_ppl is None:
+            self.expected = -np.concatenate([reference.logprobs(chunk) for chunk in self.chunks])
+
+    def run(self, line: base.Line) -> base.Result:
+        passages = [Passage(chunk) for chunk in self.chunks]
+        batches = [passages[start : start + self.batch] for start in range(0, len(passages), self.batch)]
+        losses = -np.concatenate(line.logprobs(batches))
+        ours = _perplexity(losses)
+        theirs = _perplexity(self.expected) if self.expected is not None else self.settings.reference_ppl or math.nan
+        excess, allowed = 100 * (ours / theirs - 1), self.settings.tolerance
+        reason = (
+            f"perplexity {ours:.4f} over {len(losses):,} tokens is {excess:+.3f}% from the reference's {theirs:.4f}"
+        )
+        findings = [
+            Finding(Verdict.PASS if excess <= allowed else Verdict.FAIL, f"{reason}; the limit is +{allowed:g}%")
+        ]
+        if excess < -allowed:
+            note = "perplexity: so far below the reference, the text or chunks may differ, or the engine may see ahead"
+            findings.append(Finding(Verdict.MEASURED, note))
+        positions = np.concatenate([np.arange(1, len(chunk)) for chunk in self.chunks])
+        rows: list[dict[str, Any]] = [
+            {"positions": name, "n": int(mask.sum()), "loss": float(losses[mask].mean())}
+            | ({} if self.expected is None else {"reference_loss": float(self.expected[mask].mean())})
+            for name, mask in buckets(positions)
+        ]
+        cells = [[f"{value:.4f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
+        details = {
+            "perplexity": ours,
+            "reference": theirs,
+            "scored_tokens": len(losses),
+            **self.counts,
+            "by_position": rows,
+        }
+        return base.Result(
+            findings,
+            details,
+            "Loss by position\n" + table([[key.replace("_", " ") for key in rows[0]], *cells], left=1),
+        )
+
+
+def _perplexity(losses: np.ndarray) -> float:
+    return math.exp(min(losses.mean(), LARGEST_LOSS))
+
+
+def _architectures(engine: EnginePlan) -> list[str]:
+    settings = engine.settings
+    if description := built.describe(Path(settings.model)):
+        return [description.architecture]
+    return configs.load_config(hub.locate(settings.model, settings.revision), settings).architectures or []

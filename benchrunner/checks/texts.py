@@ -1,0 +1,54 @@
+"""The text that checks run on."""
+
+import random
+from pathlib import Path
+
+from benchrunner.data import tasks
+from benchrunner.data.text import read_text
+from benchrunner.errors import UsageError
+from benchrunner.prompts.tokenizer import Tokenizer
+
+PROSE = tasks.FOLDER / "prose.txt"
+WIKITEXT = ("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")
+
+
+def lines(path: Path | None = None) -> list[str]:
+    """Of a user's file, or our own passages of unequal length."""
+    found = [line for line in read_text(path or PROSE).split("\n") if line.strip()]
+    if not found:
+        raise UsageError(f"{path} has no text.")
+    return found
+
+
+def long_text(tokenizer: Tokenizer, passages: list[str], length: int) -> list[int]:
+    """Shuffled sentences under random numbers, so that far into the text some tokens are still hard to predict."""
+    rng, ids = random.Random(length), list(tokenizer.leading_ids)
+    sentences = [sentence for passage in passages for sentence in passage.split(". ")]
+    while len(ids) < length:
+        ids += tokenizer.encode("".join(f"{rng.randrange(10**4)}. {rng.choice(sentences)}\n" for _ in range(64))).ids
+    return ids[:length]
+
+
+def wikitext(path: Path | None) -> str:
+    """The data set's rows, joined by a blank line. In the raw file, a row is a line and a blank one is empty."""
+    path = path or _download()
+    if path.suffix.lower() != ".parquet":
+        rows = read_text(path).removesuffix("\n").split("\n")
+        return "\n\n".join(row + "\n" if row.strip() else "" for row in rows)
+    import pyarrow.parquet
+
+    try:
+        return "\n\n".join(pyarrow.parquet.read_table(path, columns=["text"])["text"].to_pylist())
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"Cannot read a `text` column from {path}: {str(error).splitlines()[0]}") from error
+
+
+def _download() -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(*WIKITEXT, repo_type="dataset")
+    try:
+        return Path(cached if isinstance(cached, str) else hf_hub_download(*WIKITEXT, repo_type="dataset"))
+    except Exception as error:
+        cause = type(error).__name__
+        raise UsageError(f"Cannot download {WIKITEXT[0]} ({cause}). Give a local copy with --wikitext FILE.") from error

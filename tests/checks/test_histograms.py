@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchrunner.checks import histograms
+
+
+def distribution(seed):
+    logits = np.sort(np.random.default_rng(seed).normal(0, 2, 256))[::-1]
+    return logits - np.logaddexp.reduce(logits)
+
+
+@given(st.integers(0, 999), st.integers(2, 100), st.floats(0.1, 1), st.floats(0, 0.3))
+def test_the_support_brackets_what_any_rounding_would_keep(seed, top_k, top_p, slack):
+    logprobs = distribution(seed)
+    exact = histograms.support(logprobs, 0.8, top_k, top_p, 0)
+    weights = np.exp(logprobs[:top_k] / 0.8)
+    assert exact.surely == exact.possibly == min(np.searchsorted(np.cumsum(weights), top_p * weights.sum()) + 1, top_k)
+    loose = histograms.support(logprobs, 0.8, top_k, top_p, slack)
+    assert loose.surely <= exact.surely <= loose.possibly
+
+
+@pytest.mark.parametrize("draws", [2000, 50_000])
+def test_the_tests_hold_their_level_on_a_right_sampler(draws):
+    rng, due = np.random.default_rng(0), histograms.expected(distribution(1), 0.8, range(40))
+    fits = [histograms.fit(counts, due) for counts in rng.multinomial(draws, due, 1000)]
+    related = [histograms.independence(*rng.choice(len(due), (2, 2000), p=due)) for _ in range(300)]
+    # Three standard errors above a level of 5%.
+    assert np.mean(np.array(fits) < 0.05) < 0.071 and np.mean(np.array(related) < 0.05) < 0.088
+    off = (np.abs(rng.multinomial(draws, due, 4000) / draws - due).max(1) > histograms.BIN_TOLERANCE).mean()
+    assert off <= histograms.bin_false_alarms(due, draws) + 0.001
