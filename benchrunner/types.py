@@ -89,9 +89,11 @@ class Completion:
     finish: Literal["stop", "length"] = "stop"
     text: str | None = None  # from engines that do not return ids
     logprobs: tuple[float, ...] | None = None
+    pieces: tuple[str, ...] = ()  # each token's text, from engines that give log-probabilities without ids
     prompt_tokens: int | None = None  # the engine's own count
     computed_tokens: int | None = None  # prompt tokens that no cache supplied
     error: str | None = None
+    answer_logprobs: tuple[float, ...] | None = None  # added after generation, never by the engine
 
 
 @dataclass(frozen=True)
@@ -133,10 +135,13 @@ class Record:
     output_ids: list[int]
     outcome: Outcome
     needle_depth: float | None = None
+    needle_distance: int | None = None  # tokens from the first needle's start to the prompt's end
     answer_present: bool = False
     truncated: int = 0
     computed_tokens: int | None = None
     output_logprobs: list[float] | None = None
+    output_ends: list[int] | None = None  # where each of those tokens ends in the reply's text
+    answer_logprobs: list[float] | None = None
     thinking: str | None = None
     error: str | None = None
 
@@ -162,6 +167,7 @@ class Finding:
 
     verdict: Verdict
     reason: str
+    gate: str = ""  # a name that stays the same from run to run
 
 
 @dataclass(frozen=True)

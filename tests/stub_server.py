@@ -85,7 +85,11 @@ class Stub:
             if body.get("echo") and self.behaviour.get("echoes", True):
                 rows = self.core.logits(ids).log_softmax(-1)
                 values = [None, *(float(rows[i, token]) for i, token in enumerate(ids[1:])), *values]
-            logprobs = {"token_logprobs": values} if body.get("logprobs") else None
+            logprobs = (
+                {"token_logprobs": values, "tokens": [self.tokenizer.decode([t]) for t in new]}
+                if body.get("logprobs")
+                else None
+            )
             text = self.tokenizer.decode(new, skip_special_tokens=True)
         else:
             text, reason = solve(self.tokenizer.decode(ids)) or "0.", "stop"

@@ -49,12 +49,6 @@ def require(engine: EnginePlan, check: str, needs: dict[str, str]) -> None:
             )
 
 
-def precision(engine: EnginePlan, reference_dtype: str) -> str:
-    """The coarser of the two dtypes. An engine that does not say is taken to run in bfloat16."""
-    dtypes = {engine.settings.dtype.replace("auto", "bfloat16"), reference_dtype}
-    return next(name for name in ("bfloat16", "float16", "float32") if name in dtypes or name == "float32")
-
-
 class Line:
     """Replicas share the batches of each call. Results come in the batches' order."""
 

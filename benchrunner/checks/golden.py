@@ -10,7 +10,7 @@ from benchrunner.checks import base, golden_file
 from benchrunner.checks.golden_file import Generated, Golden, Sentence
 from benchrunner.checks.settings import GoldenSettings
 from benchrunner.errors import UsageError
-from benchrunner.runs import manifest
+from benchrunner.runs import identities
 from benchrunner.runs.planning import EnginePlan
 from benchrunner.types import Finding, Passage, Request, Sampling, Verdict
 
@@ -58,7 +58,7 @@ class GoldenCheck:
         if self.stored is None:
             golden_file.write(path, now)
             return base.Result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], {"file": str(path)})
-        changed = manifest.differences(self.stored.environment, now.environment)
+        changed = identities.differences(self.stored.environment, now.environment)
         first = next(self._differences(self.stored, now), None)
         findings = [
             Finding(Verdict.FAIL, f"golden: {first}")
@@ -90,7 +90,7 @@ class GoldenCheck:
                 )
             )
         return Golden(
-            environment=manifest.engine_identity(self.engine), sentence=sentence, greedy=parts[0], sample=parts[1]
+            environment=identities.of_engine(self.engine), sentence=sentence, greedy=parts[0], sample=parts[1]
         )
 
     def _differences(self, old: Golden, new: Golden) -> Iterator[str]:

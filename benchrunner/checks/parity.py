@@ -12,6 +12,7 @@ from benchrunner.errors import UsageError
 from benchrunner.reports.terminal import table
 from benchrunner.runs.planning import EnginePlan
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
+from benchrunner.verdicts.drift import coarsest
 
 if TYPE_CHECKING:
     from benchrunner.checks.reference import Continuation, Reference
@@ -49,7 +50,7 @@ class Parity:
     def __init__(self, settings: ParitySettings, engine: EnginePlan, reference_dtype: str) -> None:
         base.require(engine, "parity", {"logprobs": "the log-probabilities of a prompt's tokens"})
         self.tokenizer, window = engine.tokenizer, engine.facts.max_length
-        self.precision = base.precision(engine, reference_dtype)
+        self.precision = coarsest([engine.settings.dtype, reference_dtype])
         given = {name: getattr(settings, name) for name in asdict(TOLERANCES["float32"])}
         self.tolerance = replace(TOLERANCES[self.precision], **{k: v for k, v in given.items() if v is not None})
         passages = texts.lines(settings.text)

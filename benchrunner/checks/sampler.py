@@ -15,6 +15,7 @@ from benchrunner.files import digests
 from benchrunner.reports.terminal import table
 from benchrunner.runs.planning import EnginePlan
 from benchrunner.types import Finding, Request, Sampling, Verdict
+from benchrunner.verdicts.drift import coarsest
 
 if TYPE_CHECKING:
     from benchrunner.checks.reference import Continuation, Reference
@@ -40,7 +41,10 @@ class SamplerCheck:
                 f"check sampler needs --temperature and --top-p above 0, and --top-k from 2 to {MOST_TOP_K}."
             )
         self.settings, self.tokenizer = settings, engine.tokenizer
-        self.at_once, self.precision = "draws" in engine.facts.supports, base.precision(engine, reference_dtype)
+        self.at_once, self.precision = (
+            "draws" in engine.facts.supports,
+            coarsest([engine.settings.dtype, reference_dtype]),
+        )
         options = Sampling(settings.temperature, settings.top_k, settings.top_p)
         prompts = [[*self.tokenizer.leading_ids, *self.tokenizer.encode(text).ids] for text in PROMPTS]
         self.requests = [Request(ids, 1, options) for ids in prompts]

@@ -1,6 +1,6 @@
 """Running checks: the reference first, alone in memory, and then the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -19,15 +19,17 @@ from benchrunner.checks.settings import (
     SamplerSettings,
 )
 from benchrunner.engines.protocol import EngineSettings
-from benchrunner.errors import Interrupted, UsageError, explain
+from benchrunner.errors import UsageError, explain
 from benchrunner.files.secrets import scrub
 from benchrunner.reports import console, terminal
 from benchrunner.runs import planning
 from benchrunner.runs.crew import Crew
+from benchrunner.runs.loading import Loader
 from benchrunner.runs.planning import EnginePlan
+from benchrunner.runs.run import as_finding
 from benchrunner.runs.settings import Parallelism
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts.gates import decide
+from benchrunner.verdicts.gates import conclude
 
 KINDS: dict[type, tuple[str, Callable[..., base.Check]]] = {
     ParitySettings: ("parity", Parity),
@@ -60,30 +62,40 @@ class Suite:
                 "Shorten its text or --lengths."
             )
 
-    def consult_reference(self, crew: Crew) -> None:
+    def run(self, loader: Loader) -> Iterator[str]:
+        """Runs the checks that have no result yet, and yields each one's name as it ends."""
+        waiting, crew = {name: check for name, check in self.checks.items() if name not in self.results}, loader.crew
         # The other ranks sleep meanwhile, so their cores are free.
         reference = Reference(self.reference, self.engine.settings, len(crew.world.place.process.cores), crew.check)
         try:
-            for check in self.checks.values():
+            for check in waiting.values():
                 check.consult(reference)
+                loader.reserve(check.longest)
         finally:
             reference.close()
-
-    def run(self, crew: Crew) -> None:
-        for name, check in self.checks.items():
+        for name, check in waiting.items():
+            loader.load()
             self.results[name] = result = check.run(base.Line(crew, f"check {name}"))
             if result.text:
                 console.say(f"\n{result.text}")
+            yield name
 
     @property
     def findings(self) -> list[Finding]:
-        """Each check's own verdict with its reasons, so that one's pass is not listed beside its failure."""
-        return [finding for result in self.results.values() for finding in _standing(result.findings)]
+        """Those of each check that stand, so that its pass is not listed beside its failure."""
+        return [
+            replace(finding, gate=f"check {name}")
+            for name, result in self.results.items()
+            for finding in result.findings
+            if finding.reason in conclude(result.findings)["reasons"]
+        ]
 
     def details(self) -> dict[str, Any]:
         return {
-            name: dict(zip(("verdict", "reasons"), decide(r.findings), strict=True)) | r.details
-            for name, r in self.results.items()
+            name: {key: conclude(result.findings)[key] for key in ("verdict", "reasons")}
+            | result.details
+            | {"text": result.text}
+            for name, result in self.results.items()
         }
 
 
@@ -101,33 +113,23 @@ def run_checks(
         result["layout"] = asdict(engine.settings.layout)
         console.say(terminal.plan(False, engine.settings, ()))
         suite = Suite(wanted, reference, engine, strict=len(wanted) == 1)
-        if suite.checks:
-            suite.consult_reference(crew)
-            engine.engine.weights_identity()  # fetches the weights, once, before the ranks look for them
-            planning.check_loaded(crew.load(replace(engine.settings, longest=suite.longest)), suite.longest)
-            suite.run(crew)
+        list(suite.run(Loader(engine, crew)))
         findings = suite.findings
     except UsageError:
         raise
     except Exception as caught:
         error = explain(caught)
-        findings = [
-            Finding(Verdict.INTERRUPTED if isinstance(error, Interrupted) else Verdict.INVALID, scrub(str(error)))
-        ]
+        findings = [as_finding(error)]
         for note in getattr(error, "__notes__", ()):
             console.warn(scrub(note))
-    verdict, reasons = decide(findings)
     checks = suite.details() if suite else {}
     if len(checks) > 1:
         console.say(
             "\n" + terminal.table([[name, c["verdict"], c["reasons"][0]] for name, c in checks.items()], left=3)
         )
-    result = {"verdict": verdict, "reasons": reasons, **result, "checks": checks}
+    result = {**conclude(findings), **result, "checks": checks}
     shown = {check["reasons"][0] for check in checks.values()} if len(checks) > 1 else set()
-    console.say("\n" + terminal.verdict(result | {"reasons": [reason for reason in reasons if reason not in shown]}))
+    console.say(
+        "\n" + terminal.verdict(result | {"reasons": [reason for reason in result["reasons"] if reason not in shown]})
+    )
     return result
-
-
-def _standing(findings: list[Finding]) -> list[Finding]:
-    reasons = decide(findings)[1]
-    return [finding for finding in findings if finding.reason in reasons]

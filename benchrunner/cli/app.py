@@ -1,22 +1,37 @@
 """The commands, and the rule that a first word which is none of them is a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import typer
 
 from benchrunner import __version__
 from benchrunner.cli import check
-from benchrunner.cli.context import Job
+from benchrunner.cli.compare import compare
+from benchrunner.cli.context import Intent, Job
 from benchrunner.cli.doctor import doctor
 from benchrunner.cli.eval_long_context import eval_long_context
+from benchrunner.cli.export import export
 from benchrunner.cli.groups import with_groups
 from benchrunner.cli.prepare import prepare
+from benchrunner.cli.record_reference import record_reference
+from benchrunner.cli.report import report
 from benchrunner.cli.run import run
+from benchrunner.cli.signoff import signoff
 from benchrunner.cli.slurm import slurm
 from benchrunner.errors import UsageError
 from benchrunner.reports import console
 
-COMMANDS: dict[str, Callable[..., int]] = {"run": run, "prepare": prepare, "doctor": doctor, "slurm": slurm}
+COMMANDS: dict[str, Callable[..., int]] = {
+    "run": run,
+    "signoff": signoff,
+    "compare": compare,
+    "report": report,
+    "record-reference": record_reference,
+    "export": export,
+    "prepare": prepare,
+    "doctor": doctor,
+    "slurm": slurm,
+}
 DROP_IN = "eval-long-context"
 
 app = typer.Typer(
@@ -31,6 +46,18 @@ app.add_typer(check.app, name="check")
 app.command(
     DROP_IN, add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_extra_args": True}
 )(eval_long_context)
+
+
+def rehearse(job: Job, words: Sequence[str]) -> Intent | None:
+    """Reads a command without running it. None if it starts no engine."""
+    intents = []
+
+    def note(intent: Intent) -> int:
+        intents.append(intent)
+        return 0
+
+    dispatch(Job(job.crew, tuple(words), note))
+    return intents[0] if intents else None
 
 
 def dispatch(job: Job) -> int:

@@ -31,13 +31,15 @@ class Common:
     def run(
         self, ctx: typer.Context, model: ModelOptions, engine: EngineOptions, *wanted: settings.CheckSettings
     ) -> int:
+        reference = settings.ReferenceSettings(self.reference_model, self.reference_dtype, self.reference_cache)
         if ctx.obj.rehearsal:
-            return ctx.obj.rehearsal(engine.settings(model), engine.parallelism())
+            return ctx.obj.rehearsal(
+                context.Intent(engine.settings(model), engine.parallelism(), None, wanted, reference)
+            )
         from benchrunner.checks.suite import run_checks
 
         context.begin(self.as_json)
         ctx.obj.crew.stall_s = self.stall_timeout
-        reference = settings.ReferenceSettings(self.reference_model, self.reference_dtype, self.reference_cache)
         return context.finish(
             run_checks(wanted, reference, engine.settings(model), engine.parallelism(), ctx.obj.crew), self.as_json
         )

@@ -1,23 +1,35 @@
 """What every command is given, and how it hands back a result."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from benchrunner.checks.settings import CheckSettings, ReferenceSettings
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.reports import console
 from benchrunner.runs.crew import Crew
-from benchrunner.runs.settings import Parallelism
+from benchrunner.runs.settings import Parallelism, RunSettings
 from benchrunner.types import Verdict
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a command would do."""
+
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    run: RunSettings | None = None
+    checks: Sequence[CheckSettings] = ()
+    reference: ReferenceSettings = field(default_factory=ReferenceSettings)
 
 
 @dataclass(frozen=True)
 class Job:
     crew: Crew
     command: tuple[str, ...]
-    # Set when a command is only being checked for a batch job: it stops once it knows its engine, and tells this.
-    rehearsal: Callable[[EngineSettings, Parallelism], int] | None = None
+    # Set when a command is only being read, for a batch job or a plan: it tells this its intent, and stops.
+    rehearsal: Callable[[Intent], int] | None = None
 
 
 def begin(as_json: bool) -> None:

@@ -7,7 +7,7 @@ from benchrunner.cli.options import Json
 from benchrunner.cluster.doctor import PROBE_FLOATS, advise, examine
 from benchrunner.cluster.messages import Order
 from benchrunner.reports import console, terminal
-from benchrunner.verdicts.gates import decide
+from benchrunner.verdicts.gates import conclude
 
 STALL_S = 60.0
 
@@ -27,7 +27,6 @@ def doctor(ctx: typer.Context, as_json: Json = False) -> int:
     if len(ranks) > 1:
         size = f"{4 * PROBE_FLOATS >> 20} MiB"
         console.say(f"All-reduce of {size} through {ranks[0].collective}: {ranks[0].all_reduce_ms:.1f} ms")
-    verdict, reasons = decide(advise(ranks, launcher))
-    result = {"verdict": verdict, "reasons": reasons, "launcher": launcher, "mpi": library}
+    result = conclude(advise(ranks, launcher)) | {"launcher": launcher, "mpi": library}
     console.say(terminal.verdict(result))
     return context.finish(result | {"ranks": [asdict(rank) for rank in ranks]}, as_json)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import typer
 
+from benchrunner.cli.context import Intent
 from benchrunner.errors import UsageError
 from benchrunner.reports import console
 from benchrunner.types import Verdict
@@ -25,7 +26,7 @@ def eval_long_context(ctx: typer.Context) -> int:
     translation = translate(args, ctx.obj.command)
     settings, crew = translation.settings, ctx.obj.crew
     if ctx.obj.rehearsal:
-        return ctx.obj.rehearsal(settings.engine, settings.parallelism)
+        return ctx.obj.rehearsal(Intent(settings.engine, settings.parallelism))
 
     total = sum(1 for _ in rows.read_rows(examples.find_file(tasks.load(args.task), Path(args.data_dir))))
     if (args.stop_idx or 0) > total:

@@ -21,8 +21,8 @@ def with_groups(command: Callable[..., int]) -> Callable[..., int]:
             if isinstance(value, float) and not math.isfinite(value):  # NaN passes every range check
                 raise UsageError(f"--{name.replace('_', '-')} must be a finite number.")
         made = {name: group(**{field: values.pop(field) for field in members[name]}) for name, group in groups.items()}
-        if values["ctx"].obj.rehearsal and "engine" not in declared:
-            return 0  # its flags have parsed, and there is no layout to check
+        if values["ctx"].obj.rehearsal and not {"engine", "folder"} & declared.keys():
+            return 0  # its flags have parsed, and it starts no engine
         return command(**values, **made)
 
     flat = [p for name, own in declared.items() for p in (members[name].values() if name in groups else [own])]

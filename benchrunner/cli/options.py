@@ -1,9 +1,10 @@
 """The flags that several commands share."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -14,7 +15,7 @@ from benchrunner.errors import UsageError
 from benchrunner.prompts.builder import Switch
 from benchrunner.prompts.truncation import Side
 from benchrunner.runs.settings import DataSettings, Gates, Parallelism
-from benchrunner.types import Sampling
+from benchrunner.types import Sampling, changed_fields
 
 model_flag, engine_flag, data_flag, sampling_flag, gate_flag, run_flag = (
     partial(typer.Option, rich_help_panel=panel)
@@ -162,11 +163,49 @@ class SamplingOptions:
         return replace(Sampling(**asdict(self)), stop_strings=tuple(self.stop_strings or ()))
 
 
+ReferenceSpec = Annotated[
+    list[str] | None, gate_flag(metavar="KEY=VALUE", help="The reference's model, dtype, quant_algo... Repeatable.")
+]
+
+
 @dataclass
-class GateOptions:
+class ComparisonOptions:
+    confidence: Annotated[
+        str | None, gate_flag(metavar="LEVEL", help="Such as 0.95: a threshold must then be shown by a bound.")
+    ] = None
+    margin: Annotated[
+        float | None, gate_flag(min=0, max=100, help="Points that may be lost against the baseline. Default: 2.")
+    ] = None
+    same: Annotated[bool, gate_flag("--same", help="Gate on the drift of log-odds from the baseline instead.")] = False
+    tolerance: Annotated[float | None, gate_flag(min=0, help="For --same. Default: by dtype.")] = None
+    noise_floor: Annotated[Path | None, gate_flag(metavar="RUN", help="For --same: a run known to be harmless.")] = None
+
+
+@dataclass
+class GateOptions(ComparisonOptions):
     threshold: Annotated[
         str | None, gate_flag(metavar="PERCENT|none", help="The score to reach at every length. Default: the task's.")
     ] = None
+    reference: Annotated[Path | None, gate_flag(metavar="FILE", help="TensorRT-LLM's accuracy YAML.")] = None
+    reference_spec: ReferenceSpec = None
+    baseline: Annotated[Path | None, gate_flag(metavar="RUN", help="Compare with this run of the same prompts.")] = None
+    fail_fast: Annotated[bool, gate_flag("--fail-fast", help="Stop as soon as a failure is certain.")] = False
 
     def settings(self) -> Gates:
-        return Gates("task" if self.threshold is None else values.threshold(self.threshold))
+        given = changed_fields(self)
+        needs = {
+            "margin": "baseline",
+            "same": "baseline",
+            "tolerance": "same",
+            "noise_floor": "same",
+            "reference_spec": "reference",
+        }
+        for name, other in needs.items():
+            if name in given and other not in given:
+                raise UsageError(f"--{name.replace('_', '-')} needs --{other}.")
+        for first, second in (("margin", "same"), ("tolerance", "noise_floor")):
+            if first in given and second in given:
+                raise UsageError(f"Give --{first} or --{second.replace('_', '-')}, not both.")
+        parsers: dict[str, Callable[[Any], Any]] = {"threshold": values.threshold, "confidence": values.confidence}
+        parsers["reference_spec"] = lambda texts: values.pairs(texts, "--reference-spec")
+        return Gates(**{name: parsers[name](value) if name in parsers else value for name, value in given.items()})

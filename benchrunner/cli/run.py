@@ -29,6 +29,10 @@ class RunOptions:
     resume: Annotated[bool, run_flag("--resume", help="Resume although the weights cannot be identified.")] = False
     stall_timeout: StallTimeout = DEFAULT_STALL_S
 
+    def __post_init__(self) -> None:
+        if self.fresh and self.resume:
+            raise UsageError("Give --fresh or --resume, not both.")
+
 
 def run(
     ctx: typer.Context,
@@ -49,8 +53,6 @@ def run(
     from benchrunner.runs.preview import preview
     from benchrunner.runs.run import run as run_tasks
 
-    if folder.fresh and folder.resume:
-        raise UsageError("Give --fresh or --resume, not both.")
     settings = RunSettings(
         tasks=tuple(dict.fromkeys(tasks.load(name).name for name in names)),
         smoke=model.model is None,
@@ -62,7 +64,7 @@ def run(
         **vars(folder),
     )
     if ctx.obj.rehearsal:
-        return ctx.obj.rehearsal(settings.engine, settings.parallelism)
+        return ctx.obj.rehearsal(context.Intent(settings.engine, settings.parallelism, settings))
     context.begin(as_json)
     if dry_run:
         return context.finish(preview(settings, ctx.obj.crew), as_json)

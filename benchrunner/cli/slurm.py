@@ -6,11 +6,10 @@ from typing import Annotated
 import typer
 
 from benchrunner.cli.context import Job
-from benchrunner.engines.protocol import EngineSettings, Launch
+from benchrunner.engines.protocol import Launch
 from benchrunner.errors import UsageError
 from benchrunner.files.atomic import replacing
 from benchrunner.reports import console
-from benchrunner.runs.settings import Parallelism
 
 
 @dataclass
@@ -67,7 +66,7 @@ def slurm(
 
 
 def _script(job: Job, resources: Resources, running: Running) -> str:
-    from benchrunner.cli.app import dispatch
+    from benchrunner.cli.app import rehearse
     from benchrunner.cluster import sbatch
     from benchrunner.runs import layouts
 
@@ -77,21 +76,22 @@ def _script(job: Job, resources: Resources, running: Running) -> str:
     flags: list[str] = []
     plugin = None
 
-    def rehearse(engine: EngineSettings, parallelism: Parallelism) -> int:
-        nonlocal tasks, plugin
-        ranks = resources.nodes * tasks
-        launch = layouts.check_job(engine, parallelism, ranks, resources.nodes)
-        if engine.name == "trtllm":
+    intent = rehearse(job, job.command)  # a typo should not wait in the queue
+    if intent:
+        asked, ranks = intent.parallelism, resources.nodes * tasks
+        launch = layouts.check_job(intent.engine, asked, ranks, resources.nodes)
+        if intent.engine.name == "trtllm":
             plugin = "pmix"  # it is built against Open MPI
         if launch == Launch.LLM_API and ranks > 1:
-            wrapper.append("trtllm-llmapi-launch")
+            wrapper = ["trtllm-llmapi-launch"]
         elif launch == Launch.ONE_PROCESS:
             tasks = 1
-            if not parallelism.tp and ranks > 1:  # one task cannot tell how many GPUs it was meant for
-                flags.extend(["--tp", str(ranks // (parallelism.pp * parallelism.cp))])
-        return 0
-
-    dispatch(replace(job, rehearsal=rehearse))  # a typo should not wait in the queue
+            if not asked.tp and ranks > 1:  # one task cannot tell how many GPUs it was meant for
+                if not (intent.run or intent.checks):
+                    raise UsageError(
+                        f"The {intent.engine.name} engine runs in one process, so it must be given its TP."
+                    )
+                flags = ["--tp", str(ranks // (asked.pp * asked.cp))]
     image, here = running.container_image, Path.cwd()
     srun = [f"--mpi={running.mpi or plugin or sbatch.default_mpi(bool(image))}"]
     if image:

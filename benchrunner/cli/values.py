@@ -44,6 +44,15 @@ def threshold(text: str) -> float | Literal["none"]:
     return value
 
 
+def confidence(text: str) -> float:
+    """0.95, 95 or 95%."""
+    value = _percent(text, "--confidence")
+    level = value if value < 1 and "%" not in text else value / 100
+    if not 0.5 <= level < 1:
+        raise UsageError(f"--confidence {text} is not a level from 0.5 up to 1, such as 0.95.")
+    return level
+
+
 def pairs(texts: Sequence[str], flag: str) -> dict[str, Any]:
     """KEY=VALUE, where a value that reads as JSON is taken as JSON."""
     result = {}

@@ -38,6 +38,7 @@ class PairsSpec(Definition):
 
 class Task(Definition):
     name: str
+    source: str  # its name, or the file that defines it
     description: str = ""
     version: int = 1  # rises whenever the same seed would give another prompt
     scorer: str
@@ -56,7 +57,9 @@ class Task(Definition):
 
     @property
     def identity(self) -> str:
-        return digests.of_value(self.model_dump(exclude={"description", "threshold", "prompts"}, exclude_defaults=True))
+        return digests.of_value(
+            self.model_dump(exclude={"source", "description", "threshold", "prompts"}, exclude_defaults=True)
+        )
 
 
 def names() -> list[str]:
@@ -70,4 +73,4 @@ def load(name: str) -> Task:
         close = difflib.get_close_matches(key, known, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The tasks are {', '.join(known)}."
         raise UsageError(f"There is no task or command named {name!r}. {hint}")
-    return Task(name=key, **tomllib.loads((FOLDER / f"{key}.toml").read_text(encoding="utf-8")))
+    return Task(name=key, source=key, **tomllib.loads((FOLDER / f"{key}.toml").read_text(encoding="utf-8")))

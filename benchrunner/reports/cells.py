@@ -1,11 +1,15 @@
-"""Scores by length and depth."""
+"""What the reports share: scores by length and depth, and their colours."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from benchrunner.runs.stored import StoredRun
 from benchrunner.types import Record
 
+Shown = Sequence[tuple[StoredRun, Mapping[str, Any]]]  # each run with its summary
 MAX_COLUMNS = 11
+PALE, DARK = (238, 243, 248), (127, 20, 20)
 
 
 def by_cell(records: Sequence[Record]) -> dict[tuple[int, float], list[float]]:
@@ -16,3 +20,15 @@ def by_cell(records: Sequence[Record]) -> dict[tuple[int, float], list[float]]:
     for record, depth in placed:
         cells[record.length, step * round(depth / step) if step else depth].append(record.score)
     return dict(cells)
+
+
+def shade(score: float) -> dict[str, str]:
+    """It darkens as the score falls, so that it reads in grey too. Any miss is a clear step from none."""
+    depth = 0 if score >= 1 else 0.3 + 0.7 * (1 - score)
+    paper = "".join(f"{round(light + (dark - light) * depth):02x}" for light, dark in zip(PALE, DARK, strict=True))
+    return {"paper": f"#{paper}", "ink": "#ffffff" if depth > 0.62 else "#000000"}
+
+
+def run_names(runs: Shown) -> list[str]:
+    names = [run.path.absolute().name for run, _ in runs]
+    return names if len(set(names)) == len(names) else [str(run.path) for run, _ in runs]

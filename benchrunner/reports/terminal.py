@@ -1,15 +1,30 @@
 """What a run prints."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from benchrunner.engines.protocol import EngineSettings, Loaded
 from benchrunner.reports.cells import by_cell
+from benchrunner.runs.stored import StoredRun
 from benchrunner.types import Layout, Record
+from benchrunner.verdicts.diagnosis import sentences
 
 if TYPE_CHECKING:
     from benchrunner.runs.plan import TaskPlan
 
+MOST_FLIPS = 20
+COMPARED = {
+    "n": ("n", "d"),
+    "baseline": ("baseline", ".2f"),
+    "candidate": ("candidate", ".2f"),
+    "recovered_percent": ("% recovered", ".1f"),
+    "lost": ("lost", "d"),
+    "gained": ("gained", "d"),
+    "mcnemar_p": ("McNemar p", ".2g"),
+    "drift": ("drift", ".2g"),
+    "answer_logprob_change": ("answer logprob", "+.3f"),
+}
 SMOKE = "Smoke test: no --model was named, so this checks the installation, not a model of yours."
 
 
@@ -52,9 +67,34 @@ def loaded(ranks: Sequence[Loaded]) -> str:
     )
 
 
-def results(summary: Mapping[str, Any], records: Mapping[str, Sequence[Record]]) -> str:
-    blocks = [_task(task, result, records[task]) for task, result in summary["tasks"].items()]
+def results(summary: Mapping[str, Any], run: StoredRun) -> str:
+    blocks = [_task(task, result, run.records[task]) for task, result in summary["tasks"].items()]
+    if "comparison" in summary:
+        blocks.append(comparison(summary["comparison"]))
+    if summary["verdict"] == "fail" and any(result["diagnosis"]["kinds"] for result in summary["tasks"].values()):
+        blocks.append(f"To get one failing request: benchrunner export {shlex.quote(str(run.path))}")
     return "\n" + "\n\n".join([*blocks, verdict(summary)])
+
+
+def comparison(result: Mapping[str, Any]) -> str:
+    lines = [f"Against {result['baseline']}. Settings that differ: {', '.join(result['settings_changed']) or 'none'}"]
+    for task, whole in result["tasks"].items():
+        parts = {**whole["by_length"], "all": whole} | (
+            {"noise floor": whole["noise_floor"]} if whole["noise_floor"] else {}
+        )
+        rows = [
+            [name, *("-" if part[key] is None else format(part[key], form) for key, (_, form) in COMPARED.items())]
+            for name, part in parts.items()
+        ]
+        lines.append(table([[task, *(title for title, _ in COMPARED.values())], *rows], left=1))
+        lines += [
+            f"  {'lost' if flip['change'] < 0 else 'gained'} example {flip['id']} at {flip['length']}: "
+            f"{flip['baseline'][:40]!r} -> {flip['candidate'][:40]!r}"
+            for flip in whole["flipped"][:MOST_FLIPS]
+        ]
+        if len(whole["flipped"]) > MOST_FLIPS:
+            lines.append(f"  and {len(whole['flipped']) - MOST_FLIPS} more, which --json lists")
+    return "\n".join(lines)
 
 
 def verdict(summary: Mapping[str, Any], already_said: str | None = None) -> str:
@@ -77,4 +117,7 @@ def _task(task: str, result: Mapping[str, Any], records: Sequence[Record]) -> st
         groups = [cells.get((int(length), depth)) for depth in depths]
         rows.append([length, *(f"{round(sum(g), 1):g}/{len(g)}" if g else "-" for g in groups), score(part)])
     kinds = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in result["outcomes"].items())
-    return f"{table(rows)}\n{task}: {score(result)}; {kinds}"
+    lines = [table(rows), f"{task}: {score(result)}; {kinds}", *sentences(result["diagnosis"])]
+    if (tokens := result["tokens"])["computed"]:
+        lines.append(f"Computed {tokens['computed']:,} of {tokens['prompt']:,} prompt tokens.")
+    return "\n".join(lines)

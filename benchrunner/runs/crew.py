@@ -29,7 +29,7 @@ class Call:
     """One engine method, to be called on every rank of one replica."""
 
     label: str
-    method: str
+    method: str | Callable[..., Any]  # or a function that takes the engine first
     args: tuple[Any, ...]
     tag: Any = None  # stays on rank 0
 

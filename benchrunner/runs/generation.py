@@ -8,12 +8,14 @@ from benchrunner.errors import RunError
 from benchrunner.files import digests
 from benchrunner.reports.progress import Progress
 from benchrunner.runs import grading
+from benchrunner.runs.answering import generate_and_score
 from benchrunner.runs.crew import Assignment, Call, Crew
 from benchrunner.runs.folder import RunFolder
 from benchrunner.runs.plan import Item, TaskPlan
 from benchrunner.runs.planning import EnginePlan
 from benchrunner.runs.settings import RunSettings
-from benchrunner.types import Request
+from benchrunner.scoring.scorers import SCORERS
+from benchrunner.types import Prompt, Record, Request
 
 # Beyond about this length, attention costs more than the rest of a typical model.
 QUADRATIC_FROM = 32768
@@ -32,10 +34,11 @@ class Generation:
         self.items = [item for _, items in self.todo for item in items]
         self.progress = Progress(len(self.items), sum(map(self._cost, self.items)))
 
-    def run(self) -> None:
+    def run(self) -> Iterator[dict[str, list[Record]]]:
+        """Yields each batch's records once they are safe."""
         self.progress.start()
         for finished in self.crew.map(self._calls(), self._note_running):
-            self._record(finished)
+            yield self._record(finished)
 
     def collect_stragglers(self) -> None:
         for finished in self.crew.drain():
@@ -55,9 +58,12 @@ class Generation:
             Request(p.ids.tolist(), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256)) for p in prompts
         ]
         label = f"{plan.task.name} example {', '.join(str(item.id) for item in items)}"
-        return Call(label, "generate", (requests,), (plan, items, prompts))
+        if "answer_logprobs" not in self.engine.facts.supports:
+            return Call(label, "generate", (requests,), (plan, items, prompts))
+        answers = [_answer_ids(plan, prompt) for prompt in prompts]
+        return Call(label, generate_and_score, (requests, answers), (plan, items, prompts))
 
-    def _record(self, finished: Assignment) -> None:
+    def _record(self, finished: Assignment) -> dict[str, list[Record]]:
         plan, items, prompts = finished.call.tag
         completions = grading.agreed(finished.results, len(items), finished.call.label)
         records = [
@@ -69,6 +75,7 @@ class Generation:
             self.progress.advance(plan.task.name, record, self._cost(item))
         if failed := next((record for record in records if record.error), None):
             raise RunError(f"rank {finished.ranks[0]}, {plan.task.name} example {failed.id}: {failed.error}")
+        return {plan.task.name: records}
 
     def _cost(self, item: Item) -> float:
         fresh = item.tokens - (item.shared if self.engine.facts.prefix_reuse else 0)
@@ -83,3 +90,14 @@ class Generation:
                 for rank in work.ranks
             ]
         )
+
+
+def _answer_ids(plan: TaskPlan, prompt: Prompt) -> list[int]:
+    """The right answer as it would follow the cue. Nothing, if it would not fit the reply."""
+    cue, encode = plan.task.cue, plan.builder.tokenizer.encode
+    answer = (" " if cue[-1:].isalnum() or cue.endswith(":") else "") + SCORERS[plan.task.scorer].references(
+        prompt.answer
+    )[0]
+    head, whole = encode(cue).ids, encode(cue + answer).ids
+    ids = whole[len(head) :] if whole[: len(head)] == head else encode(answer).ids
+    return ids.tolist() if len(ids) <= prompt.max_new_tokens else []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from benchrunner.errors import RunError
@@ -35,6 +36,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         end = min((text.index(stop) for stop in stops if stop in text), default=None)
         out_of_budget = completion.finish == "length" and end is None
         result = grade(SCORERS[plan.task.scorer], text[:end], prompt.answer, out_of_budget=out_of_budget)
+    answer = completion.answer_logprobs
     return Record(
         id=item.id,
         prediction=result.prediction,
@@ -47,6 +49,9 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         output_ids=ids,
         outcome=Outcome.EVIDENCE_LOST if prompt.evidence_lost and not error else result.outcome,
         needle_depth=prompt.needle_depth,
+        output_ends=list(accumulate(map(len, completion.pieces))) or None,
+        needle_distance=len(prompt.ids) - prompt.needles[0].start if prompt.needles else None,
+        answer_logprobs=list(answer) if answer and all(map(math.isfinite, answer)) else None,
         answer_present=result.answer_present,
         truncated=prompt.truncated,
         computed_tokens=completion.computed_tokens,

@@ -1,11 +1,12 @@
 """From settings to plans: everything that can be checked before the weights load."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from benchrunner.data import prompt_files, tasks
 from benchrunner.engines import configs, registry
-from benchrunner.engines.protocol import OPTIONAL, Engine, EngineSettings, Facts, Loaded
+from benchrunner.engines.protocol import OPTIONAL, Engine, EngineSettings, Facts
 from benchrunner.errors import UsageError
 from benchrunner.prompts.builder import Builder
 from benchrunner.prompts.tokenizer import Tokenizer
@@ -23,6 +24,11 @@ class EnginePlan:
     facts: Facts
     settings: EngineSettings  # with every "auto" decided, so that all ranks load the same
     tokenizer: Tokenizer
+
+    @cached_property
+    def weights(self) -> str | None:
+        """Their identity. Asking for it downloads them."""
+        return self.engine.weights_identity()
 
 
 def plan_engine(settings: EngineSettings, parallelism: Parallelism, ranks: int | None) -> EnginePlan:
@@ -43,15 +49,6 @@ def plan_engine(settings: EngineSettings, parallelism: Parallelism, ranks: int |
         batch_size=settings.batch_size or facts.batch_size,
     )
     return EnginePlan(engine, facts, settings, configs.load_tokenizer(settings))
-
-
-def check_loaded(loaded: Sequence[Loaded], longest: int) -> None:
-    limit = min((rank.max_length for rank in loaded if rank.max_length), default=longest)
-    if limit < longest:
-        raise UsageError(
-            f"Once loaded, the engine holds {limit} tokens, and this run needs {longest}. "
-            f"Give it more memory, or use --lengths {limit}."
-        )
 
 
 def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check: Callable[[], None]) -> list[TaskPlan]:

@@ -1,6 +1,5 @@
 """--dry-run: all that can be known on a login node."""
 
-import math
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -9,9 +8,12 @@ from benchrunner.reports import console, terminal
 from benchrunner.runs import manifest, planning
 from benchrunner.runs.crew import Crew
 from benchrunner.runs.plan import TaskPlan
-from benchrunner.runs.settings import Gates, RunSettings
+from benchrunner.runs.settings import RunSettings
+from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import gates
-from benchrunner.verdicts.intervals import lower_bound, perfect_run_needed
+from benchrunner.verdicts.drift import same_gate
+from benchrunner.verdicts.paired import margin_gate
+from benchrunner.verdicts.reference import reference_gate
 
 SHOWN_TOKENS, EXCERPT_TOKENS = 4096, 200
 
@@ -30,45 +32,48 @@ def preview(settings: RunSettings, crew: Crew) -> dict[str, Any]:
         "out": str(settings.out or manifest.default_folder(settings, engine.settings.layout.ranks)),
         "longest": longest,
         "window": window,
-        "tasks": {plan.task.name: _task(plan, settings.gates) for plan in plans},
+        "tasks": {
+            plan.task.name: _task(plan, settings, manifest.statistical_tests(settings.gates, plans)) for plan in plans
+        },
     }
     console.say(terminal.plan(settings.smoke, engine.settings, plans))
     console.say(_prompt(plans[0]))
     fit = f"it fits the window of {window}" if window else "the engine states no limit"
     console.say(f"The longest prompt with its reply takes {longest} tokens: {fit}.")
-    for task in result["tasks"].values():
-        console.say("\n".join(task["gates"]))
+    for name, task in result["tasks"].items():
+        console.say(
+            "\n  ".join([f"If every {name} example were right, it would be: {task['best_verdict']}", *task["gates"]])
+        )
     console.say(f"Dry run: no weights were loaded. A real run writes to {result['out']}")
     return result
 
 
-def _task(plan: TaskPlan, asked: Gates) -> dict[str, Any]:
-    counts = Counter(item.length for item in plan.items)
-    threshold = asked.threshold_for(plan.task.threshold)
-    notes = [f"{plan.task.name} has no threshold, so it will only be measured."]
-    if threshold is not None:
-        notes = [
-            f"{finding.reason}, so it cannot pass."
-            for finding in gates.untested_lengths(plan.task.name, plan.cut_lengths)
-        ]
-        notes += [f"{plan.task.name} at {length}: {_power(counts[length], threshold)}" for length in plan.lengths]
+def _task(plan: TaskPlan, settings: RunSettings, tests: int) -> dict[str, Any]:
+    """Each gate is tried on the best that could happen."""
+    name, asked, counts = plan.task.name, settings.gates, Counter(item.length for item in plan.items)
+    threshold, levels = asked.threshold_for(plan.task.threshold), gates.Levels(asked.confidence, tests)
+    entries, findings = manifest.find_references(settings, plan), []
+    for length in plan.lengths:
+        where, n = f"{name} at {length} tokens", counts[length]
+        if not n:
+            findings.append(Finding(Verdict.INCONCLUSIVE, f"{where} has no example"))
+            continue
+        if threshold is not None:
+            findings.append(gates.threshold_gate(where, [1.0] * n, threshold, levels))
+        if entries:
+            findings.append(reference_gate(where, [1.0] * n, entries[str(length)], levels))
+        if asked.same:
+            findings.append(same_gate(where, [0.0] * n, 0, "a dry run"))
+        elif asked.baseline:
+            findings.append(margin_gate(where, [0.0] * n, asked.margin, levels))
+    best = gates.conclude(findings and [*findings, *gates.untested_lengths(name, plan.cut_lengths)])
     return {
         "examples": len(plan.items),
         "prompt_tokens": sum(item.tokens for item in plan.items),
         "by_length": {str(length): counts[length] for length in plan.lengths},
-        "gates": notes,
+        "best_verdict": best["verdict"],
+        "gates": best["reasons"],
     }
-
-
-def _power(n: int, threshold: float) -> str:
-    if n == 0:
-        return "no example, so the gate cannot be decided."
-    allowed = math.floor(n * (100 - threshold) / 100 + gates.ROUNDING)
-    needed = perfect_run_needed(threshold, 0.05)
-    text = f"{n} examples decide the {threshold:g}% gate, which allows {allowed} to miss."
-    if needed and n < needed:
-        text += f" All right would demonstrate only {lower_bound(n, n, 0.05):.1f}%; {threshold:g}% takes {needed}."
-    return text
 
 
 def _prompt(plan: TaskPlan) -> str:

@@ -1,36 +1,51 @@
 """One attempt at a run: plan, resume, generate, judge."""
 
-import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import psutil
 
-from benchrunner.cluster import launchers
-from benchrunner.engines.protocol import Loaded
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError, UsageError, explain
 from benchrunner.files.atomic import write_json
 from benchrunner.files.secrets import scrub
-from benchrunner.reports import console, terminal
-from benchrunner.runs import manifest as manifests
-from benchrunner.runs import planning
+from benchrunner.reports import console, html, terminal
+from benchrunner.runs import manifest, planning, resuming
+from benchrunner.runs.comparison import Baseline
 from benchrunner.runs.crew import Crew
-from benchrunner.runs.folder import FORMAT, MANIFEST, RunFolder
+from benchrunner.runs.folder import FORMAT, MANIFEST, REPORT, RunFolder
 from benchrunner.runs.generation import Generation
-from benchrunner.runs.plan import TaskPlan
+from benchrunner.runs.loading import Loader
 from benchrunner.runs.settings import RunSettings
-from benchrunner.runs.summary import summarize
+from benchrunner.runs.stored import StoredRun
+from benchrunner.runs.summary import certain_failures, summarize
 from benchrunner.types import Finding, Verdict
 
 
 def run(settings: RunSettings, crew: Crew) -> dict[str, Any]:
     """Returns the summary. Only bad usage raises: any other end is a verdict."""
     crew.stall_s = settings.stall_timeout
-    with RunFolder(settings.out or manifests.default_folder(settings, crew.world.size)) as folder:
-        return Attempt(settings, folder, crew).run()
+    path = settings.out or manifest.default_folder(settings, crew.world.size)
+    if any(
+        other and other.resolve() == path.resolve() for other in (settings.gates.baseline, settings.gates.noise_floor)
+    ):
+        raise UsageError(f"{path} cannot be its own baseline. Give another --out.")
+    with RunFolder(path) as folder:
+        attempt = Attempt(settings, folder, crew)
+
+        def work() -> None:
+            attempt.prepare(Loader(planning.plan_engine(settings.engine, settings.parallelism, crew.world.size), crew))
+            attempt.generate()
+
+        return attempt.conclude(work)
+
+
+def as_finding(error: BenchrunnerError, flag: str = "") -> Finding:
+    if isinstance(error, Interrupted):
+        return Finding(Verdict.INTERRUPTED, f"{error}; the same command{flag} resumes")
+    return Finding(Verdict.INVALID, scrub(str(error)))
 
 
 class Attempt:
@@ -39,115 +54,104 @@ class Attempt:
         # Until there is a plan, this is all that a summary can say.
         self.manifest: dict[str, Any] = {"format": FORMAT, "smoke": settings.smoke, "layout": None, "tasks": {}}
         self.generation: Generation | None = None
+        self.baseline: Baseline | None = None
         self.resumed = 0
+        self.cut_short = False  # by a fault, a signal or --fail-fast
 
-    def run(self) -> dict[str, Any]:
-        try:
-            self._generate()
-            self.folder.tidy()
-            summary = self._summary()
-            self.folder.write_summary(summary)
-        except UsageError:
-            raise
-        except Exception as caught:
-            summary = self._end_early(self._explained(caught))
-        else:
-            console.say(terminal.results(summary, self._records()))
-        console.say(f"Run folder: {self.folder.path}")
-        return summary
-
-    def _generate(self) -> None:
-        settings, crew = self.settings, self.crew
-        engine = planning.plan_engine(settings.engine, settings.parallelism, crew.world.size)
-        plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts, crew.check)
+    def prepare(self, loader: Loader) -> None:
+        """All that comes before the weights load."""
+        settings, engine, self.loader = self.settings, loader.engine, loader
+        plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts, self.crew.check)
         console.say(terminal.plan(settings.smoke, engine.settings, plans))
-        manifest = manifests.build(settings, engine, plans, crew.world)
-        self._resume(manifest, plans)
-        self.generation = Generation(settings, engine, plans, self.folder, crew)
-        if not self.generation.items:
+        planned = manifest.build(settings, engine, plans, self.crew.world)
+        baseline = Baseline.read(planned["gates"]) if settings.gates.baseline else None
+        if baseline:
+            resuming.check_baseline(
+                baseline, StoredRun(self.folder.path, planned, {p.task.name: [] for p in plans}), plans
+            )
+        self.resumed = resuming.resume(self.folder, planned, plans, settings)
+        self.manifest, self.baseline = planned, baseline
+        self.folder.begin(planned)
+        self.generation = Generation(settings, engine, plans, self.folder, self.crew)
+        loader.reserve(max((item.tokens + item.budget for item in self.generation.items), default=0))
+
+    def generate(self) -> None:
+        if self.generation is None or not self.generation.items:
             console.say(f"This run is already complete: its {self.resumed} records are reused and no model is loaded.")
+            return
+        if self._failure_is_certain():
             return
         if self.resumed:
             console.say(f"Resuming: {self.resumed} examples are done and {len(self.generation.items)} remain.")
-        longest = max(item.tokens + item.budget for item in self.generation.items)
-        self._check_loaded(crew.load(replace(engine.settings, longest=longest)), longest)
-        self.generation.run()
-
-    def _resume(self, manifest: dict[str, Any], plans: Sequence[TaskPlan]) -> None:
-        folder = self.folder
-        # A requeued job repeats its command, but means to go on with its own records.
-        requeued = manifest["job"] is not None and folder.job() == manifest["job"] and launchers.restarted(os.environ)
-        if self.settings.fresh and not requeued:
-            folder.move_aside()
-        stored = folder.stored_manifest()
-        kept = sum(len(folder.read_records(task)) for task in stored["tasks"]) if stored else 0
-        if stored and kept:
-            changed = manifests.differences(stored["identity"], manifest["identity"])
-            unvouched = "weights" not in manifest["identity"] and not (self.settings.resume or requeued)
-            complete = kept == sum(task["examples"] for task in stored["tasks"].values())
-            if (changed and self.settings.fresh_if_changed) or (unvouched and complete):
-                folder.move_aside()
-                kept = 0
-            elif changed:
-                raise manifests.refuse_resume(folder.path, f"its records differ in {', '.join(changed[:4])}")
-            elif unvouched:
-                why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
-                raise manifests.refuse_resume(folder.path, why)
-        if stored and kept:
-            for plan in plans:
-                self._check_records(plan)
-            manifest["earlier"] = [*stored.get("earlier", ()), {k: stored.get(k) for k in manifests.OF_ONE_ATTEMPT}]
-        else:
-            folder.records = {plan.task.name: {} for plan in plans}
-        self.manifest, self.resumed = manifest, kept
-        folder.begin(manifest)
-
-    def _check_records(self, plan: TaskPlan) -> None:
-        stored = self.folder.records[plan.task.name]
-        if stored.keys() - {item.id for item in plan.items}:
-            raise manifests.refuse_resume(self.folder.path, f"it has more {plan.task.name} samples than --samples asks")
-        item = min((item for item in plan.items if item.id in stored), key=lambda item: item.tokens, default=None)
-        if item and item.load().sha256 != stored[item.id].prompt_sha256:
-            raise manifests.refuse_resume(self.folder.path, f"{plan.task.name} example {item.id} had another prompt")
-
-    def _check_loaded(self, loaded: list[Loaded], longest: int) -> None:
-        planning.check_loaded(loaded, longest)
-        for host, rank in zip(self.manifest["hosts"], loaded, strict=True):
+        for host, rank in zip(self.manifest["hosts"], self.loader.load(), strict=True):
             host |= {name: value for name, value in asdict(rank).items() if value is not None}
         write_json(self.folder.path / MANIFEST, self.manifest)
-        console.say(terminal.loaded(loaded))
+        for records in self.generation.run():
+            if self.baseline:
+                self.baseline.check_prompts(
+                    StoredRun(self.folder.path, self.manifest, {task: [] for task in self.manifest["tasks"]} | records)
+                )
+            worse = self.settings.gates.same or any(r.score < 1 for batch in records.values() for r in batch)
+            if worse and self._failure_is_certain():
+                return
 
-    def _end_early(self, error: BenchrunnerError) -> dict[str, Any]:
-        interrupted = isinstance(error, Interrupted)
-        flag = "" if "weights" in self.manifest.get("identity", ["weights"]) else " with --resume"
-        reason = f"{error}; the same command{flag} resumes" if interrupted else scrub(str(error))
-        finding = Finding(Verdict.INTERRUPTED if interrupted else Verdict.INVALID, reason)
-        console.warn(f"benchrunner: {reason}")
-        if not interrupted:
+    def conclude(self, work: Callable[[], None]) -> dict[str, Any]:
+        try:
+            work()
+            self.folder.tidy()
+            summary = self._write()
+        except UsageError:
+            raise
+        except Exception as caught:
+            summary = self._end_early(caught)
+        else:
+            console.say(terminal.results(summary, self.stored))
+        console.say(f"Run folder: {self.folder.path}")
+        return summary
+
+    @property
+    def stored(self) -> StoredRun:
+        records = {task: [r for _, r in sorted(self.folder.records[task].items())] for task in self.manifest["tasks"]}
+        return StoredRun(self.folder.path, self.manifest, records)
+
+    def _failure_is_certain(self) -> bool:
+        self.cut_short = self.settings.gates.fail_fast and bool(certain_failures(self.stored, self.baseline))
+        return self.cut_short
+
+    def _end_early(self, caught: Exception) -> dict[str, Any]:
+        error, self.cut_short = explain(caught), True
+        if isinstance(caught, OSError) and caught.strerror:
+            error = RunError(f"rank 0 cannot use {caught.filename or self.folder.path}: {caught.strerror}")
+        finding = as_finding(error, "" if "weights" in self.manifest.get("identity", ["weights"]) else " with --resume")
+        console.warn(f"benchrunner: {finding.reason}")
+        if finding.verdict == Verdict.INVALID:
             self.folder.log_error(error)
         # Written before waiting for anything: Open MPI's kill follows its signal within a second.
         with suppress(OSError, RunError):
             self.folder.write_summary(self._summary(finding))
         if self.generation:
             self.generation.collect_stragglers()
-        summary = self._summary(finding)
         with suppress(OSError, RunError):
-            self.folder.write_summary(summary)
-        console.say(terminal.verdict(summary, already_said=reason))
+            self._write(finding)
+        summary = self._summary(finding)
+        console.say(terminal.verdict(summary, already_said=finding.reason))
         return summary
 
-    def _explained(self, caught: Exception) -> BenchrunnerError:
-        if isinstance(caught, OSError) and caught.strerror:
-            return RunError(f"rank 0 cannot use {caught.filename or self.folder.path}: {caught.strerror}")
-        return explain(caught)
-
-    def _records(self) -> dict[str, list[Any]]:
-        return {task: list(self.folder.records[task].values()) for task in self.manifest["tasks"]}
+    def _write(self, *findings: Finding) -> dict[str, Any]:
+        summary = self._summary(*findings)
+        self.folder.write_summary(summary)
+        try:
+            html.write(self.folder.path / REPORT, [(self.stored, summary)])
+        except OSError as error:  # the verdict stands without it
+            console.warn(
+                f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later."
+            )
+        return summary
 
     def _summary(self, *findings: Finding) -> dict[str, Any]:
         progress = self.generation.progress if self.generation else None
         ready = progress.started if progress and progress.started else time.time()
-        return summarize(self.manifest, self._records(), findings) | {
+        return summarize(self.stored, self.baseline, findings) | {
             "examples": {"generated": progress.done if progress else 0, "resumed": self.resumed},
             "timing": {
                 "startup_s": max(ready - psutil.Process().create_time(), 0.0),

@@ -1,8 +1,9 @@
 """What the user asked for. None means that the choice was left to benchrunner."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.prompts.builder import Switch
@@ -39,6 +40,15 @@ class Parallelism:
 @dataclass(frozen=True)
 class Gates:
     threshold: float | Literal["task", "none"] = "task"
+    confidence: float | None = None
+    reference: Path | None = None
+    reference_spec: Mapping[str, Any] = field(default_factory=dict)
+    baseline: Path | None = None
+    margin: float = 2.0
+    same: bool = False
+    tolerance: float | None = None
+    noise_floor: Path | None = None
+    fail_fast: bool = False
 
     def threshold_for(self, default: float | None) -> float | None:
         return default if self.threshold == "task" else None if self.threshold == "none" else self.threshold

@@ -48,8 +48,8 @@ class Worker:
         self.engine = registry.create(settings)
         return self.engine.load(group) or Loaded()
 
-    def call(self, method: str, args: tuple[Any, ...]) -> Any:
-        return getattr(self.engine, method)(*args)
+    def call(self, method: str | Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return getattr(self.engine, method)(*args) if isinstance(method, str) else method(self.engine, *args)
 
     def together(self, function: Callable[[Group], Any]) -> Any:
         return function(self.world.group(0, self._beat))

@@ -1,24 +1,53 @@
 """From one task's records to findings, and from findings to a verdict."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from benchrunner.types import Finding, Outcome, Record, Verdict
-from benchrunner.verdicts.intervals import measure
+from benchrunner.verdicts.intervals import examples_needed, lower_bound, upper_bound
 
 ROUNDING = 1e-9  # a score equal to the threshold passes
 
 
-def decide(findings: Iterable[Finding]) -> tuple[Verdict, list[str]]:
-    """The verdict, and every reason with the deciding ones first. Gates say nothing about a run that is not whole."""
-    order = list(Verdict)
+@dataclass(frozen=True)
+class Levels:
+    """A pass needs every gate, so it takes no correction for their number. One failure is enough, so it does."""
+
+    confidence: float | None = None
+    tests: int = 1
+
+    @property
+    def passing(self) -> float:
+        return 1 - (self.confidence or 0.95)
+
+    @property
+    def failing(self) -> float:
+        return self.passing / max(self.tests, 1)
+
+
+def conclude(findings: Iterable[Finding]) -> dict[str, Any]:
+    """The verdict, its `reasons`, and all `gates`, the deciding ones first. Gates say nothing of a broken run."""
+    order, broken = list(Verdict), (Verdict.INVALID, Verdict.INTERRUPTED)
     ranked = sorted(findings, key=lambda finding: -order.index(finding.verdict))
     verdict = ranked[0].verdict if ranked else Verdict.MEASURED
-    if verdict in (Verdict.INVALID, Verdict.INTERRUPTED):
-        ranked = [finding for finding in ranked if finding.verdict in (Verdict.INVALID, Verdict.INTERRUPTED)]
-    elif verdict != Verdict.PASS:
-        ranked = [finding for finding in ranked if finding.verdict != Verdict.PASS]
-    return verdict, [finding.reason for finding in ranked]
+    if verdict in broken:
+        ranked = [finding for finding in ranked if finding.verdict in broken]
+    return {
+        "verdict": verdict,
+        "reasons": [finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
+        "gates": [
+            {"gate": f.gate or f.reason.partition(":")[0], "verdict": f.verdict, "reason": f.reason} for f in ranked
+        ],
+    }
+
+
+def would_take(examples: int | None) -> str:
+    return (
+        f"It would take {examples:,} examples like these" if examples else "No number of examples like these would do"
+    )
 
 
 def by_length(records: Iterable[Record], lengths: Iterable[int] = ()) -> dict[int, list[Record]]:
@@ -50,15 +79,34 @@ def untested_lengths(task: str, cut_lengths: Mapping[int, int]) -> list[Finding]
     ]
 
 
-def threshold_gate(task: str, length: int, records: Sequence[Record], threshold: float) -> Finding:
-    where = f"{task} at {length} tokens"
-    result = measure([record.score for record in records])
-    if result.score is None:
-        return Finding(Verdict.INCONCLUSIVE, f"{where} has no example and needs at least 1. Widen --start and --stop")
-    if result.score >= threshold - ROUNDING:
-        return Finding(Verdict.PASS, f"{where}: {result.score:.2f}% of {result.n} meets the {threshold:g}% threshold")
-    reason = f"{where}: {result.score:.2f}% of {result.n} is below the {threshold:g}% threshold"
-    return Finding(Verdict.FAIL, f"{reason} ({describe_misses(records)})")
+def threshold_gate(where: str, scores: Sequence[float], threshold: float, levels: Levels, misses: str = "") -> Finding:
+    score, gate = 100 * math.fsum(scores) / len(scores), f"{where}: threshold"
+    seen, goal, misses = (
+        f"{where}: {score:.2f}% of {len(scores)}",
+        f"the {threshold:g}% threshold",
+        misses and f" ({misses})",
+    )
+
+    def bounds(times: float = 1) -> tuple[float, float]:
+        return lower_bound(scores, levels.passing, times), upper_bound(scores, levels.failing, times)
+
+    def needed() -> int | None:
+        return examples_needed(len(scores), lambda times: not (both := bounds(times))[0] < threshold <= both[1])
+
+    low, high = bounds()
+    if levels.confidence is None:
+        if score < threshold - ROUNDING:
+            return Finding(Verdict.FAIL, f"{seen} is below {goal}{misses}", gate)
+        proof = needed() if low < threshold else None
+        caveat = f" (it demonstrates only {low:.1f}%; {threshold:g}% would take {proof:,} examples)" if proof else ""
+        return Finding(Verdict.PASS, f"{seen} meets {goal}{caveat}", gate)
+    level = f"at {100 * levels.confidence:g}% confidence"
+    if low >= threshold:
+        return Finding(Verdict.PASS, f"{seen} demonstrates {goal} {level}: its lower bound is {low:.2f}%", gate)
+    if high < threshold:
+        return Finding(Verdict.FAIL, f"{seen} is below {goal} {level}: its upper bound is {high:.2f}%{misses}", gate)
+    reason = f"{seen} does not decide {goal} {level}: its bounds are {low:.2f}% and {high:.2f}%. {would_take(needed())}"
+    return Finding(Verdict.INCONCLUSIVE, reason, gate)
 
 
 def describe_misses(records: Sequence[Record]) -> str:

@@ -1,8 +1,13 @@
-"""Scores with exact (Clopper-Pearson) bounds, in percent."""
+"""Scores with bounds, in percent: Clopper-Pearson for right-or-wrong scores, betting bounds for fractional ones."""
 
 import math
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+from benchrunner.verdicts import betting
+
+MOST_EXAMPLES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -12,24 +17,26 @@ class Score:
     interval: tuple[float, float]  # two-sided, 95%
 
 
-def lower_bound(total: float, n: int, alpha: float) -> float:
-    """The true rate lies below this with probability at most `alpha`."""
+def lower_bound(scores: Sequence[float], alpha: float, times: float = 1) -> float:
+    """The true score is below this with probability at most `alpha`. `times` scales the sample."""
+    if not set(scores) <= {0, 1}:
+        return 100 * betting.lower_bound(scores, 0, alpha, times)
     from scipy.special import betaincinv
 
-    return 100 * float(betaincinv(total, n - total + 1, alpha)) if total > 0 else 0.0
+    right, n = times * sum(scores), times * len(scores)
+    return 100 * float(betaincinv(right, n - right + 1, alpha)) if right else 0.0
 
 
-def upper_bound(total: float, n: int, alpha: float) -> float:
-    return 100 - lower_bound(n - total, n, alpha)
+def upper_bound(scores: Sequence[float], alpha: float, times: float = 1) -> float:
+    return 100 - lower_bound([1 - score for score in scores], alpha, times)
 
 
-def perfect_run_needed(threshold: float, alpha: float) -> int | None:
-    """How many examples, all right, demonstrate a threshold. None if no number does."""
-    if threshold >= 100:
-        return None
-    return math.ceil(math.log(alpha) / math.log(threshold / 100)) if threshold > 0 else 1
+def examples_needed(n: int, decides: Callable[[float], bool]) -> int | None:
+    """The fewest examples that decide a gate if they go like these n, given whether so many times these would."""
+    needed = n + bisect_left(range(n, MOST_EXAMPLES), True, key=lambda size: decides(size / n))
+    return needed if needed < MOST_EXAMPLES else None
 
 
 def measure(scores: Sequence[float]) -> Score:
-    total, n = math.fsum(scores), len(scores)
-    return Score(100 * total / n if n else None, n, (lower_bound(total, n, 0.025), upper_bound(total, n, 0.025)))
+    score = 100 * math.fsum(scores) / len(scores) if scores else None
+    return Score(score, len(scores), (lower_bound(scores, 0.025), upper_bound(scores, 0.025)))

@@ -10,6 +10,7 @@ from benchrunner import __version__
 from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments, configs
 from benchrunner.engines.builtin import decoding, hardware, shares
+from benchrunner.engines.builtin.rope import LENGTH_DEPENDENT
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
@@ -45,14 +46,17 @@ class TransformersEngine(Checkpoint):
         device = hardware.device_kind(self.settings.device)
         if self.args.collectives == ("nccl" if device == "cpu" else "gloo"):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
+        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        reuse = self.settings.prefix_reuse and not shares.why_not_splittable(config) and rope not in LENGTH_DEPENDENT
+        supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws"}
         return Facts(
             version=f"benchrunner {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
             max_length=self.args.max_length or configs.window(config),
-            supports=SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws"},
+            supports=supports | {"answer_logprobs"} if reuse else supports,
             dtype=hardware.fast_dtype(self.settings.dtype, device, config),
             device=device,
             revision=hub.commit_of(self.folder),
-            prefix_reuse=self.settings.prefix_reuse and shares.why_not_splittable(config) is None,
+            prefix_reuse=reuse,
         )
 
     def load(self, group: Group) -> Loaded:

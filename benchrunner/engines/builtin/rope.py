@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
+LENGTH_DEPENDENT = ("dynamic", "longrope")
+
 
 class LengthDependentRope:
     def __init__(self, model: Any) -> None:
         self.modules = [
             module
             for module in model.modules()
-            if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
+            if any(kind in str(getattr(module, "rope_type", "")) for kind in LENGTH_DEPENDENT)
             and hasattr(module, "original_max_seq_len")
         ]
         self.last = 0

@@ -164,6 +164,7 @@ class OpenAIEngine:
             else (),
             finish="length" if reason == "length" or text is None else "stop",
             text=text or "",
+            pieces=tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps)),
             logprobs=tuple(logprobs) if logprobs and None not in logprobs else None,
             prompt_tokens=size if abs(counted - size) <= self.args.count_tolerance * size else counted,
             computed_tokens=None if cached is None else counted - cached,

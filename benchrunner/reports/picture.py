@@ -1,0 +1,46 @@
+"""The heatmaps as a PNG."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from benchrunner.errors import UsageError
+from benchrunner.reports.cells import Shown, by_cell, run_names, shade
+
+
+def write(path: Path, runs: Shown, overall: Mapping[str, Any] | None) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Rectangle
+
+    panels = []
+    for name, (run, summary) in zip(run_names(runs), runs, strict=True):
+        model = Path(run.manifest["settings"]["engine"]["model"]).name
+        for task, records in run.records.items():
+            cells: dict[tuple[int, float | None], list[float]] = dict(by_cell(records).items())
+            for record in records if not cells else ():
+                cells.setdefault((record.length, None), []).extend([record.score] * record.outcome.counts)
+            if any(cells.values()):
+                panels.append((f"{name if len(runs) > 1 else model}, {task}: {summary['verdict']}", cells))
+    if not panels:
+        raise UsageError("There are no scores to draw.")
+    heights = [1.1 + 0.42 * len({length for length, _ in cells}) for _, cells in panels]
+    figure = Figure(figsize=(7.5, sum(heights)), layout="constrained")
+    for axes, (title, cells) in zip(
+        figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0], panels, strict=True
+    ):
+        lengths, depths = sorted({length for length, _ in cells}), sorted({d for _, d in cells}, key=lambda d: d or 0)
+        for (length, depth), scores in filter(lambda cell: cell[1], cells.items()):
+            x, y, colours = depths.index(depth), lengths.index(length), shade(sum(scores) / len(scores))
+            axes.add_patch(
+                Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=colours["paper"], edgecolor="white", linewidth=2)
+            )
+            axes.text(x, y, f"{round(sum(scores), 1):g}/{len(scores)}", ha="center", va="center", color=colours["ink"])
+        axes.set(
+            xlim=(-0.5, len(depths) - 0.5), ylim=(len(lengths) - 0.5, -0.5), xlabel="needle depth", ylabel="tokens"
+        )
+        axes.set_xticks(range(len(depths)), ["all" if depth is None else f"{depth:.0f}%" for depth in depths])
+        axes.set_yticks(range(len(lengths)), list(map(str, lengths)))
+        axes.set_title(title, loc="left", parse_math=False)
+        axes.tick_params(length=0)
+        axes.set_frame_on(False)
+    figure.savefig(path, format="png", dpi=120)

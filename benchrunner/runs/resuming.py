@@ -1,0 +1,72 @@
+"""Whether records that exist belong to the run that is planned."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchrunner.cluster import launchers
+from benchrunner.errors import UsageError
+from benchrunner.runs.comparison import Baseline
+from benchrunner.runs.folder import RunFolder
+from benchrunner.runs.identities import differences
+from benchrunner.runs.plan import TaskPlan
+from benchrunner.runs.settings import RunSettings
+from benchrunner.runs.stored import StoredRun
+from benchrunner.types import Record
+
+# Kept for every attempt that a resumed run took.
+OF_ONE_ATTEMPT = ("started", "command", "layout", "job", "hosts", "versions")
+
+
+def resume(folder: RunFolder, manifest: dict[str, Any], plans: Sequence[TaskPlan], settings: RunSettings) -> int:
+    """Leaves the records that stand in `folder.records`, and returns how many they are."""
+    # A requeued job repeats its command, but means to go on with its own records.
+    requeued = manifest["job"] is not None and folder.job() == manifest["job"] and launchers.restarted(os.environ)
+    if settings.fresh and not requeued:
+        folder.move_aside()
+    stored = folder.stored_manifest()
+    kept = sum(len(folder.read_records(task)) for task in stored["tasks"]) if stored else 0
+    if stored and kept:
+        changed = differences(stored["identity"], manifest["identity"])
+        unvouched = "weights" not in manifest["identity"] and not (settings.resume or requeued)
+        complete = kept == sum(task["examples"] for task in stored["tasks"].values())
+        if (changed and settings.fresh_if_changed) or (unvouched and complete):
+            folder.move_aside()
+        elif changed:
+            raise _refusal(folder.path, f"its records differ in {', '.join(changed[:4])}")
+        elif unvouched:
+            why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
+            raise _refusal(folder.path, why)
+        else:
+            for plan in plans:
+                if mismatch := _mismatch(plan, folder.records[plan.task.name]):
+                    raise _refusal(folder.path, mismatch)
+            manifest["earlier"] = [*stored.get("earlier", ()), {name: stored.get(name) for name in OF_ONE_ATTEMPT}]
+            return kept
+    folder.records = {plan.task.name: {} for plan in plans}
+    return 0
+
+
+def check_baseline(baseline: Baseline, planned: StoredRun, plans: Sequence[TaskPlan]) -> None:
+    baseline.check_prompts(planned)
+    for plan in plans:
+        records = {record.id: record for record in baseline.run.records[plan.task.name]}
+        if why := _mismatch(plan, records):
+            raise baseline.refusal(planned, why)
+
+
+def _mismatch(plan: TaskPlan, stored: dict[int, Record]) -> str | None:
+    """Building every prompt again would take long, so the shortest speaks for the rest."""
+    items = {item.id: item for item in plan.items}
+    if stored.keys() - items.keys():
+        return f"it has {plan.task.name} examples beyond those that --samples, --start and --stop ask for"
+    shortest = min(stored, key=lambda key: items[key].tokens, default=None)
+    for key, record in stored.items():
+        if record.length != items[key].length or (key == shortest and items[key].load().sha256 != record.prompt_sha256):
+            return f"{plan.task.name} example {key} had another prompt"
+    return None
+
+
+def _refusal(folder: Path, why: str) -> UsageError:
+    return UsageError(f"Cannot resume {folder}: {why}. Use --fresh to move its records aside, or another --out.")

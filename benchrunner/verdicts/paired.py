@@ -1,0 +1,44 @@
+"""The gate "no worse than the baseline by more than a margin", example by example."""
+
+import math
+from collections.abc import Sequence
+
+from benchrunner.types import Finding, Verdict
+from benchrunner.verdicts import betting
+from benchrunner.verdicts.gates import Levels, would_take
+from benchrunner.verdicts.intervals import examples_needed
+
+
+def bounds(changes: Sequence[float], levels: Levels, times: float = 1) -> tuple[float, float]:
+    """On the change in score, in points: the lower one for a pass, and the upper one for a fail."""
+    low = betting.lower_bound(changes, -1, levels.passing, times)
+    return 100 * low, 100 * betting.upper_bound(changes, 1, levels.failing, times)
+
+
+def margin_gate(where: str, changes: Sequence[float], margin: float, levels: Levels) -> Finding:
+    low, high = bounds(changes, levels)
+    seen = (
+        f"{where}: {100 * math.fsum(changes) / len(changes):+.2f} points against the baseline on "
+        f"{len(changes)} examples"
+    )
+    gate = f"{where}: margin"
+    if low >= -margin:
+        return Finding(Verdict.PASS, f"{seen}; the lower bound {low:+.2f} is within the margin of {margin:g}", gate)
+    if high < -margin:
+        return Finding(
+            Verdict.FAIL, f"{seen}; even the upper bound {high:+.2f} is beyond the margin of {margin:g}", gate
+        )
+
+    def decides(times: float) -> bool:
+        low, high = bounds(changes, levels, times)
+        return not low < -margin <= high
+
+    needed = would_take(examples_needed(len(changes), decides))
+    reason = f"{seen}; the bounds {low:+.2f} and {high:+.2f} straddle the margin of {margin:g}. {needed}"
+    return Finding(Verdict.INCONCLUSIVE, reason, gate)
+
+
+def mcnemar(lost: int, gained: int) -> float:
+    """The exact two-sided p-value."""
+    tail = sum(math.comb(lost + gained, count) for count in range(min(lost, gained) + 1))
+    return min(2 * tail / 2 ** (lost + gained), 1.0)

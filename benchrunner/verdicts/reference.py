@@ -1,0 +1,49 @@
+"""The test of TensorRT-LLM's accuracy suite: is a score significantly worse than a recorded one?"""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import Any
+
+from benchrunner.types import Finding, Verdict
+from benchrunner.verdicts.gates import ROUNDING, Levels, would_take
+
+
+def limit(entry: Mapping[str, Any], n: int, alpha: float) -> float:
+    if entry.get("threshold") is not None:
+        return entry["threshold"]
+    shift = NormalDist().inv_cdf(alpha) * _scale(entry, n)
+    return entry["accuracy"] + (shift if entry["higher_is_better"] else -shift)
+
+
+def theta(entry: Mapping[str, Any], n: int) -> float:
+    """The smallest regression that the test catches with probability 1 - beta."""
+    return abs((NormalDist().inv_cdf(entry["alpha"]) + NormalDist().inv_cdf(entry["beta"])) * _scale(entry, n))
+
+
+def reference_gate(where: str, scores: Sequence[float], entry: Mapping[str, Any], levels: Levels) -> Finding:
+    gate, due = f"{where}: reference", entry.get("num_samples") or max(len(scores), 1)
+    if len(scores) < due:
+        return Finding(
+            Verdict.INCONCLUSIVE,
+            f"{where}: {len(scores)} examples are fewer than the reference's. {would_take(due)}",
+            gate,
+        )
+    score, sign = 100 * math.fsum(scores) / len(scores), 1 if entry["higher_is_better"] else -1
+    passing, failing = (limit(entry, due, entry["alpha"] / tests) for tests in (1, levels.tests))
+    seen = f"{where}: {score:.2f}% of {len(scores)} against the reference {entry['accuracy']:g}"
+    if sign * (score - passing) >= -ROUNDING:
+        reason = f"{seen} meets its threshold {passing:.4f}, which catches a drop of {theta(entry, due):.4f}"
+        return Finding(Verdict.PASS, reason, gate)
+    if sign * (score - failing) < -ROUNDING:
+        corrected = f" ({failing:.4f} for one of {levels.tests} tests)" if failing != passing else ""
+        return Finding(Verdict.FAIL, f"{seen} misses its threshold {passing:.4f}{corrected}", gate)
+    needed = math.ceil(due * ((failing - entry["accuracy"]) / (score - entry["accuracy"])) ** 2)
+    reason = (
+        f"{seen} misses its threshold {passing:.4f}, but not the {failing:.4f} that fails one of {levels.tests} tests"
+    )
+    return Finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed)}, in the reference too", gate)
+
+
+def _scale(entry: Mapping[str, Any], n: int) -> float:
+    return entry["sigma"] * math.sqrt(2 / n)

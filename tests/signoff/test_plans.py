@@ -1,0 +1,104 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, SCRIPTED, manifest, mpirun, rows, summary
+
+RUNS = """
+[[run]]
+tasks = ["passkey"]
+lengths = [256, 300]
+depth-steps = 3
+{gate}
+[[run]]
+name = "digits"
+tasks = "number_string"
+lengths = "400"
+{gate}
+"""
+
+
+@pytest.fixture
+def signoff(cli, tiny_model):
+    Path("plans").mkdir()
+    shutil.copytree(tiny_model, "plans/model")
+
+    def run(text, *flags):
+        Path("plans/release.toml").write_text(text)
+        return cli("signoff", "plans/release.toml", "--out", "out", *flags)
+
+    return run
+
+
+def scripted_plan(args="", gate=""):
+    return f'model = "model"\nengine = "{SCRIPTED}"\nengine_arg = {{ {args} }}\n' + RUNS.format(gate=gate)
+
+
+def test_a_plan_loads_once_resumes_and_gives_one_verdict(signoff, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_LOG", "engine.log")
+    with monkeypatch.context() as patch:
+        patch.setenv("SCRIPTED_FAULT", "raise 0 15")
+        assert (signoff(scripted_plan()).code, summary("out")["verdict"]) == (3, "invalid")
+    assert Path("engine.log").read_text().count("load") == 1
+    result = signoff(scripted_plan(), "--json")
+    assert (result.code, result.json) == (0, summary("out"))
+    assert [run["examples"]["generated"] for run in result.json["runs"].values()] == [0, 18]
+    failing = signoff(scripted_plan("sees = 310"), "--fresh", "--json")
+    assert failing.code == 1 and failing.json["reasons"][0].startswith("[digits] number_string at 400")
+    assert "FAIL" in Path("out/report.html").read_text()
+
+
+def test_a_statistical_fail_is_corrected_for_every_run(signoff):
+    assert signoff(scripted_plan(gate="confidence = 0.95")).code == 4
+    assert manifest("out/digits")["gates"]["tests"] == 3
+
+
+def test_checks_are_part_of_the_verdict_and_are_not_repeated(signoff, cli, monkeypatch):
+    plan = 'model = "model"\ndtype = "float32"\nengine = "tests.planted:Planted"\n' + RUNS.format(
+        gate='threshold = "none"'
+    )
+    plan += "[check.parity]\nlengths = [100]\n"
+    assert signoff(plan, "--json").json["checks"]["parity"]["verdict"] == "pass"
+    again = signoff(plan)
+    assert again.code == 0 and "already done" in again.out and "engine is ready" not in again.out
+    monkeypatch.setenv("PLANTED", "perturbed_weight")
+    assert signoff(plan + "atol = 0.01\n").code == 1
+    assert cli("report", "out", "--out", "out.xml").code == 0 and 'name="check parity"' in Path("out.xml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RUNS.format(gate=""), "must name its `model`"),
+        ('model = "model"', "no [[run]]"),
+        ("modle = 1\n" + scripted_plan(), "Did you mean model?"),
+        (scripted_plan(gate="treshold = 50"), "Did you mean threshold?"),
+        (scripted_plan(gate="fail_fats = false"), "Did you mean fail_fast?"),
+        (scripted_plan(gate="threshold = 0.99"), "run 1: --threshold 0.99 is ambiguous"),
+        (scripted_plan(gate="threshold = false"), "threshold"),
+        (scripted_plan(gate="tp = 2"), "unknown key 'tp'"),
+        (scripted_plan() + "[check.party]", "Did you mean parity?"),
+        (scripted_plan() + '[[run]]\ntasks = ["passkey"]', "`name` of its own"),
+        (scripted_plan() + '[[run]]\ntasks = ["kv_retrieval"]\nlengths = "1m"', "does not fit"),
+        (scripted_plan() + "[check.parity]", "needs the log-probabilities"),
+        ("model = ", "Cannot parse"),
+    ],
+    ids=lambda value: value[:25],
+)
+def test_a_bad_plan_is_refused_before_anything_runs(signoff, text, message):
+    assert signoff(text).refused(message)
+    assert rows("out/passkey") == []
+
+
+def test_a_format_1_plan_is_read_and_can_be_queued(cli):
+    result = cli("slurm", "--gpus-per-node", 4, "--", "signoff", ROOT / "tests/fixtures/plan-1.toml")
+    assert result.code == 0 and " signoff " in result.out
+
+
+@pytest.mark.system
+def test_the_example_passes_on_the_default_model(launch):
+    result = launch(mpirun(2), "signoff", ROOT / "examples/signoff.toml", "--json").wait(280)
+    assert (result.code, list(result.json["checks"]), len(result.json["runs"])) == (0, ["parity", "sampler"], 2), (
+        result.err
+    )

@@ -1,0 +1,90 @@
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchrunner.runs.references import Entry
+from benchrunner.types import Outcome, Record
+from benchrunner.verdicts import betting, drift, gates, paired, reference
+from benchrunner.verdicts.gates import Levels
+
+RECORD = Record(0, "a", "a", [9], 1.0, 16, 0, "", [5, 6, 7], Outcome.RIGHT)
+
+
+def said(*probabilities, **fields):
+    return replace(RECORD, output_logprobs=list(map(math.log, probabilities)), **fields)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "verdict"),
+    [(299, 0, "pass"), (298, 0, "inconclusive"), (20, 0, "inconclusive"), (15, 5, "fail")],
+)
+def test_99_percent_takes_299_of_299(right, wrong, verdict):
+    finding = gates.threshold_gate("", [1] * right + [0] * wrong, 99, Levels(0.95))
+    assert finding.verdict == verdict and ("299 examples" in finding.reason) == (verdict == "inconclusive")
+
+
+def test_100_percent_can_never_be_demonstrated():
+    assert "No number" in gates.threshold_gate("", [1] * 999, 100, Levels(0.95)).reason
+
+
+def test_no_flips_pass_only_with_the_count_that_the_gate_names():
+    short = paired.margin_gate("", [0.0] * 20, 2, Levels())
+    needed = int(short.reason.split("take ")[1].split()[0])
+    assert [paired.margin_gate("", [0.0] * n, 2, Levels()).verdict for n in (20, needed - 1, needed)] == [
+        "inconclusive",
+        "inconclusive",
+        "pass",
+    ]
+    assert 0.98**needed <= 0.05
+
+
+def test_8_lost_of_100_is_a_failure_that_an_unpaired_test_would_miss():
+    assert paired.mcnemar(8, 0) == pytest.approx(0.0078, abs=1e-4) and paired.mcnemar(0, 0) == 1
+    assert paired.margin_gate("", [-1] * 8 + [0] * 92, 2, Levels()).verdict == "fail"
+
+
+@given(st.lists(st.floats(-1, 1), min_size=1, max_size=40))
+def test_betting_bounds_hold_the_mean_and_tighten_with_data(values):
+    low, high, mean = (
+        betting.lower_bound(values, -1, 0.05),
+        betting.upper_bound(values, 1, 0.05),
+        math.fsum(values) / len(values),
+    )
+    assert -1 <= low <= mean + 1e-9 and mean - 1e-9 <= high <= 1
+    assert betting.lower_bound(values * 4, -1, 0.05) >= low - 1e-9
+
+
+@pytest.mark.parametrize(
+    ("entry", "n", "threshold", "theta"),
+    [
+        ({"accuracy": 70}, 4096, 68.1827, 2.7472),
+        ({"accuracy": 95}, 20, 68.9926, 39.3146),
+        ({"accuracy": 10, "sigma": 4.48, "alpha": 0.01, "higher_is_better": False}, 86, 11.5893, 2.1643),
+    ],
+)
+def test_tensorrt_llms_test_vectors(entry, n, threshold, theta):
+    entry = Entry(**entry).model_dump()
+    assert (reference.limit(entry, n, entry["alpha"]), reference.theta(entry, n)) == pytest.approx(
+        (threshold, theta), abs=1e-4
+    )
+
+
+def test_drift_is_unsigned_and_sees_changes_near_certainty():
+    low, high = said(0.99, 0.999), said(0.999, 0.99)
+    assert drift.drift(low, high) == drift.drift(high, low) == pytest.approx(math.log(999 / 99))
+    assert drift.drift(said(1.0), said(1 - 1e-7)) == 0 and drift.drift(RECORD, low) is None
+
+
+def test_drift_stops_where_runs_part_and_a_confident_flip_is_large():
+    assert drift.drift(said(0.9, 0.48, 0.99), said(0.9, 0.48, 0.01, output_ids=[5, 9, 7])) == pytest.approx(0)
+    assert drift.drift(said(0.99), said(0.99, output_ids=[9])) == pytest.approx(2 * math.log(99))
+
+
+def test_drift_lines_up_a_server_that_gives_only_text():
+    assert drift.drift(said(0.5, 0.5), said(0.5, 0.75, output_ids=[])) == pytest.approx(math.log(3) / 2)
+    assert drift.drift(said(0.99), said(0.99, output_ids=[], prediction="b")) > 1
+    late = said(0.9, 0.5, 0.01, output_ids=[], prediction="abd", output_ends=[2, 3, 3])
+    assert drift.drift(said(0.9, 0.5, 0.9, prediction="abc"), late) == pytest.approx(0)
