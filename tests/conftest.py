@@ -115,8 +115,8 @@ def stub(tokenizers, monkeypatch):
     monkeypatch.setattr("benchrunner.engines.openai.client.FIRST_WAIT_S", 0.001)
     started = []
 
-    def start(**behaviour):
-        started.append(Stub(copy.deepcopy(tokenizers["tiny"].backend), **behaviour))
+    def start(tokenizer=tokenizers["tiny"], **behaviour):
+        started.append(Stub(copy.deepcopy(tokenizer.backend), **behaviour))
         return started[-1]
 
     yield start

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 from benchrunner.types import Finding, Record, Verdict
 
@@ -47,7 +48,7 @@ def _parting_in_text(first: Record, second: Record) -> int | None:
     """For a server that gives no ids: the step whose token holds the first character that differs."""
     if first.prediction == second.prediction:
         return None
-    shared = len(commonprefix([first.prediction, second.prediction]))
+    shared = sum(1 for _ in takewhile(bool, map(eq, first.prediction, second.prediction)))
     ends = first.output_ends or second.output_ends or ()
     return sum(end <= shared for end in ends)
 

@@ -52,7 +52,7 @@ def settings(request, model, tmp_path, stub):
     if name == "openai":
         from standin_core import Core
 
-        return EngineSettings(name, str(folder), base_url=stub(core=Core(folder)).url)
+        return EngineSettings(name, str(folder), base_url=stub(Tokenizer.load(str(folder)), core=Core(folder)).url)
     if name in ("trtllm cpp", "trtllm python"):
         return EngineSettings(
             "trtllm", str(tiny.save_built_engine(tmp_path / "built", folder)), str(folder), args=STANDINS[name][1]
