@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 Answer = Any  # a JSON value; the task's scorer says which shapes it takes
+FILE_WORDING = "data file"  # whose wording a task has when its rows bring whole prompts
 
 
 class Span(NamedTuple):
@@ -20,6 +21,11 @@ class Span(NamedTuple):
         return Span(self.start + by, self.stop + by)
 
 
+class Turn(NamedTuple):
+    role: str
+    content: str
+
+
 @dataclass(frozen=True)
 class Example:
     """One question, as text."""
@@ -28,7 +34,8 @@ class Example:
     cue: str  # the reply's first words, which the model continues
     answer: Answer
     context: Span  # the part of `text` that truncation may cut
-    needles: tuple[Span, ...] = ()  # the parts of `text` that the answer depends on
+    needles: tuple[Span, ...] = ()  # the parts of `text` that the answer depends on; the first sets the depth
+    history: tuple[Turn, ...] = ()  # the turns before `text`
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ identity and a run can resume without them.
 """
 
 import os
-import re
 import signal
 import sys
 import time
@@ -18,14 +17,7 @@ from tokenizers import Tokenizer
 from benchrunner.engines.protocol import Facts, Launch, Loaded
 from benchrunner.files import hub
 from benchrunner.types import Completion
-
-
-def solve(text):
-    if asked := re.search(r'(?:the key|Key:) "([0-9a-f-]{36})"', text):
-        found = re.search(rf'"{asked[1]}": "([0-9a-f-]{{36}})"', text)
-    else:
-        found = re.search(r"(?:pass key|sequence of digits) is (\d+)\.", text)
-    return found and found[1]
+from tests import solvers
 
 
 class Scripted:
@@ -65,7 +57,7 @@ class Scripted:
             return Completion(error="the backend said no")
         if len(request.ids) > self.args.get("junk_above", sys.maxsize):
             return Completion((self.tokenizer.token_to_id("h"),) * request.max_new_tokens, "length")
-        text = self.args.get("reply", solve(self.tokenizer.decode(ids)) or "0.")
+        text = self.args.get("reply", solvers.reply(self.tokenizer.decode(ids)) or "0.")
         if self.args.get("drift"):
             text += f" {self.rank}"
         output = self.tokenizer.encode(text, add_special_tokens=False).ids

@@ -5,7 +5,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.scripted import solve
+from tests.solvers import solve
 
 
 class Stub:

@@ -4,8 +4,10 @@ import random
 from pathlib import Path
 
 from benchrunner.data import tasks
+from benchrunner.data.rows import read_rows
 from benchrunner.data.text import read_text
 from benchrunner.errors import UsageError
+from benchrunner.files import hub
 from benchrunner.prompts.tokenizer import Tokenizer
 
 PROSE = tasks.FOLDER / "prose.txt"
@@ -31,24 +33,8 @@ def long_text(tokenizer: Tokenizer, passages: list[str], length: int) -> list[in
 
 def wikitext(path: Path | None) -> str:
     """The data set's rows, joined by a blank line. In the raw file, a row is a line and a blank one is empty."""
-    path = path or _download()
-    if path.suffix.lower() != ".parquet":
-        rows = read_text(path).removesuffix("\n").split("\n")
-        return "\n\n".join(row + "\n" if row.strip() else "" for row in rows)
-    import pyarrow.parquet
-
-    try:
-        return "\n\n".join(pyarrow.parquet.read_table(path, columns=["text"])["text"].to_pylist())
-    except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"Cannot read a `text` column from {path}: {str(error).splitlines()[0]}") from error
-
-
-def _download() -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    cached = try_to_load_from_cache(*WIKITEXT, repo_type="dataset")
-    try:
-        return Path(cached if isinstance(cached, str) else hf_hub_download(*WIKITEXT, repo_type="dataset"))
-    except Exception as error:
-        cause = type(error).__name__
-        raise UsageError(f"Cannot download {WIKITEXT[0]} ({cause}). Give a local copy with --wikitext FILE.") from error
+    path = path or hub.dataset_file(*WIKITEXT, "Give a local copy with --wikitext FILE.")
+    if path.suffix.lower() == ".parquet":
+        return "\n\n".join(row.text("text") for row in read_rows(path))
+    rows = read_text(path).removesuffix("\n").split("\n")
+    return "\n\n".join(row + "\n" if row.strip() else "" for row in rows)

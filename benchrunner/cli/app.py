@@ -16,8 +16,10 @@ from benchrunner.cli.prepare import prepare
 from benchrunner.cli.record_reference import record_reference
 from benchrunner.cli.report import report
 from benchrunner.cli.run import run
+from benchrunner.cli.score import score
 from benchrunner.cli.signoff import signoff
 from benchrunner.cli.slurm import slurm
+from benchrunner.cli.tasks import tasks
 from benchrunner.errors import UsageError
 from benchrunner.reports import console
 
@@ -25,10 +27,12 @@ COMMANDS: dict[str, Callable[..., int]] = {
     "run": run,
     "signoff": signoff,
     "compare": compare,
+    "score": score,
     "report": report,
     "record-reference": record_reference,
     "export": export,
     "prepare": prepare,
+    "tasks": tasks,
     "doctor": doctor,
     "slurm": slurm,
 }

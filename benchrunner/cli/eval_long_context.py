@@ -13,7 +13,7 @@ from benchrunner.types import Verdict
 
 def eval_long_context(ctx: typer.Context) -> int:
     """A drop-in for TensorRT-LLM's eval_long_context.py, with its flags and its output files."""
-    from benchrunner.data import examples, rows, tasks
+    from benchrunner.data import rows, sources, tasks
     from benchrunner.dropin import flags, outputs
     from benchrunner.dropin.translate import BUDGETS, translate
     from benchrunner.runs import manifest, records
@@ -28,7 +28,8 @@ def eval_long_context(ctx: typer.Context) -> int:
     if ctx.obj.rehearsal:
         return ctx.obj.rehearsal(Intent(settings.engine, settings.parallelism))
 
-    total = sum(1 for _ in rows.read_rows(examples.find_file(tasks.load(args.task), Path(args.data_dir))))
+    files = sources.locate(tasks.load(args.task), Path(args.data_dir))
+    total = sum(1 for file in files for _ in rows.read_rows(file.path))
     if (args.stop_idx or 0) > total:
         raise UsageError(f"--stop_idx {args.stop_idx} is beyond the file's {total} examples.")
     name = f"{args.task}_{args.start_idx}-{args.stop_idx or total}"

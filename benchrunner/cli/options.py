@@ -108,7 +108,12 @@ class DataOptions:
     )
     samples: Annotated[int | None, data_flag(min=1, help="Examples for each length and depth. Default: 2.")] = None
     seed: Annotated[int, data_flag(help="For the examples, and for sampling.")] = 0
-    data: Annotated[Path | None, data_flag(metavar="FILE|DIR", help="Read examples instead of generating them.")] = None
+    data: Annotated[
+        Path | None, data_flag(metavar="FILE|DIR", help="Read examples; `hub` fetches the published ones.")
+    ] = None
+    haystack: Annotated[Path | None, data_flag(metavar="FILE", help="Hide the needles in this text.")] = None
+    qa_data: Annotated[Path | None, data_flag(metavar="FILE|DIR", help="SQuAD or HotpotQA, for qa_1 and qa_2.")] = None
+    scorer: Annotated[str | None, data_flag(metavar="NAME", help="Default: the task's, or whole_word.")] = None
     start: Annotated[int, data_flag(min=0, help="The first example to run.")] = 0
     stop: Annotated[int | None, data_flag(min=1, help="The first example not to run.")] = None
     chat: Annotated[Switch, data_flag(help="Use the tokenizer's chat template.")] = "auto"
@@ -124,6 +129,7 @@ class DataOptions:
         if self.stop is not None and self.stop <= self.start:
             raise UsageError(f"--start {self.start} --stop {self.stop} selects nothing.")
         chosen = asdict(self)
+        chosen["scorer"] = values.scorer(self.scorer)
         if steps := chosen.pop("depth_steps"):
             chosen["depths"] = even_depths(steps)
         elif self.depths is not None:

@@ -19,19 +19,19 @@ def prepare(
     data: DataOptions,
 ) -> int:
     """Write the exact prompts that a run would send. `--data FILE` reads them back."""
-    from benchrunner.data import examples, tasks
+    from benchrunner.data import tasks
     from benchrunner.engines.configs import load_tokenizer, stated_window
     from benchrunner.engines.protocol import Facts
     from benchrunner.prompts.prepared import to_row
     from benchrunner.runs import planning
 
     task = tasks.load(name)
-    if data.data and out.exists() and out.samefile(examples.find_file(task, data.data)):
-        raise UsageError(f"--out {out} would overwrite the data file.")
-    settings = RunSettings((task.name,), model.model is None, model.settings(), data=data.settings())
+    settings = RunSettings((task.source,), model.model is None, model.settings(), data=data.settings())
     tokenizer = load_tokenizer(settings.engine)
     facts = Facts("none", stated_window(settings.engine))
     (plan,) = planning.plan_tasks(settings, tokenizer, facts, ctx.obj.crew.check)
+    if out.exists() and any(path.exists() and out.samefile(path) for path in (*plan.files, Path(task.source))):
+        raise UsageError(f"--out {out} would overwrite the data file.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with replacing(out) as file:

@@ -36,7 +36,9 @@ class RunOptions:
 
 def run(
     ctx: typer.Context,
-    names: Annotated[list[str], typer.Argument(metavar="TASK...", help="Such as passkey.")],
+    names: Annotated[
+        list[str], typer.Argument(metavar="TASK...", help="Such as passkey, a suite, or your own .toml or .jsonl file.")
+    ],
     model: ModelOptions,
     engine: EngineOptions,
     data: DataOptions,
@@ -49,12 +51,16 @@ def run(
     as_json: Json = False,
 ) -> int:
     """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
-    from benchrunner.data import tasks
+    from benchrunner.data import selection, sources
     from benchrunner.runs.preview import preview
     from benchrunner.runs.run import run as run_tasks
 
+    if data.data is None and selection.reads_published_files(names):
+        if data.lengths or data.depths or data.depth_steps or data.samples:
+            raise UsageError("This suite reads its published files. To generate examples, name its tasks one by one.")
+        data.data = sources.HUB
     settings = RunSettings(
-        tasks=tuple(dict.fromkeys(tasks.load(name).name for name in names)),
+        tasks=tuple(task.source for task in selection.select(names, data.data)),
         smoke=model.model is None,
         engine=replace(engine.settings(model), sampling=sampling.settings()),
         parallelism=engine.parallelism(),

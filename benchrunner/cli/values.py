@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from benchrunner.errors import UsageError
 from benchrunner.runs.settings import Length
+from benchrunner.scoring.scorers import SCORERS
 
 UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 MAX_LENGTH = 1 << 26
@@ -51,6 +52,13 @@ def confidence(text: str) -> float:
     if not 0.5 <= level < 1:
         raise UsageError(f"--confidence {text} is not a level from 0.5 up to 1, such as 0.95.")
     return level
+
+
+def scorer(name: str | None) -> str | None:
+    key = name and name.lower().replace("-", "_")
+    if key is not None and key not in SCORERS:
+        raise UsageError(f"There is no scorer {name!r}. The scorers are {', '.join(SCORERS)}.")
+    return key
 
 
 def pairs(texts: Sequence[str], flag: str) -> dict[str, Any]:

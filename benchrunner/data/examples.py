@@ -1,54 +1,77 @@
-"""Examples from InfiniteBench's and TensorRT-LLM's data files."""
+"""Examples from rows that fill a template: InfiniteBench's, TensorRT-LLM's, or those of a user's definition."""
 
-from pathlib import Path
-
+from benchrunner.data import fields
+from benchrunner.data.definitions import Task
 from benchrunner.data.rows import Row
-from benchrunner.data.tasks import Task
-from benchrunner.data.templates import fill, placeholders
-from benchrunner.errors import UsageError
+from benchrunner.data.templates import fill
+from benchrunner.scoring import labels
 from benchrunner.scoring.scorers import SCORERS
 from benchrunner.types import Answer, Example, Span
 
-SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz")
 ALIASES = {"context": ("content", "context")}
-
-
-def find_file(task: Task, data: Path) -> Path:
-    if data.is_file():
-        return data
-    if not data.is_dir():
-        problem = "is not a regular file, and a run reads its data twice" if data.exists() else "does not exist"
-        raise UsageError(f"--data {data} {problem}.")
-    present = {path.name.lower(): path for path in data.iterdir()}
-    for suffix in SUFFIXES:
-        if task.name + suffix in present:
-            return present[task.name + suffix]
-    raise UsageError(f"{data} has no {task.name}.jsonl. Give --data the file itself if it has another name.")
+OPTIONS = {f"OPTION_{letter}": index for index, letter in enumerate(labels.LETTERS)}
 
 
 def read_answer(task: Task, row: Row) -> Answer:
-    answer = row.need("answer")
+    name = "outputs" if row.get("answer") is None and row.get("outputs") is not None else "answer"
+    answer, scorer = row.need(name), SCORERS[task.scorer]
     try:
-        SCORERS[task.scorer].references(answer)
+        if scorer.references is labels.choice:
+            answer = _with_letter(answer, row)
+        elif scorer.references is labels.prefixed and row.get("random_string_to_prepend") is not None:
+            answer = [row.text("answer"), row.text("random_string_to_prepend")]
+        if not all(map(str.strip, scorer.references(answer))):
+            raise ValueError("is blank, not text that a reply could be told by")
     except ValueError as error:
-        raise row.error(f"the field 'answer' {error}, as {task.name} needs.") from None
+        raise row.error(f"the field {name!r} {error}, as {task.name} needs.") from None
     return answer
 
 
+def _with_letter(answer: Answer, row: Row) -> list[str]:
+    texts = labels.every(answer)
+    if len(texts) != 1:
+        return texts
+    if texts[0] not in _options(row):
+        raise ValueError("is not one of the 'options'")
+    return [texts[0], labels.LETTERS[_options(row).index(texts[0])]]
+
+
+def _options(row: Row) -> list[str]:
+    options = row.need("options")
+    if not (isinstance(options, list) and len(options) == len(OPTIONS)):
+        raise row.error(f"the field 'options' must be a list of {len(OPTIONS)} texts.")
+    return [Row(row.path, row.line, {"options": option}).text("options") for option in options]
+
+
 def read_example(task: Task, row: Row) -> Example:
-    values = {name: _value(row, name) for name in placeholders(task.template)}
+    values = {name: _value(row, name) for name in (*fields.placeholders(task.template), *fields.placeholders(task.cue))}
     answer = read_answer(task, row)
-    if not task.answer_in_context:
-        return fill(task, values, answer)
-    wanted = SCORERS[task.scorer].references(answer)[0]
-    at = values["context"].find(wanted)
-    if at < 0:
-        raise row.error(f"the answer {wanted!r} is not in the field 'context', so no model could find it there.")
-    return fill(task, values, answer, [Span(_clause_start(values["context"], at), at + len(wanted))])
+    if not values["context"].strip():
+        raise row.error("the field 'context' is empty.")
+    return fill(task, values, answer, evidence(task, row, "context", values["context"], answer))
+
+
+def evidence(task: Task, row: Row, field: str, text: str, answer: Answer) -> list[Span]:
+    if task.evidence != "answer":
+        return [Span(0, len(text))] if task.evidence == "context" else []
+    references = SCORERS[task.scorer].references(answer)
+    places = {wanted: text.find(wanted) for wanted in references}
+    missing = [wanted for wanted, at in places.items() if at < 0]
+    # The references are aliases, of which one is enough, unless a right reply lists them all.
+    if len(missing) == len(places) or (missing and task.scorer == "contains_all"):
+        raise row.error(f"the answer {missing[0]!r} is not in the field {field!r}, so no model could find it there.")
+    return sorted(Span(_clause_start(text, at), at + len(wanted)) for wanted, at in places.items() if at >= 0)
 
 
 def _value(row: Row, name: str) -> str:
-    return row.text(next((alias for alias in ALIASES.get(name, ()) if row.get(alias) is not None), name))
+    if name in OPTIONS:
+        return _options(row)[OPTIONS[name]]
+    if name in fields.DERIVED and row.get(name) is None:
+        try:
+            return fields.derive(name, row.text("input"))
+        except ValueError as error:
+            raise row.error(f"{error}.") from None
+    return row.text(next((alias for alias in ALIASES.get(name, ()) if row.get(alias) is not None), name.lower()))
 
 
 def _clause_start(text: str, at: int) -> int:

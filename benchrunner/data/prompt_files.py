@@ -7,16 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchrunner.data.tasks import Task
-from benchrunner.data.templates import placeholders
+from benchrunner.data.definitions import Task
+from benchrunner.data.fields import escaped
 from benchrunner.data.text import read_text
 from benchrunner.errors import UsageError
+from benchrunner.reports import console
+
+RULER_KEYS = {"answer_prefix": "cue", "tokens_to_generate": "max_new_tokens"}
 
 
 def reworded(task: Task, spec: str) -> Task:
     """Upstream's templates end in a cue of their own, so ours goes unless the file gives one."""
     path, name = (Path(spec), "") if Path(spec).exists() or ":" not in spec else _split(spec)
-    found = _tables_with(task.name, _read(path))
+    readers: dict[str, Callable[[str], Any]] = {".py": _assignments, ".json": json.loads, ".toml": tomllib.loads}
+    if path.suffix.lower() not in readers:
+        raise UsageError(f"--prompts {path}: expected a .toml, .json or .py file.")
+    content = _read(path, readers[path.suffix.lower()])
+    found = _tables_with(task.name, content) or (task.generator and _tables_with(task.generator.upstream, content))
     if not found:
         raise UsageError(f"{path} has no template for {task.name}.")
     chosen = [key for key in found if not name or key.lower() in (name.lower(), f"{name.lower()}_templates")]
@@ -24,22 +31,35 @@ def reworded(task: Task, spec: str) -> Task:
         raise UsageError(f"Name one of the sets in {path}, as in --prompts {path}:NAME. It has {', '.join(found)}.")
     entry = found[chosen[0]]
     entry = _lowered(entry) if isinstance(entry, dict) else {"template": entry}
-    where = f"{path}: the template for {task.name}"
-    if (
-        "template" not in entry
-        or entry.keys() - {"template", "cue"}
-        or not all(isinstance(v, str) for v in entry.values())
-    ):
-        raise UsageError(f"{where} must be text, or a table of `template` and `cue`.")
+    entry = {"cue": "", "system": ""} | {RULER_KEYS.get(key, key): value for key, value in entry.items()}
+    budget, where = entry.pop("max_new_tokens", None), f"{path}, {task.name}"
+    if entry.keys() != {"template", "cue", "system"} or not all(isinstance(text, str) for text in entry.values()):
+        raise UsageError(f"{where}: expected text, or a table of `template`, `cue`, `system` and `max_new_tokens`.")
+    if budget is not None:
+        if type(budget) is not int or budget < 1:
+            raise UsageError(f"{where}: `max_new_tokens` must be a whole number above 0.")
+        entry |= {"max_new_tokens": budget, "reply_scale": 0}
+    if "target" in task.fields and "{prefix}" in entry["template"]:
+        entry["template"] = entry["template"].replace("{prefix}", _math_prefix(path))
     try:
-        used = placeholders(entry["template"])
+        task.check_wording(entry["template"], entry["cue"])
     except ValueError as error:
-        raise UsageError(f"{where} is malformed ({error}). Write a literal brace twice.") from None
-    if unknown := [field for field in used if field not in task.fields]:
-        raise UsageError(f"{where} has the placeholder {{{unknown[0]}}}. It may use: {', '.join(task.fields)}.")
-    if used.count("context") != 1:
-        raise UsageError(f"{where} must hold {{context}} exactly once.")
-    return task.model_copy(update={"template": entry["template"], "cue": entry.get("cue", ""), "prompts": spec})
+        raise UsageError(f"{where}: {error}.") from None
+    return task.model_copy(update=entry | {"prompts": spec})
+
+
+def _math_prefix(path: Path) -> str:
+    """math_find's opening sentence is in none of upstream's tables: it is an f-string in eval_utils.py."""
+    beside = path.with_name("eval_utils.py")
+    for node in _read(beside, lambda source: list(ast.walk(ast.parse(source)))) if beside.is_file() else ():
+        match node:
+            case ast.Assign(
+                targets=[ast.Name(id="prefix")],
+                value=ast.JoinedStr([ast.Constant(str(before)), ast.FormattedValue(), ast.Constant(str(after))]),
+            ):
+                return f"{escaped(before)}{{target}}{escaped(after)}"
+    console.warn(f"warning: math_find's {{prefix}} is worded by us. Upstream's would be read from {beside}")
+    return "Find {target} in this list."
 
 
 def _split(spec: str) -> tuple[Path, str]:
@@ -47,12 +67,9 @@ def _split(spec: str) -> tuple[Path, str]:
     return Path(file), name
 
 
-def _read(path: Path) -> Any:
-    readers: dict[str, Callable[[str], Any]] = {".py": _assignments, ".json": json.loads, ".toml": tomllib.loads}
-    if path.suffix.lower() not in readers:
-        raise UsageError(f"--prompts {path}: expected a .toml, .json or .py file.")
+def _read(path: Path, parse: Callable[[str], Any]) -> Any:
     try:
-        return readers[path.suffix.lower()](read_text(path))
+        return parse(read_text(path))
     except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
         raise UsageError(f"Cannot parse {path}: {error}.") from None
 
@@ -71,15 +88,30 @@ def _tables_with(task: str, content: Any) -> dict[str, Any]:
     }
 
 
-def _assignments(source: str) -> dict[str, dict[str, str]]:
+def _assignments(source: str) -> dict[str, dict[str, Any]]:
     """Every dict that is assigned to a name, at any depth, with those of its entries that are templates."""
     found = {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            pairs = [(_text(key), _text(value)) for key, value in zip(node.value.keys, node.value.values, strict=True)]
-            found[ast.unparse(target)] = {key: text for key, text in pairs if key and text and "{" in text}
+            entries = _entries(node.value).items()
+            found[ast.unparse(target)] = {
+                key: value
+                for key, value in entries
+                if ("template" if isinstance(value, dict) else "{") in (value or "")
+            }
     return found
+
+
+def _entries(table: ast.Dict) -> dict[str, Any]:
+    pairs = zip(map(_text, table.keys), table.values, strict=True)
+    return {key: _entry(value) if isinstance(value, ast.Dict) else _text(value) for key, value in pairs if key}
+
+
+def _entry(table: ast.Dict) -> dict[str, Any]:
+    """One of RULER's, which has the reply's budget too."""
+    pairs = zip(map(_text, table.keys), table.values, strict=True)
+    return {key: value.value if isinstance(value, ast.Constant) else _text(value) for key, value in pairs if key}
 
 
 def _text(node: ast.expr | None) -> str | None:

@@ -1,4 +1,4 @@
-"""The one reader of JSON rows: JSON Lines or an array of objects, streamed."""
+"""The one reader of rows: JSON Lines, a JSON array of objects or Parquet, streamed."""
 
 import json
 import re
@@ -22,8 +22,12 @@ class Row:
     line: int
     fields: dict[str, Any]  # keys in lower case
 
+    @property
+    def where(self) -> str:
+        return f"{self.path}, {'row' if self.path.suffix.lower() == '.parquet' else 'line'} {self.line}"
+
     def error(self, problem: str) -> UsageError:
-        return UsageError(f"{self.path}, line {self.line}: {problem}")
+        return UsageError(f"{self.where}: {problem}")
 
     def get(self, *names: str) -> Any:
         """The first of these fields that is present and not null."""
@@ -61,13 +65,31 @@ class Row:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
+    for line, value in (_parquet if path.suffix.lower() == ".parquet" else _json)(path):
+        row = Row(path, line, {})
+        for key, field in value.items():
+            if row.fields.setdefault(key.strip().lower(), field) is not field:
+                raise row.error(f"the field {key!r} appears twice, in different case.")
+        yield row
+
+
+def _json(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     with open_text(path) as file:
-        for line, value in _Scanner(path, file).objects():
-            fields: dict[str, Any] = {}
-            for key, field in value.items():
-                if fields.setdefault(key.strip().lower(), field) is not field:
-                    raise UsageError(f"{path}, line {line}: the field {key!r} appears twice, in different case.")
-            yield Row(path, line, fields)
+        yield from _Scanner(path, file).objects()
+
+
+def _parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for number, batch in enumerate(file.iter_batches(batch_size=1, use_threads=False), 1):
+                if batch.nbytes > MAX_ROW_CHARS:
+                    raise Row(path, number, {}).error(f"the row is longer than the limit of {MAX_ROW_CHARS:,} bytes.")
+                yield number, batch.to_pylist()[0]
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise UsageError(f"Cannot read {path} as Parquet: {str(error).splitlines()[0]}") from error
 
 
 class _Scanner:

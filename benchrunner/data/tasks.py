@@ -1,76 +1,114 @@
-"""Task definitions: the TOML files in tasks/."""
+"""Finding tasks: the TOML files in tasks/, and users' own. A file defines one task, or a suite of [tasks.NAME]."""
 
 import difflib
+import re
 import tomllib
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ValidationError
 
+from benchrunner.data.definitions import Task
+from benchrunner.data.text import read_text
 from benchrunner.errors import UsageError
-from benchrunner.files import digests
+from benchrunner.types import FILE_WORDING
 
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
+DATA_SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz", ".parquet")
 
 
-class Definition(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+@dataclass(frozen=True)
+class Catalogue:
+    tasks: dict[str, Task]
+    suites: dict[str, list[str]]
 
 
-class NeedleSpec(Definition):
-    """One sentence with a random value, among copies of a filler line."""
-
-    kind: Literal["needle"]
-    value: Literal["digits", "digit_runs"]
-    digits: int = Field(gt=0)
-    filler: str = Field(min_length=1)
-    needle: str
-    question: str
-
-
-class PairsSpec(Definition):
-    """A JSON object of random UUIDs, one of which is asked for."""
-
-    kind: Literal["pairs"]
-    question: str
+@cache
+def catalogue() -> Catalogue:
+    found = {path.stem: _defined_in(path, built_in=True) for path in sorted(FOLDER.glob("*.toml"))}
+    tasks = {task.name: task for own in found.values() for task in own}
+    # Tasks with a file of their own come first, as in the published tables.
+    ordered = sorted(tasks.values(), key=lambda task: task.name not in found)
+    suites = {
+        task.suite: [other.name for other in ordered if other.suite == task.suite] for task in ordered if task.suite
+    }
+    return Catalogue({task.name: task for task in ordered}, suites)
 
 
-class Task(Definition):
-    name: str
-    source: str  # its name, or the file that defines it
-    description: str = ""
-    version: int = 1  # rises whenever the same seed would give another prompt
-    scorer: str
-    max_new_tokens: int = Field(gt=0)
-    threshold: float | None = None
-    answer_in_context: bool = False  # the answer's own text is the needle in a data file's rows
-    template: str
-    cue: str = ""
-    prompts: str = "benchrunner"  # whose wording this is
-    generator: Annotated[NeedleSpec | PairsSpec, Field(discriminator="kind")] | None = None
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        """The placeholders that its template may use."""
-        return ("context", "input")
-
-    @property
-    def identity(self) -> str:
-        return digests.of_value(
-            self.model_dump(exclude={"source", "description", "threshold", "prompts"}, exclude_defaults=True)
-        )
+def key(word: str) -> str:
+    return word.lower().replace("-", "_")
 
 
-def names() -> list[str]:
-    return sorted(path.stem for path in FOLDER.glob("*.toml"))
+def expand(word: str) -> list[Task]:
+    """The tasks that a word on the command line stands for."""
+    known, path = catalogue(), Path(word)
+    if key(word) in known.tasks or key(word) in known.suites:
+        return [known.tasks[name] for name in known.suites.get(key(word), [key(word)])]
+    if part := re.fullmatch(r"(.+\.toml):([\w-]+)", word, re.IGNORECASE):
+        chosen = [task for task in expand(part[1]) if task.name == key(part[2])]
+        if not chosen:
+            raise UsageError(f"{part[1]} defines no task named {part[2]!r}.")
+        return chosen
+    if path.suffix.lower() == ".toml":
+        return _defined_in(path, built_in=False)
+    if word.lower().endswith(DATA_SUFFIXES):
+        return [Task(name=_name(path), source=word, data=path, prompts=FILE_WORDING)]
+    close = difflib.get_close_matches(key(word), [*known.tasks, *known.suites], n=1)
+    hint = f"Did you mean {close[0]}?" if close else "`benchrunner tasks` lists passkey and the others."
+    raise UsageError(f"There is no task or command named {word!r}. {hint}")
 
 
-def load(name: str) -> Task:
-    known = names()
-    key = name.lower().replace("-", "_")
-    if key not in known:
-        close = difflib.get_close_matches(key, known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"The tasks are {', '.join(known)}."
-        raise UsageError(f"There is no task or command named {name!r}. {hint}")
-    return Task(name=key, source=key, **tomllib.loads((FOLDER / f"{key}.toml").read_text(encoding="utf-8")))
+def load(word: str) -> Task:
+    found = expand(word)
+    if len(found) > 1:
+        raise UsageError(f"{word} is a suite. Name one of its tasks: {', '.join(task.source for task in found)}.")
+    return found[0]
+
+
+def _name(path: Path) -> str:
+    """Safe in a file name."""
+    return re.sub(r"\W", "_", Path(path.name.lower().removesuffix(".gz")).stem)[:80]
+
+
+def _defined_in(path: Path, built_in: bool) -> list[Task]:
+    try:
+        top = _lowered(tomllib.loads(read_text(path)), path)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"Cannot parse {path}: {error}.") from None
+    single = "tasks" not in top
+    members = {_name(path): {}} if single else top.pop("tasks")
+    if not (isinstance(members, dict) and members and all(isinstance(own, dict) for own in members.values())):
+        raise UsageError(f"{path}: `tasks` must hold tables, as in [tasks.NAME].")
+    tasks = []
+    for name, own in members.items():
+        values = {"name": name} | top | own
+        if isinstance(top.get("generator"), dict) and isinstance(own.get("generator"), dict):
+            values["generator"] = top["generator"] | own["generator"]
+        if isinstance(values.get("data"), str):
+            values["data"] = path.parent / Path(values["data"]).expanduser()
+        if not re.fullmatch(r"\w{1,80}", name := key(str(values["name"]))):
+            raise UsageError(f"{path}: a task's name is made of letters, digits and underscores, unlike {name!r}.")
+        source = name if built_in else str(path) if single else f"{path}:{name}"
+        own_wording = {} if built_in else {"prompts": str(path), "suite": ""}
+        tasks.append(_task(values | {"name": name, "source": source} | own_wording, path))
+    return tasks
+
+
+def _lowered(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    lowered = {key(name): _lowered(value, path) if isinstance(value, dict) else value for name, value in table.items()}
+    if len(lowered) < len(table):
+        raise UsageError(f"{path} has one key in two spellings.")
+    return lowered
+
+
+def _task(values: dict[str, Any], path: Path) -> Task:
+    try:
+        return Task(**values)
+    except ValidationError as error:
+        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        problem = "unknown key" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+        where = ".".join(map(str, first["loc"]))
+        raise UsageError(f"{path}: {f'`{where}`: ' * bool(where)}{problem}.") from None

@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 from string import Formatter
 
-from benchrunner.data.tasks import Task
-from benchrunner.types import Answer, Example, Span
-
-
-def placeholders(template: str) -> list[str]:
-    return [name for _, name, _, _ in Formatter().parse(template) if name is not None]
+from benchrunner.data.definitions import Task
+from benchrunner.data.fields import render
+from benchrunner.types import Answer, Example, Span, Turn
 
 
 def fill(task: Task, values: Mapping[str, str], answer: Answer, needles: Sequence[Span] = ()) -> Example:
     """`needles` count from the start of values["context"]."""
+    values = {"question": values.get("input", ""), **values}
     text, context = "", Span(0, 0)
     for literal, name, _, _ in Formatter().parse(task.template):
         text += literal
@@ -20,4 +18,9 @@ def fill(task: Task, values: Mapping[str, str], answer: Answer, needles: Sequenc
             context = Span(len(text), len(text) + len(values[name]))
         if name is not None:
             text += values[name]
-    return Example(text, task.cue, answer, context, tuple(span.shifted(context.start) for span in needles))
+    spans = tuple(span.shifted(context.start) for span in needles)
+    return Example(text, render(task.cue, values), answer, context, spans, opening(task))
+
+
+def opening(task: Task) -> tuple[Turn, ...]:
+    return (Turn("system", task.system),) if task.system else ()

@@ -1,4 +1,4 @@
-"""From a model's name to a local folder. A warm cache is used without touching the network."""
+"""From a name on Hugging Face to local files. A warm cache is used without touching the network."""
 
 import json
 from contextlib import suppress
@@ -39,6 +39,16 @@ def locate(name: str, revision: str | None = None, *, weights: bool = False) -> 
     if weights and not weight_files(folder):
         raise UsageError(f"{name} has no complete set of weights (model.safetensors or pytorch_model.bin).")
     return folder.absolute()
+
+
+def dataset_file(repo: str, name: str, cure: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(repo, name, repo_type="dataset")
+        return Path(cached if isinstance(cached, str) else hf_hub_download(repo, name, repo_type="dataset"))
+    except Exception as error:
+        raise UsageError(f"Cannot download {name} from {repo} ({type(error).__name__}). {cure}") from error
 
 
 def identity(folder: Path) -> str:

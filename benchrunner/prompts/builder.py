@@ -1,11 +1,12 @@
 """Example -> Prompt: the chat template, the cue, one BOS, and the tokens."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from benchrunner.errors import UsageError
-from benchrunner.types import Example, Prompt, Span
+from benchrunner.types import Answer, Example, Prompt, Span
 
 if TYPE_CHECKING:
     from benchrunner.prompts.tokenizer import Tokenizer
@@ -19,6 +20,9 @@ class Builder:
     chat: bool
     max_new_tokens: int
     bos: Switch = "auto"
+    cued: bool = True  # False for a server that takes only chat messages: the reply's start is not ours to write
+    # The new tokens that an answer gets on top of `max_new_tokens`.
+    extra_budget: Callable[[Answer], int] = lambda answer: 0
 
     @property
     def leading_ids(self) -> list[int]:
@@ -36,17 +40,23 @@ class Builder:
             return Span(max(first, 0), min(max(last + 1, first), len(ids)))
 
         context, needles = tokens(example.context), tuple(map(tokens, example.needles))
-        return Prompt(ids, example.answer, self.max_new_tokens, context, needles, needle_depth=_depth(context, needles))
+        budget = self.max_new_tokens + self.extra_budget(example.answer)
+        return Prompt(ids, example.answer, budget, context, needles, needle_depth=_depth(context, needles))
 
     def _wrap(self, example: Example) -> tuple[str, int]:
         """The whole prompt, and where the example's text starts in it."""
+        joined = example.text + "\n" * bool(example.cue[:1].strip()) + example.cue
         if not self.chat:
-            return example.text + (f"\n{example.cue}" if example.cue else ""), 0
-        text = self.tokenizer.chat([{"role": "user", "content": example.text}])
+            earlier = "".join(f"{turn.content}\n\n" for turn in example.history)
+            return earlier + joined, len(earlier)
+        question, cue = (example.text, example.cue) if self.cued else (joined, "")
+        text = self.tokenizer.chat(
+            [*(turn._asdict() for turn in example.history), {"role": "user", "content": question}]
+        )
         start = text.rfind(example.text.strip())  # many templates trim a message
         if start < 0:
             raise UsageError("The tokenizer's chat template drops or rewrites the message. Use --chat off.")
-        return text + example.cue, start - (len(example.text) - len(example.text.lstrip()))
+        return text + cue, start - (len(example.text) - len(example.text.lstrip()))
 
     def _with_one_bos(self, ids: "array[int]") -> "array[int]":
         """A template may write the tokens that the tokenizer would also add."""
@@ -57,7 +67,7 @@ class Builder:
 
 
 def _depth(context: Span, needles: tuple[Span, ...]) -> float | None:
-    if not needles:
+    if not needles or needles[0] == context:
         return None
     before, after = max(needles[0].start - context.start, 0), max(context.stop - needles[0].stop, 0)
     return round(100 * before / max(before + after, 1), 2)

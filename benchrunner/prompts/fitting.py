@@ -1,17 +1,22 @@
 """Sizing a generated example to a number of tokens."""
 
-from benchrunner.data.haystacks import Haystack
+from benchrunner.data.generators.base import Haystack
 from benchrunner.prompts.builder import Builder
 from benchrunner.types import Prompt
 
-PROBE_ITEMS = 32
+PROBE_ITEMS, ADDITIVE_ITEMS = 32, 256
 # How far an item's cost beside its neighbour may be from its cost in the whole prompt.
 SEAM_TOKENS = 3
 
 
 def smallest(builder: Builder, haystack: Haystack) -> int:
-    """The tokens in a prompt that holds only the needle."""
-    return len(builder.build(haystack.example(0)).ids)
+    """The size of a prompt that holds only the needle."""
+    return size(builder, builder.build(haystack.example(0)))
+
+
+def size(builder: Builder, prompt: Prompt) -> int:
+    """Its tokens, and those by which its reply's budget exceeds the builder's."""
+    return len(prompt.ids) + prompt.max_new_tokens - builder.max_new_tokens
 
 
 def fit(builder: Builder, haystack: Haystack, room: int) -> Prompt:
@@ -27,7 +32,8 @@ def fit(builder: Builder, haystack: Haystack, room: int) -> Prompt:
 
     mean = cost(0, PROBE_ITEMS) / PROBE_ITEMS
     best, fits, too_many = builder.build(haystack.example(0)), 0, room + 1
-    items, slack = 0, room - len(best.ids)
+    empty, additive = size(builder, best), False
+    items, slack = 0, room - empty
     while fits + 1 < too_many:
         if abs(slack) > PROBE_ITEMS * mean:
             items += int(slack // mean)
@@ -38,11 +44,15 @@ def fit(builder: Builder, haystack: Haystack, room: int) -> Prompt:
             while slack >= cost(items):
                 slack -= cost(items)
                 items += 1
-        if items == fits and 0 <= slack < cost(items) - SEAM_TOKENS:
+        if items == fits and 0 <= slack < cost(items) - (0 if additive else SEAM_TOKENS):
             break
         items = min(max(items, fits + 1), too_many - 1)
         prompt = builder.build(haystack.example(items))
-        slack = room - len(prompt.ids)
+        slack = room - size(builder, prompt)
+        # So many items have cost exactly their mean that the seams add nothing.
+        additive = items > ADDITIVE_ITEMS and room - slack - empty == items * mean == items * cost(items)
+        if items > PROBE_ITEMS:
+            mean = max((room - slack - empty) / items, 1)
         if slack >= 0:
             best, fits = prompt, items
         else:

@@ -3,9 +3,9 @@
 from array import array
 from typing import Any
 
+from benchrunner.data.definitions import Task
 from benchrunner.data.examples import read_answer
 from benchrunner.data.rows import Row
-from benchrunner.data.tasks import Task
 from benchrunner.prompts.builder import Builder
 from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.types import Prompt, Span
@@ -21,6 +21,7 @@ def to_row(task: Task, example_id: int, prompt: Prompt, tokenizer: Tokenizer) ->
         "depth": prompt.depth,
         "max_new_tokens": prompt.max_new_tokens,
         "task": task.name,
+        "prompts": task.prompts,
         "tokenizer": tokenizer.identity,
         "needle_depth": prompt.needle_depth,
         "context_span": prompt.context,
@@ -32,7 +33,8 @@ def to_row(task: Task, example_id: int, prompt: Prompt, tokenizer: Tokenizer) ->
 
 def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
     if row.get("task") not in (None, task.name):
-        raise row.error(f"this row was prepared for {row.get('task')}, not {task.name}.")
+        made_for = row.get("task")
+        raise row.error(f"this row was prepared for {made_for}, not {task.name}. Run {made_for} with it as --data.")
     ids = _ids(row, builder.tokenizer)
     needles = row.get("needle_spans") or []
     return Prompt(

@@ -12,6 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from benchrunner.files.atomic import replacing
 from benchrunner.reports import terminal
 from benchrunner.reports.cells import Shown, by_cell, run_names, shade
+from benchrunner.verdicts import ruler
 from benchrunner.verdicts.diagnosis import sentences
 
 MOST_FAILURES, MOST_CHARACTERS = 50, 400
@@ -45,7 +46,7 @@ def _template() -> Template:
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"score": terminal.score, "brief": _brief}
+    environment.filters |= {"score": terminal.score, "ruler": ruler.sentences, "brief": _brief}
     environment.globals |= {"box": {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}, "height": _height}
     return environment.get_template("report.html.jinja")
 

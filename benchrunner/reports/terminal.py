@@ -8,6 +8,7 @@ from benchrunner.engines.protocol import EngineSettings, Loaded
 from benchrunner.reports.cells import by_cell
 from benchrunner.runs.stored import StoredRun
 from benchrunner.types import Layout, Record
+from benchrunner.verdicts import ruler
 from benchrunner.verdicts.diagnosis import sentences
 
 if TYPE_CHECKING:
@@ -69,11 +70,25 @@ def loaded(ranks: Sequence[Loaded]) -> str:
 
 def results(summary: Mapping[str, Any], run: StoredRun) -> str:
     blocks = [_task(task, result, run.records[task]) for task, result in summary["tasks"].items()]
+    blocks += ["\n".join(ruler.sentences(found)) for found in summary["suites"].values()]
     if "comparison" in summary:
         blocks.append(comparison(summary["comparison"]))
     if summary["verdict"] == "fail" and any(result["diagnosis"]["kinds"] for result in summary["tasks"].values()):
         blocks.append(f"To get one failing request: benchrunner export {shlex.quote(str(run.path))}")
     return "\n" + "\n\n".join([*blocks, verdict(summary)])
+
+
+def scores(summary: Mapping[str, Any]) -> str:
+    rows = [["task", "length", "scorer", "n", "score", "95% interval", "nulls"]]
+    for task, whole in summary["tasks"].items():
+        parts = whole["by_length"] if len(whole["by_length"]) == 1 else {**whole["by_length"], "all": whole}
+        for length, part in parts.items():
+            shown = "-" if part["score"] is None else f"{part['score']:.2f}"
+            nulls = str(whole["nulls"]) if part is whole or len(parts) == 1 else ""
+            interval = "{:.1f} to {:.1f}".format(*part["interval"])
+            rows.append([task, length, whole["scorer"], str(part["n"]), shown, interval, nulls])
+    lines = [line for found in summary["suites"].values() for line in ruler.sentences(found)]
+    return "\n".join([table(rows, left=3), f"Rules: {summary['rules']}.", *lines, "", verdict(summary)])
 
 
 def comparison(result: Mapping[str, Any]) -> str:
@@ -118,6 +133,7 @@ def _task(task: str, result: Mapping[str, Any], records: Sequence[Record]) -> st
         rows.append([length, *(f"{round(sum(g), 1):g}/{len(g)}" if g else "-" for g in groups), score(part)])
     kinds = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in result["outcomes"].items())
     lines = [table(rows), f"{task}: {score(result)}; {kinds}", *sentences(result["diagnosis"])]
+    lines.append(f"Scorer: {result['scorer']}. Prompts: {result['prompts']}.")
     if (tokens := result["tokens"])["computed"]:
         lines.append(f"Computed {tokens['computed']:,} of {tokens['prompt']:,} prompt tokens.")
     return "\n".join(lines)

@@ -49,6 +49,8 @@ class Baseline:
                     other,
                     f"{task} has {theirs[task]['examples']} examples in one and {planned['examples']} in the other",
                 )
+            if planned["scorer"] != theirs[task]["scorer"]:
+                raise self.refusal(other, f"{task} has the scorers {theirs[task]['scorer']} and {planned['scorer']}")
             known = {(r.id, r.prompt_sha256, r.length, str(r.ground_truth)) for r in self.run.records[task]}
             for record in other.records[task]:
                 if (record.id, record.prompt_sha256, record.length, str(record.ground_truth)) not in known:

@@ -1,20 +1,24 @@
 """Planning generated examples. Each prompt is built only when it is about to run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
 
 from benchrunner.data import grid
+from benchrunner.data.definitions import DocumentsSpec, Task
+from benchrunner.data.generators.base import Haystack
 from benchrunner.data.grid import Cell
 from benchrunner.data.haystacks import haystack
-from benchrunner.data.tasks import Task
+from benchrunner.data.materials import Materials
 from benchrunner.errors import UsageError
 from benchrunner.prompts import fitting
 from benchrunner.prompts.builder import Builder
 from benchrunner.prompts.truncation import truncate
 from benchrunner.runs.plan import Item, Limits, TaskPlan, nothing_selected
 from benchrunner.runs.settings import DataSettings
+from benchrunner.scoring.scorers import SCORERS
 from benchrunner.types import Prompt
 
 SMOKE_LENGTHS, SMOKE_DEPTHS, SMOKE_SAMPLES = (512, 1024), 5, 1
@@ -23,8 +27,9 @@ DEPTHS, SAMPLES = 10, 2
 AMPLE_TOKENS = 256
 
 
-def plan(task: Task, builder: Builder, limits: Limits, smoke: bool) -> TaskPlan:
-    if task.generator is None:
+def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smoke: bool) -> TaskPlan:
+    spec = task.generator
+    if spec is None:
         raise UsageError(f"{task.name} cannot be generated. Give its file with --data.")
     data, budget = limits.data, builder.max_new_tokens
     room = limits.room(budget)
@@ -34,15 +39,18 @@ def plan(task: Task, builder: Builder, limits: Limits, smoke: bool) -> TaskPlan:
     chosen = list(enumerate(cells))[data.start : data.stop]
     if not chosen:
         raise nothing_selected(task, data, len(cells))
+    source = partial(haystack, task, data.seed, materials=materials)
+    _check_scorer(task, source(cells[0]))
     for length in lengths:
         if room and length - budget > room and data.truncate == "error":
             raise limits.refusal(f"{task.name} at {length} tokens", room, "--lengths max, or ")
-        _check_large_enough(task, builder, data.seed, [cell for cell in cells if cell.length == length])
+        _check_large_enough(task, builder, source, [cell for cell in cells if cell.length == length])
 
     def build(cell: Cell) -> Prompt:
-        prompt = fitting.fit(builder, haystack(task, data.seed, cell), cell.length - budget)
-        prompt = replace(prompt, length=cell.length, depth=cell.depth)
-        return truncate(prompt, room, data.truncate) if room else prompt
+        prompt = fitting.fit(builder, source(cell), cell.length - budget)
+        prompt = replace(prompt, length=cell.length, depth=cell.depth if spec.has_depth else None)
+        own_room = limits.room(prompt.max_new_tokens)
+        return truncate(prompt, own_room, data.truncate) if own_room else prompt
 
     def tested(length: int) -> int:
         return min(length, room + budget) if room else length
@@ -53,12 +61,21 @@ def plan(task: Task, builder: Builder, limits: Limits, smoke: bool) -> TaskPlan:
     items: list[Item] = []
     for example_id, cell in chosen:
         tokens = tested(cell.length) - budget
-        shared = int(tokens * cell.depth / 100) if items and task.generator.kind == "needle" else 0
+        shared = int(tokens * cell.depth / 100) if items and spec.shares_haystack else 0
         items.append(Item(example_id, cell.length, tested(cell.length), tokens, budget, shared, partial(build, cell)))
     if items[0].length < items[0].asked:
         items[0].load()  # raises now if truncation cannot reach the limit
     identity = {"lengths": lengths, "depths": depths, "cut_to": room if tested(lengths[-1]) < lengths[-1] else None}
-    return TaskPlan(task, builder, items, sorted({tested(length) for length in lengths}), identity)
+    gated = sorted({tested(length) for length in lengths})
+    return TaskPlan(task, builder, items, gated, identity | materials.identity(task), materials.files(task))
+
+
+def _check_scorer(task: Task, source: Haystack) -> None:
+    scorer, answer = SCORERS[task.scorer], source.example(0).answer
+    with suppress(ValueError):
+        if scorer.score(scorer.right_reply(answer), answer) > 0:
+            return
+    raise UsageError(f"The scorer {task.scorer} cannot score {task.name}'s answers, such as {answer!r}.")
 
 
 def _lengths(data: DataSettings, longest: int | None, smoke: bool) -> list[int]:
@@ -70,20 +87,23 @@ def _lengths(data: DataSettings, longest: int | None, smoke: bool) -> list[int]:
     return sorted({longest if length == "max" else length for length in asked or (longest // 4, longest // 2, longest)})
 
 
-def _check_large_enough(task: Task, builder: Builder, seed: int, cells: Sequence[Cell]) -> None:
-    def works(length: int) -> bool:
-        for cell in cells:
-            needed = fitting.smallest(builder, haystack(task, seed, replace(cell, length=length)))
-            spare = length - builder.max_new_tokens - needed
-            if not 0 <= spare < AMPLE_TOKENS:
-                return spare >= 0
-        return True
-
+def _check_large_enough(task: Task, builder: Builder, source: Callable[[Cell], Haystack], cells: list[Cell]) -> None:
     length, budget = cells[0].length, builder.max_new_tokens
-    if not works(length):
-        # Each length draws its own needles, so the smallest that works is found by trying.
-        smallest = next(filter(works, count(max(length, budget) + 1)))
-        raise UsageError(
-            f"{task.name} does not fit in {length} tokens with {budget} of them kept for the reply. "
-            f"The smallest length that works is {smallest}."
-        )
+
+    def needed(cell: Cell, length: int) -> int:
+        return fitting.smallest(builder, source(replace(cell, length=length))) + budget
+
+    # Real passages differ in size by any amount.
+    if not isinstance(task.generator, DocumentsSpec) and length - needed(cells[0], length) >= AMPLE_TOKENS:
+        return
+    sizes = {cell: needed(cell, length) for cell in cells}
+    if max(sizes.values()) <= length:
+        return
+    # Each length draws its own needles, so the smallest that works is found by trying.
+    cells = sorted(cells, key=lambda cell: -sizes[cell])
+    tries = count(max(length + 1, sizes[cells[0]] - AMPLE_TOKENS))
+    smallest = next(other for other in tries if all(needed(cell, other) <= other for cell in cells))
+    raise UsageError(
+        f"{task.name} does not fit in {length} tokens with {budget} of them kept for the reply. "
+        f"The smallest length that works is {smallest}."
+    )

@@ -1,5 +1,6 @@
 """Sending a run's remaining examples through the engine, and recording each as it comes back."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +20,7 @@ from benchrunner.types import Prompt, Record, Request
 
 # Beyond about this length, attention costs more than the rest of a typical model.
 QUADRATIC_FROM = 32768
+TAIL_TOKENS = 8
 
 
 class Generation:
@@ -93,11 +95,11 @@ class Generation:
 
 
 def _answer_ids(plan: TaskPlan, prompt: Prompt) -> list[int]:
-    """The right answer as it would follow the cue. Nothing, if it would not fit the reply."""
-    cue, encode = plan.task.cue, plan.builder.tokenizer.encode
-    answer = (" " if cue[-1:].isalnum() or cue.endswith(":") else "") + SCORERS[plan.task.scorer].references(
-        prompt.answer
-    )[0]
-    head, whole = encode(cue).ids, encode(cue + answer).ids
-    ids = whole[len(head) :] if whole[: len(head)] == head else encode(answer).ids
+    """The right reply as it would follow the prompt. Nothing, if it would not fit the budget."""
+    tokenizer = plan.builder.tokenizer
+    tail = tokenizer.decode(prompt.ids[-TAIL_TOKENS:], special=True)
+    space = " " if re.search(r"[A-Za-z0-9:]\Z", tail) else ""
+    reply = space + SCORERS[plan.task.scorer].right_reply(prompt.answer)
+    head, whole = tokenizer.encode(tail).ids, tokenizer.encode(tail + reply).ids
+    ids = whole[len(head) :] if whole[: len(head)] == head else tokenizer.encode(reply).ids
     return ids.tolist() if len(ids) <= prompt.max_new_tokens else []

@@ -50,7 +50,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         outcome=Outcome.EVIDENCE_LOST if prompt.evidence_lost and not error else result.outcome,
         needle_depth=prompt.needle_depth,
         output_ends=list(accumulate(map(len, completion.pieces))) or None,
-        needle_distance=len(prompt.ids) - prompt.needles[0].start if prompt.needles else None,
+        needle_distance=len(prompt.ids) - min(prompt.needles).start if prompt.needles else None,
         answer_logprobs=list(answer) if answer and all(map(math.isfinite, answer)) else None,
         answer_present=result.answer_present,
         truncated=prompt.truncated,

@@ -53,7 +53,7 @@ def of_run(settings: RunSettings, engine: "EnginePlan", plans: Sequence["TaskPla
         "start": data.start,
         "stop": data.stop,
         "truncate": data.truncate,
-        "tasks": sorted(settings.tasks),
+        "tasks": sorted(plan.task.name for plan in plans),
     }
     for plan in plans:
         own = {"version": plan.task.version, "definition": plan.task.identity}

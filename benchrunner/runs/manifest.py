@@ -38,7 +38,11 @@ def default_folder(settings: RunSettings, ranks: int) -> Path:
     tp = asked.tp or (1 if settings.engine.base_url else ranks // (asked.pp * asked.cp))
     chosen = [sorted(settings.tasks), settings.smoke, engine, tp, asked.pp, asked.cp]
     digest = digests.of_value([*chosen, changed_fields(settings.data)])
-    tasks = "+".join(settings.tasks) if len(settings.tasks) <= 3 else f"{len(settings.tasks)}-tasks"
+    tasks = (
+        "+".join(Path(task).stem[:40] for task in settings.tasks)
+        if len(settings.tasks) <= 3
+        else f"{len(settings.tasks)}-tasks"
+    )
     name = re.sub(r"[^\w.+-]", "_", f"{Path(settings.engine.model).absolute().name[:80]}-{tasks}")
     return Path("results") / f"{name}-{digest[:8]}"
 
@@ -93,6 +97,8 @@ def _task(settings: RunSettings, plan: TaskPlan) -> dict[str, Any]:
         "threshold": settings.gates.threshold_for(plan.task.threshold),
         "examples": len(plan.items),
         "source": plan.task.source,
+        "suite": plan.task.suite,
+        "files": [{"path": str(path), "sha256": digests.of_file(path)} for path in plan.files],
         "lengths": plan.lengths,
         "by_length": {
             str(length): count for length, count in sorted(Counter(item.length for item in plan.items).items())

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from benchrunner.data.tasks import Task
+from benchrunner.data.definitions import Task
 from benchrunner.errors import UsageError
 from benchrunner.prompts.builder import Builder
 from benchrunner.runs.settings import DataSettings
@@ -29,6 +30,7 @@ class TaskPlan:
     items: list[Item]  # in running order: the longest first, and those that share a prefix together
     lengths: list[int]  # each one gets a gate, whether or not --start and --stop left it an example
     identity: dict[str, Any]  # all that decides which prompt an id stands for
+    files: list[Path]  # the outside files that it draws on
 
     @property
     def cut_lengths(self) -> dict[int, int]:

@@ -1,10 +1,13 @@
 """From settings to plans: everything that can be checked before the weights load."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from benchrunner.data import prompt_files, tasks
+from benchrunner.data import prompt_files, sources, tasks
+from benchrunner.data.definitions import Task
+from benchrunner.data.materials import Materials, flag_for
 from benchrunner.engines import configs, registry
 from benchrunner.engines.protocol import OPTIONAL, Engine, EngineSettings, Facts
 from benchrunner.errors import UsageError
@@ -12,8 +15,9 @@ from benchrunner.prompts.builder import Builder
 from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.runs import from_file, generated, layouts
 from benchrunner.runs.plan import Limits, TaskPlan
-from benchrunner.runs.settings import Parallelism, RunSettings
-from benchrunner.types import changed_fields
+from benchrunner.runs.settings import DataSettings, Parallelism, RunSettings
+from benchrunner.scoring.scorers import SCORERS
+from benchrunner.types import Answer, changed_fields
 
 PREAMBLE_TOKENS = 16
 
@@ -59,22 +63,42 @@ def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check:
         raise UsageError("--bos on: this tokenizer has no BOS token.")
     if data.data and data.data.is_file() and len(settings.tasks) > 1:
         raise UsageError(f"{data.data} holds one task. For several, give --data a folder of <task>.jsonl files.")
-    plans = []
-    for task in map(tasks.load, settings.tasks):
+    chosen = [tasks.load(source) for source in settings.tasks]
+    for flag, value in (("--haystack", data.haystack), ("--qa-data", data.qa_data)):
+        if value and (data.data or flag not in map(flag_for, chosen)):
+            raise UsageError(f"{flag} would have no effect here. `benchrunner tasks` shows which tasks take it.")
+    plans, materials = [], Materials(data.haystack, data.qa_data)
+    for task in chosen:
         check()
-        chat = data.chat != "off" and bool(tokenizer.chat_template)
-        if data.prompts:
-            task = prompt_files.reworded(task, data.prompts)
-        if facts.takes_chat:  # the reply will open with words of its own
-            budget = task.max_new_tokens + tokenizer.count(task.cue) + PREAMBLE_TOKENS
-            task = task.model_copy(update={"cue": "", "max_new_tokens": budget})
-        builder = Builder(tokenizer, chat, data.max_new_tokens or task.max_new_tokens, data.bos)
+        task = _as_asked(task, data, tokenizer, facts)
+        builder = _builder(task, data, tokenizer, facts)
         if settings.engine.sampling.min_new_tokens > builder.max_new_tokens:
             raise UsageError(
                 f"--min-new-tokens exceeds {task.name}'s {builder.max_new_tokens}. Raise --max-new-tokens."
             )
-        if data.data:
-            plans.append(from_file.plan(task, builder, limits, data.data, check))
+        if files := sources.locate(task, data.data):
+            plans.append(from_file.plan(task, builder, limits, files, check))
         else:
-            plans.append(generated.plan(task, builder, limits, settings.smoke))
+            plans.append(generated.plan(task, builder, limits, materials, settings.smoke))
     return plans
+
+
+def _as_asked(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts) -> Task:
+    if data.prompts:
+        task = prompt_files.reworded(task, data.prompts)
+    if data.scorer:
+        task = task.model_copy(update={"scorer": data.scorer})
+    if facts.takes_chat:  # the reply will open with words of its own
+        budget = task.max_new_tokens + tokenizer.count(task.cue) + PREAMBLE_TOKENS
+        task = task.model_copy(update={"cue": "", "max_new_tokens": budget})
+    return task
+
+
+def _builder(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts) -> Builder:
+    def extra(answer: Answer) -> int:
+        if data.max_new_tokens or not task.reply_scale:
+            return 0
+        return math.ceil(task.reply_scale * tokenizer.count(SCORERS[task.scorer].right_reply(answer)))
+
+    chat = data.chat != "off" and bool(tokenizer.chat_template)
+    return Builder(tokenizer, chat, data.max_new_tokens or task.max_new_tokens, data.bos, not facts.takes_chat, extra)

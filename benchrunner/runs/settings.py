@@ -28,6 +28,9 @@ class DataSettings:
     truncate: Side | Literal["start"] = "error"
     max_input_length: int | None = None
     max_new_tokens: int | None = None
+    haystack: Path | None = None
+    qa_data: Path | None = None
+    scorer: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any
 
 from benchrunner.runs.comparison import Baseline
 from benchrunner.runs.stored import StoredRun
-from benchrunner.types import Finding, Outcome, Record, Verdict
-from benchrunner.verdicts import gates
+from benchrunner.scoring.scorers import LATEST
+from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
+from benchrunner.verdicts import gates, ruler
 from benchrunner.verdicts.diagnosis import diagnose
 from benchrunner.verdicts.gates import Levels
 from benchrunner.verdicts.intervals import measure
@@ -30,14 +31,23 @@ def summarize(run: StoredRun, baseline: Baseline | None = None, findings: Sequen
         findings += [*failures, *(Finding(Verdict.MEASURED, f"{line}; --fail-fast left the rest") for line in progress)]
     else:
         findings += [Finding(Verdict.INTERRUPTED if stopped else Verdict.INVALID, line) for line in progress]
+    tasks = {task: describe(planned, run.records[task]) for task, planned in manifest["tasks"].items()}
     return {
         "format": manifest["format"],
         **gates.conclude(findings),
         "smoke": manifest["smoke"],
         "layout": manifest["layout"],
-        "tasks": {task: describe(planned, run.records[task]) for task, planned in manifest["tasks"].items()},
+        "rules": LATEST,
+        "tasks": tasks,
+        "suites": suites({task: tasks[task] for task, own in manifest["tasks"].items() if own["suite"] == "ruler"}),
         **({"comparison": baseline.describe(run)} if baseline else {}),
     }
+
+
+def suites(of_ruler: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """InfiniteBench has no figure across its tasks."""
+    upstream = all(result["prompts"] == FILE_WORDING for result in of_ruler.values())
+    return {"ruler": ruler.figures(of_ruler, upstream)} if len(of_ruler) > 1 else {}
 
 
 def certain_failures(run: StoredRun, baseline: Baseline | None) -> list[Finding]:

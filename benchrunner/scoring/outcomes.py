@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from benchrunner.scoring.matching import whole_word
 from benchrunner.scoring.scorers import Scorer
 from benchrunner.types import Answer, Outcome
 
@@ -22,20 +23,19 @@ class Grade:
 
 def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) -> Grade:
     prediction, thinking, unclosed = _without_thinking(reply)
-    references = scorer.references(answer)
+    references, right = scorer.references(answer), scorer.right_reply(answer)
     score = scorer.score(prediction, answer) if prediction.strip() else 0.0
     if score > 0:
         outcome = Outcome.RIGHT if score >= 1 else Outcome.PARTIAL
     elif not prediction.strip():
         outcome = Outcome.CUT_OFF if unclosed or (out_of_budget and (thinking or not reply)) else Outcome.EMPTY
-    elif out_of_budget and _loops(prediction) and not references[0].startswith(prediction.strip()):
+    elif out_of_budget and _loops(prediction) and not right.startswith(prediction.strip()):
         outcome = Outcome.REPEATING
     elif out_of_budget and not scorer.attempted(prediction, references):
         outcome = Outcome.CUT_OFF
     else:
         outcome = Outcome.WRONG
-    present = any(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prediction) for text in references)
-    return Grade(prediction, thinking, score, outcome, present or score >= 1)
+    return Grade(prediction, thinking, score, outcome, score >= 1 or whole_word(prediction, [right]))
 
 
 def _without_thinking(reply: str) -> tuple[str, str | None, bool]:

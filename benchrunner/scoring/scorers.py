@@ -1,43 +1,32 @@
-"""(prediction, answer) -> score in 0..1."""
+"""The scorers by name: (prediction, answer) -> score in 0..1."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
+from typing import Literal
 
+from benchrunner.scoring import infinitebench, labels, matching
 from benchrunner.types import Answer
+
+Rules = Literal["2024-09", "2024-06"]
+LATEST: Rules = "2024-09"
 
 
 @dataclass(frozen=True)
 class Scorer:
-    # The right answers as text. Raises ValueError, completing "the field 'answer' ...", for a label of no use.
     references: Callable[[Answer], list[str]]
     rule: Callable[[str, list[str]], float]
     # Whether a reply holds a whole attempt at the answer, so that a larger budget would not have saved it.
     attempted: Callable[[str, list[str]], bool] = lambda prediction, references: False
+    spell: Callable[[list[str]], str] = itemgetter(0)
 
     def score(self, prediction: str, answer: Answer) -> float:
         return float(self.rule(prediction, self.references(answer)))
 
-
-def first_label(answer: Answer) -> list[str]:
-    label = answer[0] if isinstance(answer, list) and answer else answer
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)
-    if isinstance(label, bool) or not isinstance(label, str | int | float) or not str(label).strip():
-        raise ValueError("is not text, a number or a list that starts with one")
-    return [str(label).strip()]
-
-
-def digits_label(answer: Answer) -> list[str]:
-    references = first_label(answer)
-    if not re.fullmatch("[0-9]+", references[0]):
-        raise ValueError("is not a string of digits")
-    return references
-
-
-def first_integer(prediction: str, references: list[str]) -> bool:
-    found = re.search("[0-9]+", prediction)
-    return found is not None and found[0] == references[0]
+    def right_reply(self, answer: Answer) -> str:
+        return self.spell(self.references(answer))
 
 
 def _integer_attempted(prediction: str, references: list[str]) -> bool:
@@ -45,19 +34,46 @@ def _integer_attempted(prediction: str, references: list[str]) -> bool:
     return found is not None and not (found.end() == len(prediction) and references[0].startswith(found[0]))
 
 
-def words(text: str) -> list[str]:
-    return re.sub("""[:"'.,?!{}]""", " ", text).split()
-
-
-def listed_word(prediction: str, references: list[str]) -> bool:
-    return references[0] in words(prediction)
-
-
 def _word_attempted(prediction: str, references: list[str]) -> bool:
-    return any(2 * len(word) >= len(references[0]) and not references[0].startswith(word) for word in words(prediction))
+    words = infinitebench.words(prediction)
+    return any(2 * len(word) >= len(references[0]) and not references[0].startswith(word) for word in words)
+
+
+def _letter_attempted(prediction: str, label: list[str]) -> bool:
+    return re.search(r"\b[A-D]\b", prediction) is not None
+
+
+def _letter(label: list[str]) -> str:
+    return f"{label[1]}."
 
 
 SCORERS = {
-    "first_integer": Scorer(digits_label, first_integer, _integer_attempted),
-    "listed_word": Scorer(first_label, listed_word, _word_attempted),
+    "whole_word": Scorer(labels.every, matching.whole_word),
+    "exact": Scorer(labels.every, matching.exact),
+    "contains": Scorer(labels.every, matching.any_found),
+    "contains_all": Scorer(labels.every, matching.share_found, spell=", ".join),
+    "f1": Scorer(labels.every, infinitebench.word_f1),
+    "character_f1": Scorer(labels.every, infinitebench.character_f1),
+    "rouge_lsum": Scorer(labels.every, infinitebench.rouge_lsum),
+    "first_integer": Scorer(labels.digits, infinitebench.first_integer, _integer_attempted),
+    "first_number": Scorer(labels.number, infinitebench.first_number, _integer_attempted),
+    "last_integer": Scorer(labels.integer, infinitebench.last_integer),
+    "leading_numbers": Scorer(labels.sequence, infinitebench.leading_numbers, _integer_attempted, ", ".join),
+    "listed_word": Scorer(labels.first, infinitebench.listed_word, _word_attempted),
+    "name": Scorer(labels.every, infinitebench.name),
+    "choice": Scorer(labels.choice, infinitebench.choice, _letter_attempted, _letter),
+    "function_choice": Scorer(labels.choice, infinitebench.function_choice, _letter_attempted, _letter),
+    "prefixed_similarity": Scorer(labels.prefixed, matching.prefixed_similarity),
 }
+_JUNE = {
+    "name": infinitebench.name_june,
+    "choice": infinitebench.choice_june,
+    "function_choice": infinitebench.function_choice_june,
+}
+
+
+def scorer_for(name: str, rules: Rules = LATEST, model_name: str = "") -> Scorer:
+    scorer = SCORERS[name]
+    if name == "leading_numbers" and model_name == "gpt4":  # upstream's prompt for it asks for the first operand too
+        return replace(scorer, rule=partial(infinitebench.leading_numbers, skip=1))
+    return replace(scorer, rule=_JUNE[name]) if rules == "2024-06" and name in _JUNE else scorer

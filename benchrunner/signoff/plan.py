@@ -43,6 +43,7 @@ PATHS = (
     "lora",
     "prompts",
     "haystack",
+    "qa_data",
 )
 SWITCHES = ("trust_remote_code", "prefix_reuse", "float32_head", "same", "fail_fast")
 PATHS_OR_NAMES = ("model", "tokenizer", "reference_model")
@@ -124,6 +125,8 @@ def _table(value: Any, where: str, known: Collection[str]) -> dict[str, Any]:
 def _flag(key: str, value: Any, folder: Path) -> list[str]:
     """Paths count from the plan's own folder."""
     flag = "--" + key.replace("_", "-")
+    if (key, value) == ("data", "hub"):
+        return [f"{flag}={value}"]
     if isinstance(value, str) and (key in PATHS or (key in PATHS_OR_NAMES and value and (folder / value).exists())):
         value = str(folder / Path(value).expanduser())
     if isinstance(value, bool):

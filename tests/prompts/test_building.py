@@ -14,7 +14,7 @@ from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.prompts.truncation import truncate
 from benchrunner.scoring.scorers import SCORERS
 from tests import tiny
-from tests.scripted import solve
+from tests.solvers import solve
 
 RETRIEVAL = ("passkey", "number_string", "kv_retrieval")
 

@@ -10,12 +10,12 @@ from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments, configs
 from benchrunner.engines.openai import probe
 from benchrunner.engines.openai.client import Client, Refused
+from benchrunner.engines.openai.turns import Turns
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch
 from benchrunner.errors import RunError, UsageError
 from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.types import Completion, Passage, Request
 
-MARK = "MESSAGE"
 OURS = ("model", "prompt", "messages", "stream", "echo", "n", "max_tokens", "max_completion_tokens")
 
 
@@ -124,24 +124,11 @@ class OpenAIEngine:
         if (self.server.adds_bos or self.server.input == "chat") and ids[: len(leading)] == leading:
             ids = ids[len(leading) :]
         text = self.tokenizer.decode(ids, special=True)
-        if self.server.input == "text":
-            return {"prompt": text}
-        head, tail = self._around_message
-        if not (text.startswith(head) and text.endswith(tail)):
-            raise UsageError(
-                "This server takes only chat messages, and a prompt is not one turn of the tokenizer's template."
-            )
-        return {"messages": [{"role": "user", "content": text[len(head) : len(text) - len(tail)]}]}
+        return {"prompt": text} if self.server.input == "text" else {"messages": self._turns.split(text)}
 
     @cached_property
-    def _around_message(self) -> tuple[str, str]:
-        """What our chat template adds, and the server will add again."""
-        tokenizer = self.tokenizer
-        if not tokenizer.chat_template:
-            return "", ""
-        text = tokenizer.decode(tokenizer.encode(tokenizer.chat([{"role": "user", "content": MARK}])).ids, special=True)
-        head, _, tail = text.rpartition(MARK)
-        return head.removeprefix(tokenizer.decode(tokenizer.leading_ids, special=True)), tail
+    def _turns(self) -> Turns:
+        return Turns(self.tokenizer)
 
     def _completion(self, request: Request, reply: dict[str, Any]) -> Completion:
         choice, usage, size = reply["choices"][0], reply.get("usage") or {}, len(request.ids)

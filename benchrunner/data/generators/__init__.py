@@ -1,0 +1,1 @@
+"""One example at any size, from a seed."""

@@ -1,0 +1,91 @@
+"""Needles to find and copy."""
+
+import random
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+
+from benchrunner.data.definitions import KeyedSpec, NeedleSpec, PairsSpec
+from benchrunner.data.fields import render
+from benchrunner.data.generators.base import Draw, cycle, digits, distinct, hide, indexed, random_uuid, spans, word_list
+from benchrunner.data.templates import fill
+from benchrunner.types import Example, Span
+
+KEYED_DIGITS = 7
+
+
+class Needle:
+    def __init__(self, spec: NeedleSpec, draw: Draw) -> None:
+        self.spec, self.draw = spec, draw
+        self.value = (digits if spec.value == "digits" else _digit_runs)(draw.rng, spec.digits)
+        self.item = cycle(draw.materials.prose(spec.digits) if draw.materials.haystack else [spec.filler])
+
+    def example(self, items: int) -> Example:
+        needle = render(self.spec.needle, {"value": self.value})
+        parts, places = hide([needle], [self.draw.cell.depth], [self.item(i) for i in range(items)])
+        values = {"context": "".join(parts), "input": self.spec.question}
+        return fill(self.draw.task, values, self.value, spans(parts, places))
+
+
+def _digit_runs(rng: random.Random, size: int) -> str:
+    """Such as 7772299941: copying it takes the position in a run, not just the digit before."""
+    value = ""
+    while len(value) < size:
+        digit = rng.choice([d for d in "0123456789" if d != (value[-1:] or "0")])
+        value += digit * rng.randint(1, 3)
+    return value[:size]
+
+
+class Pairs:
+    def __init__(self, spec: PairsSpec, draw: Draw) -> None:
+        self.spec, self.draw = spec, draw
+        self.key, self.value = random_uuid(draw.rng), random_uuid(draw.rng)
+        self.item = indexed(f'"{random_uuid(draw.rng)}": "{random_uuid(draw.rng)}",\n' for _ in count())
+
+    def example(self, items: int) -> Example:
+        before = round(items * self.draw.cell.depth / 100)
+        lines = [self.item(i) for i in range(items)]
+        head, needle = "{\n" + "".join(lines[:before]), f'"{self.key}": "{self.value}"'
+        context = (head + needle + ",\n" + "".join(lines[before:])).removesuffix(",\n") + "\n}\n"
+        values = {"context": context, "input": render(self.spec.question, {"key": self.key})}
+        return fill(self.draw.task, values, self.value, [Span(len(head), len(head) + len(needle))])
+
+
+class Keyed:
+    def __init__(self, spec: KeyedSpec, draw: Draw) -> None:
+        self.spec, self.draw = spec, draw
+        self.new_key = partial(_word_pair if spec.key == "words" else random_uuid, draw.rng)
+        self.new_value = partial(random_uuid if spec.value == "uuid" else partial(digits, count=KEYED_DIGITS), draw.rng)
+        self.keys = distinct(self.new_key, max(spec.keys, spec.queries))
+        self.values = distinct(self.new_value, len(self.keys) * spec.values)
+        self.depths = draw.depths(len(self.values))
+        if spec.haystack == "needles":
+            self.item = indexed(self._decoys())
+        elif spec.haystack == "prose":
+            self.item = cycle(draw.materials.prose(KEYED_DIGITS))
+        else:
+            self.item = cycle([spec.filler])
+
+    def example(self, items: int) -> Example:
+        spec, asked = self.spec, self.spec.queries * self.spec.values
+        needles = [self._needle(self.keys[i // spec.values], value) for i, value in enumerate(self.values)]
+        parts, places = hide(needles, self.depths, [self.item(i) for i in range(items)])
+        *others, last = self.keys[: spec.queries]
+        query = f"{', '.join(others)} and {last}" if others else last
+        question = render(spec.question, {"query": query, "noun": spec.value})
+        values = {"context": "".join(parts), "input": question, "query": query}
+        values["type_needle_v"] = spec.value + "s" * (asked > 1)
+        return fill(self.draw.task, values, self.values[:asked], spans(parts, places[:asked]))
+
+    def _needle(self, key: str, value: str) -> str:
+        return render(self.spec.needle, {"key": key, "value": value, "noun": self.spec.value})
+
+    def _decoys(self) -> Iterator[str]:
+        while True:
+            key, value = self.new_key(), self.new_value()
+            if key not in self.keys and value not in self.values:
+                yield self._needle(key, value)
+
+
+def _word_pair(rng: random.Random) -> str:
+    return f"{rng.choice(word_list('adjectives'))}-{rng.choice(word_list('nouns'))}"

@@ -1,0 +1,69 @@
+"""A label as a list of texts. Each raises ValueError, completing "the field 'answer' ...", for one of no use."""
+
+import re
+
+from benchrunner.types import Answer
+
+LETTERS = ("A", "B", "C", "D")
+
+
+def _text(value: Answer) -> str | None:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return None if isinstance(value, bool) or not isinstance(value, str | int | float) else str(value)
+
+
+def first(answer: Answer) -> list[str]:
+    text = _text(answer[0] if isinstance(answer, list) and answer else answer)
+    if text is None or not text.strip():
+        raise ValueError("is not text, a number or a list that starts with one")
+    return [text.strip()]
+
+
+def _first_matching(answer: Answer, pattern: str, kind: str) -> list[str]:
+    references = first(answer)
+    if not re.fullmatch(pattern, references[0]):
+        raise ValueError(f"is not {kind}")
+    return references
+
+
+def digits(answer: Answer) -> list[str]:
+    return _first_matching(answer, "[0-9]+", "a string of digits")
+
+
+def integer(answer: Answer) -> list[str]:
+    return [_first_matching(answer, r"-?[0-9]{1,100}(\.0+)?", "a whole number")[0].partition(".")[0]]
+
+
+def number(answer: Answer) -> list[str]:
+    return _first_matching(answer, r"[0-9]+(\.[0-9]+)?", "a number of 0 or more")
+
+
+def every(answer: Answer) -> list[str]:
+    texts = [_text(value) for value in (answer if isinstance(answer, list) else [answer])]
+    if not texts or None in texts:
+        raise ValueError("is not text or a list of texts")
+    return [str(text) for text in texts]
+
+
+def sequence(answer: Answer) -> list[str]:
+    """A list of numbers, bare or wrapped in another, or written out as text."""
+    values = answer[0] if isinstance(answer, list) and answer and isinstance(answer[0], list) else answer
+    texts = [part for text in every(values) for part in re.split(r"[\s,\[\]]+", text) if part]
+    if not texts or not all(re.fullmatch("-?[0-9]+", text) for text in texts):
+        raise ValueError("is not a list of whole numbers")
+    return texts
+
+
+def choice(answer: Answer) -> list[str]:
+    pair = every(answer)
+    if len(pair) != 2 or not pair[0] or pair[1] not in LETTERS:
+        raise ValueError("is not a pair of an option's text and its letter, A to D")
+    return pair
+
+
+def prefixed(answer: Answer) -> list[str]:
+    pair = every(answer)
+    if len(pair) != 2:
+        raise ValueError("is not a pair of the reply and the string that it must start with")
+    return pair
