@@ -57,7 +57,7 @@ class Scripted:
             return Completion(error="the backend said no")
         if len(request.ids) > self.args.get("junk_above", sys.maxsize):
             return Completion((self.tokenizer.token_to_id("h"),) * request.max_new_tokens, "length")
-        text = self.args.get("reply", solvers.reply(self.tokenizer.decode(ids)) or "0.")
+        text = self.args["reply"] if "reply" in self.args else solvers.reply(self.tokenizer.decode(ids)) or "0."
         if self.args.get("drift"):
             text += f" {self.rank}"
         output = self.tokenizer.encode(text, add_special_tokens=False).ids

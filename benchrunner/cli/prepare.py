@@ -37,7 +37,7 @@ def prepare(
         with replacing(out) as file:
             for item in sorted(plan.items, key=lambda item: item.id):
                 ctx.obj.crew.check()
-                file.write(json.dumps(to_row(task, item.id, item.load(), tokenizer)) + "\n")
+                file.write(json.dumps(to_row(plan.task, item.id, item.load(), tokenizer)) + "\n")
     except (PermissionError, FileExistsError, NotADirectoryError, FileNotFoundError) as error:
         raise UsageError(f"Cannot write {out}: {error.strerror}.") from error
     console.warn(f"Wrote {len(plan.items)} {task.name} prompts to {out}")

@@ -71,12 +71,13 @@ def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check:
     for task in chosen:
         check()
         task = _as_asked(task, data, tokenizer, facts)
-        builder = _builder(task, data, tokenizer, facts)
+        files = sources.locate(task, data.data)
+        builder = _builder(task, data, tokenizer, facts, generated=not files)
         if settings.engine.sampling.min_new_tokens > builder.max_new_tokens:
             raise UsageError(
                 f"--min-new-tokens exceeds {task.name}'s {builder.max_new_tokens}. Raise --max-new-tokens."
             )
-        if files := sources.locate(task, data.data):
+        if files:
             plans.append(from_file.plan(task, builder, limits, files, check))
         else:
             plans.append(generated.plan(task, builder, limits, materials, settings.smoke))
@@ -94,11 +95,13 @@ def _as_asked(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts
     return task
 
 
-def _builder(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts) -> Builder:
+def _builder(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts, *, generated: bool) -> Builder:
     def extra(answer: Answer) -> int:
-        if data.max_new_tokens or not task.reply_scale:
+        """A generated example always has room for its answer, however finely the tokenizer splits it."""
+        if data.max_new_tokens or not (task.reply_scale or generated):
             return 0
-        return math.ceil(task.reply_scale * tokenizer.count(SCORERS[task.scorer].right_reply(answer)))
+        needed = tokenizer.count(SCORERS[task.scorer].right_reply(answer))
+        return max(math.ceil(task.reply_scale * needed), needed + 1 - task.max_new_tokens)
 
     chat = data.chat != "off" and bool(tokenizer.chat_template)
     return Builder(tokenizer, chat, data.max_new_tokens or task.max_new_tokens, data.bos, not facts.takes_chat, extra)

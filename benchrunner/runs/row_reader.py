@@ -58,7 +58,7 @@ class RowReader:
         data, size, depth = self.limits.data, len(prompt.ids), row.number("depth", 0, 100)
         budget = data.max_new_tokens or self._within_window(prompt)
         if length and 2 * (size + prompt.truncated + budget) < length:
-            raise row.error(f"the field 'length', or its folder, says {length}, but the prompt has only {size} tokens.")
+            raise row.error(f"the field 'length' says {length}, or its folder does, but the prompt has only {size} tokens.")
         prompt = replace(
             prompt, max_new_tokens=budget, length=length, depth=prompt.needle_depth if depth is None else depth
         )

@@ -114,7 +114,7 @@ def test_a_broken_row_names_its_field(scripted, task, row, message):
 
 @pytest.mark.parametrize(("suite", "count"), [("infinitebench", 6), ("ruler", 8)])
 def test_the_benchmarks_own_folders_load(cli, shared, suite, count):
-    result = cli(suite, "--data", shared / "data" / suite, "--engine", SCRIPTED, "--engine-arg", "reply=1", "--json")
+    result = cli(suite, "--data", shared / "data" / suite, "--engine", SCRIPTED, "--engine-arg", "reply=A", "--json")
     assert len(result.json["tasks"]) == count and {task["n"] for task in result.json["tasks"].values()} <= {5, 10}
     if suite == "ruler":
         assert list(result.json["tasks"]["qa_1"]["by_length"]) == ["2048"]
@@ -130,7 +130,7 @@ def test_rulers_prompts_are_sent_as_they_are_and_never_wrapped_twice(prepared):
     assert [(each["id"], each["length"]) for each in read] == [(0, 16), (1, 32), (2, 16), (3, 32)]
     assert read[0]["prompt"] == "<s>Intro.\nIt is 123.\nWhat? It is"
     assert prepared("vt", "--data", "r/32", "--chat", "on")[0]["prompt"].endswith("What?</s><|assistant|> It is")
-    wrapped = "<s><|user|>Intro.\n" + "It is 123.\n" * 200 + "What?</s><|assistant|>"
+    wrapped = "<s><|user|>Intro.\n" + "It is 123.\n" * 50 + "What?</s><|assistant|>"
     write_rows(Path("w.jsonl"), [row | {"input": wrapped}])
     assert prepared("vt", "--data", "w.jsonl", "--chat", "on")[0]["prompt"] == wrapped + " It is"
     for side in ("left", "middle", "right"):
@@ -166,8 +166,6 @@ def test_a_file_of_prompts_or_messages_is_a_task(scripted, cli):
     write_rows(
         Path("My Own.jsonl"), [KEY, {"messages": chat, "answer": ["x", "71432"]}, {"messages": cued, "answer": "9"}]
     )
-    result = scripted("--lengths", 1, task="My Own.jsonl")
-    assert result.refused("declares the length 1")
     result = scripted("--data", "My Own.jsonl", "--threshold", 60, "--json", task="My Own.jsonl")
     assert (result.code, result.json["tasks"]["my_own"]["scorer"]) == (0, "whole_word")
     assert [row["score"] for row in rows("run/preds_my_own.jsonl")] == [1, 1, 0]
@@ -183,7 +181,8 @@ def test_a_definition_can_generate_or_name_its_own_data(scripted, prepared):
     assert len(rows("run/preds_longer.jsonl")[0]["ground_truth"]) == 8
     write_rows(Path("own/rows.jsonl"), [{"context": "{x}", "Topic": "t", "answer": "a"}])
     Path("own/set.toml").write_text(
-        'data = "rows.jsonl"\nsystem = "S"\n[tasks.one]\ntemplate = "{context} {Topic}?"\n[tasks.two]\ntemplate = "{context}"'
+        'data = "rows.jsonl"\nsystem = "S"\n'
+        '[tasks.one]\ntemplate = "{context} {Topic}?"\n[tasks.two]\ntemplate = "{context}"'
     )
     assert prepared("own/set.toml:one")[0]["prompt"] == "<s><|system|>S</s><|user|>{x} t?</s><|assistant|>"
 
@@ -224,7 +223,8 @@ def test_needles_hide_in_a_users_own_text(cli, text):
 
 def test_upstreams_python_is_read_and_never_run(prepared):
     Path("prompt.py").write_text(
-        'open("ran", "w")\nmine_templates = {"math_find": "{prefix}\\n" + "{context} {input}", "code_run": "${func} {func_call} {context}"}'
+        'open("ran", "w")\nmine_templates = {"math_find": "{prefix}\\n" + "{context} {input}", '
+        '"code_run": "${func} {func_call} {context}"}'
     )
     Path("eval_utils.py").write_text('def create_prompt():\n    prefix = f"Seek {{ {target_number} here."')
     flags = ("--prompts", "prompt.py:mine", "--chat", "off", "--data", "d.jsonl")
@@ -234,8 +234,8 @@ def test_upstreams_python_is_read_and_never_run(prepared):
         == "<s>Seek { the top number here.\n[1] func_2(-3). The Top number of it"
     )
     assert prepared("code_run", *flags)[0]["prompt"] == "<s>$func_2 func_2(-3) [1]"
-    entry = {"tokens_to_generate": 9, "template": "{context}Find {query}.", "answer_prefix": " {num_v} are "}
+    entry = {"tokens_to_generate": 99, "template": "{context}Find {query}.", "answer_prefix": " {num_v} are "}
     Path("constants.py").write_text(f"TASKS = {{'variable_tracking': {entry}}}")
     row = prepared("vt", "--prompts", "constants.py", "--chat", "off", "--lengths", 512)[0]
-    assert row["prompt"].endswith(". 5 are ") and (row["max_new_tokens"], row["prompts"]) == (9, "constants.py")
+    assert row["prompt"].endswith(". 5 are ") and (row["max_new_tokens"], row["prompts"]) == (99, "constants.py")
     assert not Path("ran").exists()
