@@ -60,7 +60,9 @@ class EngineOptions:
         Literal["auto", "float32", "bfloat16", "float16"], engine_flag(help="auto takes what the hardware runs fast.")
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], engine_flag(help="auto takes CUDA if there is a GPU.")] = "auto"
-    batch_size: Annotated[int | None, engine_flag(min=1, help="Examples that a replica runs together.")] = None
+    batch_size: Annotated[
+        int | None, engine_flag(min=1, help="Examples that a replica runs together. Default: by length.")
+    ] = None
     prefix_reuse: Annotated[bool, engine_flag(help="Reuse the keys and values of prefixes that prompts share.")] = True
     base_url: Annotated[str | None, engine_flag(metavar="URL", help="For openai. The key is OPENAI_API_KEY.")] = None
     concurrency: Annotated[int, engine_flag(min=1, max=1024, help="Requests that a server gets at once.")] = 1

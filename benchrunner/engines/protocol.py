@@ -61,6 +61,7 @@ class Facts:
     device: str = "auto"
     revision: str | None = None
     batch_size: int = 1  # used when the user names none
+    batch_tokens: int = 0  # batches may grow beyond that size while they hold at most this many tokens
     prefix_reuse: bool = False
     takes_chat: bool = False  # it applies a chat template itself, so a reply cannot be cued
 

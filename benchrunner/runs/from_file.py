@@ -1,11 +1,14 @@
 """Planning a data file's examples. One pass checks and tokenizes every row before any weights load."""
 
 import hashlib
+from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cmp_to_key, partial
 from itertools import zip_longest
 
+from benchrunner.cluster.places import Process
 from benchrunner.data.definitions import Task
 from benchrunner.data.rows import Row, read_rows
 from benchrunner.data.sources import Source
@@ -15,6 +18,9 @@ from benchrunner.prompts.builder import Builder
 from benchrunner.runs.plan import Item, Limits, TaskPlan, nothing_selected
 from benchrunner.runs.row_reader import RowReader
 from benchrunner.runs.spool import Spool, Ticket
+from benchrunner.types import Prompt
+
+MOST_THREADS = 8  # each holds a tokenizer's working memory for a whole prompt
 
 
 @dataclass(frozen=True)
@@ -42,18 +48,31 @@ def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], chec
     parked: list[Parked] = []
     declared_lengths: set[int] = set()
     seen = 0
-    for row, folder_length in _rows(files):
-        check()
-        due = data.start <= seen and (data.stop is None or seen < data.stop)
-        declared, prompt = reader.declared_length(row, folder_length, due)
-        if data.lengths and declared not in data.lengths:
-            continue
-        declared_lengths.update([declared] if declared else [])
-        if due:
-            prompt = reader.fitted(row, prompt or reader.build(row), declared)
-            content.update(digests.of_value([prompt.sha256, prompt.answer, declared, prompt.max_new_tokens]).encode())
-            parked.append(Parked(seen, spool.put(prompt), declared, prompt.max_new_tokens, prompt.truncated > 0))
-        seen += 1
+    building: deque[tuple[int, Future[Prompt]]] = deque()
+
+    def park(keep: int) -> None:
+        while len(building) > keep:
+            position, prompt = building[0][0], building.popleft()[1].result()
+            facts = [prompt.sha256, prompt.answer, prompt.length, prompt.max_new_tokens]
+            content.update(digests.of_value(facts).encode())
+            parked.append(
+                Parked(position, spool.put(prompt), prompt.length, prompt.max_new_tokens, prompt.truncated > 0)
+            )
+
+    threads = min(len(Process.current().cores), MOST_THREADS)
+    with ThreadPoolExecutor(threads, "tokenizer") as pool:
+        for row, folder_length in _rows(files):
+            check()
+            due = data.start <= seen and (data.stop is None or seen < data.stop)
+            declared, built = reader.declared_length(row, folder_length, due)
+            if data.lengths and declared not in data.lengths:
+                continue
+            declared_lengths.update([declared] if declared else [])
+            if due:
+                building.append((seen, pool.submit(reader.fitted, row, built, declared)))
+            seen += 1
+            park(keep=threads)
+        park(keep=0)
     if absent := [length for length in data.lengths or () if length not in declared_lengths]:
         raise UsageError(f"No row of {named} declares the length {absent[0]}. Leave out --lengths to run its rows.")
     if not parked:

@@ -10,6 +10,7 @@ from benchrunner.files import digests
 from benchrunner.reports.progress import Progress
 from benchrunner.runs import grading
 from benchrunner.runs.answering import generate_and_score
+from benchrunner.runs.batches import batches
 from benchrunner.runs.crew import Assignment, Call, Crew
 from benchrunner.runs.folder import RunFolder
 from benchrunner.runs.plan import Item, TaskPlan
@@ -48,10 +49,10 @@ class Generation:
                 self._record(finished)
 
     def _calls(self) -> Iterator[partial[Call]]:
-        size = self.engine.settings.batch_size or 1
+        engine, tokens = self.engine.settings, self.engine.facts.batch_tokens
         for plan, items in self.todo:
-            for start in range(0, len(items), size):
-                yield partial(self._call, plan, items[start : start + size])
+            for batch in batches(items, engine.batch_size or 1, tokens, engine.layout.dp):
+                yield partial(self._call, plan, batch)
 
     def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
         prompts = [item.load() for item in items]

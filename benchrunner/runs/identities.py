@@ -34,7 +34,7 @@ def of_engine(engine: "EnginePlan") -> dict[str, Any]:
             "tp": layout.tp,
             "pp": layout.pp,
             "cp": layout.cp,
-            "batch_size": chosen.batch_size,
+            "batch_size": "auto" if engine.facts.batch_tokens else chosen.batch_size,
             "prefix_reuse": engine.facts.prefix_reuse,
             **changed_fields(chosen.sampling),
             **{name: value for name, value in changed_fields(chosen).items() if name in AFFECT_ANSWERS},

@@ -54,11 +54,14 @@ class RowReader:
         prompt = self.builder.build(reader.read_example(self.task, row))
         return replace(prompt, max_new_tokens=row.count("max_new_tokens") or prompt.max_new_tokens)
 
-    def fitted(self, row: Row, prompt: Prompt, length: int | None) -> Prompt:
+    def fitted(self, row: Row, built: Prompt | None, length: int | None) -> Prompt:
+        prompt = built or self.build(row)
         data, size, depth = self.limits.data, len(prompt.ids), row.number("depth", 0, 100)
         budget = data.max_new_tokens or self._within_window(prompt)
         if length and 2 * (size + prompt.truncated + budget) < length:
-            raise row.error(f"the field 'length' says {length}, or its folder does, but the prompt has only {size} tokens.")
+            raise row.error(
+                f"the field 'length' says {length}, or its folder does, but the prompt has only {size} tokens."
+            )
         prompt = replace(
             prompt, max_new_tokens=budget, length=length, depth=prompt.needle_depth if depth is None else depth
         )

@@ -35,18 +35,18 @@ class Cache:
     def take(self, ids: Sequence[int], capacity: int) -> Slot:
         """A slot with room for `capacity` tokens, holding as much of the start of `ids` as any slot has."""
         shared = {slot: slot.shared_with(ids) if self.reuse else 0 for slot in self.idle + self.busy}
-        best = max(shared, key=shared.__getitem__, default=None)
-        slot = max(self.idle, key=shared.__getitem__, default=None)
+        slot = max(self.idle, key=lambda idle: (idle.capacity >= capacity, shared[idle]), default=None)
         if slot is None:
             slot = Slot(self.empty)
         else:
             self.idle.remove(slot)
-        own = shared.get(slot, 0)
+        own = shared.pop(slot, 0)
+        best = max(shared, key=shared.__getitem__, default=None)
         if slot.capacity < capacity:
             # The old tensor goes first: at long context there may be no room for both.
             slot.tensor, own = self.empty, 0
             slot.tensor = self.empty.new_empty(*self.empty.shape[:3], capacity, self.empty.shape[4])
-        if best is not None and best is not slot and shared[best] > own:
+        if best is not None and shared[best] > own:
             slot.tensor[:, :, :, own : shared[best]] = best.tensor[:, :, :, own : shared[best]]
             own = shared[best]
         slot.ids = list(ids[:own])

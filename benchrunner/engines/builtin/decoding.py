@@ -40,6 +40,10 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)
     ended: bool = False
 
+    @property
+    def steps_without_reading(self) -> int:
+        return 1 if self.sampler.needs(self.ids) else self.request.max_new_tokens - len(self.ids)
+
     def completion(self) -> Completion:
         size = len(self.request.ids)
         return Completion(
@@ -51,28 +55,43 @@ class Reply:
         )
 
 
-def generate(runner: Runner, requests: Sequence[Request], ending: Ending) -> list[Completion]:
+def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread_steps: int) -> list[Completion]:
+    """Reading a token back waits for the device, so up to `unread_steps` run first. Any past a reply's end are lost."""
     replies = [
         Reply(request, sampler.Sampler(request, ending.tokens), *runner.open(request.ids, request.max_new_tokens))
         for request in requests
     ]
     running = replies
     while running:
-        last = [(reply.ids or reply.request.ids)[-1] for reply in running]
-        logits = runner.step([reply.sequence for reply in running], last).float()
-        weights = [reply.sampler.weigh(row, reply.ids) for reply, row in zip(running, logits, strict=True)]
-        tokens = sampler.choose([reply.sampler for reply in running], weights)
-        chosen = torch.stack([tokens.double(), logprobs_of(logits, tokens)], dim=1).tolist()
-        for reply, (token, logprob) in zip(running, chosen, strict=True):
-            if not math.isfinite(logprob):
-                raise RunError(NOT_FINITE)
-            reply.ids.append(int(token))
-            reply.logprobs.append(logprob)
-            reply.ended = ending.reached(reply.ids, reply.request.sampling)
+        steps = min(unread_steps, *(reply.steps_without_reading for reply in running))
+        for reply, chosen in zip(running, _decode(runner, running, steps).tolist(), strict=True):
+            for token, logprob in chosen:
+                if not math.isfinite(logprob):
+                    raise RunError(NOT_FINITE)
+                reply.ids.append(int(token))
+                reply.logprobs.append(logprob)
+                reply.ended = ending.reached(reply.ids, reply.request.sampling)
+                if reply.ended:
+                    break
         running = [reply for reply in running if not reply.ended and len(reply.ids) < reply.request.max_new_tokens]
     for reply in replies:
         runner.release(reply.sequence)
     return [reply.completion() for reply in replies]
+
+
+def _decode(runner: Runner, running: Sequence[Reply], steps: int) -> torch.Tensor:
+    """[replies, steps, 2]: each token and its log-probability."""
+    tokens, chosen = _on_device(runner, [(reply.ids or reply.request.ids)[-1] for reply in running]), []
+    for _ in range(steps):
+        logits = runner.step([reply.sequence for reply in running], tokens).float()
+        weights = [reply.sampler.weigh(row, reply.ids) for reply, row in zip(running, logits, strict=True)]
+        tokens = sampler.choose([reply.sampler for reply in running], weights)
+        chosen.append(torch.stack([tokens.double(), logprobs_of(logits, tokens)], dim=1))
+    return torch.stack(chosen, dim=1)
+
+
+def _on_device(runner: Runner, tokens: list[int]) -> torch.Tensor:
+    return torch.tensor(tokens, device=runner.model.device)
 
 
 def draws(
@@ -81,7 +100,7 @@ def draws(
     weights, raw = [], []
     for batch in [requests] if runner.batches else [[request] for request in requests]:
         sequences = [runner.open(request.ids, 1)[0] for request in batch]
-        logits = runner.step(sequences, [request.ids[-1] for request in batch]).float()
+        logits = runner.step(sequences, _on_device(runner, [request.ids[-1] for request in batch])).float()
         for request, sequence, row in zip(batch, sequences, logits, strict=True):
             weights.append(sampler.Sampler(request, ending.tokens).weigh(row, []))
             raw.append(row.log_softmax(-1))

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import torch
 import transformers
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from benchrunner import __version__
 from benchrunner.cluster.group import Group
@@ -19,10 +19,14 @@ from benchrunner.files import hub
 from benchrunner.types import Completion, Passage, Request
 
 PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
+UNREAD_STEPS = {"cpu": 1, "cuda": 8}
+BATCH_TOKENS = 32768  # beyond this, decoding is too small a part of the work for a batch to matter
 
 
 class Arguments(arguments.Arguments):
     prefill_chunk: PositiveInt | None = None
+    unread_steps: PositiveInt | None = None
+    cache_gib: PositiveFloat = 1.0  # the keys and values that a default batch may hold on a rank
     max_length: PositiveInt | None = None  # overrides the window that the config implies
     collectives: Literal["mpi", "gloo", "nccl"] | None = None
 
@@ -47,17 +51,27 @@ class TransformersEngine(Checkpoint):
         if self.args.collectives == ("nccl" if device == "cpu" else "gloo"):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
         rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-        reuse = self.settings.prefix_reuse and not shares.why_not_splittable(config) and rope not in LENGTH_DEPENDENT
+        batches = not shares.why_not_splittable(config) and rope not in LENGTH_DEPENDENT
+        reuse = self.settings.prefix_reuse and batches
         supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws"}
+        dtype = hardware.fast_dtype(self.settings.dtype, device, config)
         return Facts(
             version=f"benchrunner {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
             max_length=self.args.max_length or configs.window(config),
             supports=supports | {"answer_logprobs"} if reuse else supports,
-            dtype=hardware.fast_dtype(self.settings.dtype, device, config),
+            dtype=dtype,
             device=device,
             revision=hub.commit_of(self.folder),
             prefix_reuse=reuse,
+            batch_tokens=self._batch_tokens(dtype) if batches and not self.settings.batch_size else 0,
         )
+
+    def _batch_tokens(self, dtype: str) -> int:
+        config = self.config
+        kv_heads = max(len(share.kv_heads) for share in shares.shares(config, self.settings.layout.tp))
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * getattr(torch, dtype).itemsize
+        return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS)
 
     def load(self, group: Group) -> Loaded:
         from benchrunner.engines.builtin import parallel, split_runner, weights, whole_runner
@@ -66,6 +80,7 @@ class TransformersEngine(Checkpoint):
         device = hardware.claim(settings.device, group)
         like = torch.empty(0, dtype=getattr(torch, settings.dtype), device=device)
         chunk = self.args.prefill_chunk or PREFILL_CHUNK[device.type]
+        self.unread_steps = self.args.unread_steps or UNREAD_STEPS[device.type]
         decode = configs.load_tokenizer(settings).decode if settings.sampling.stop_strings else None
         self.ending = decoding.Ending(configs.end_tokens(folder, config), decode)
         if shares.why_not_splittable(config):
@@ -90,7 +105,11 @@ class TransformersEngine(Checkpoint):
         self._check_vocabulary(max(max(request.ids) for request in requests))
         batches = [requests] if self.runner.batches else [[request] for request in requests]
         with torch.inference_mode():
-            return [done for batch in batches for done in decoding.generate(self.runner, batch, self.ending)]
+            return [
+                done
+                for batch in batches
+                for done in decoding.generate(self.runner, batch, self.ending, self.unread_steps)
+            ]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
         self._check_vocabulary(max(max(passage.ids) for passage in passages))

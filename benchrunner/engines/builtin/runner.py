@@ -19,7 +19,7 @@ class Runner(Protocol):
     def open(self, ids: Sequence[int], reserve: int) -> tuple[Any, int]:
         """Takes in all of a prompt but its last token. Returns the sequence, and how many tokens a cache supplied."""
 
-    def step(self, sequences: Sequence[Any], tokens: Sequence[int]) -> torch.Tensor:
+    def step(self, sequences: Sequence[Any], tokens: torch.Tensor) -> torch.Tensor:
         """Appends a token to each sequence. Returns the logits [sequences, vocabulary] of what follows."""
 
     def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:

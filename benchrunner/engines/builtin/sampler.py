@@ -14,6 +14,12 @@ class Sampler:
         self.random = random.Random(request.seed)
         self._in_prompt: torch.Tensor | None = None
 
+    def needs(self, output: Sequence[int]) -> bool:
+        """Whether its next choices depend on the reply so far."""
+        options = self.options
+        penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
+        return bool(penalized) or len(output) < options.min_new_tokens
+
     def weigh(self, logits: torch.Tensor, output: Sequence[int]) -> torch.Tensor:
         """What `choose` picks from: penalized logits if greedy, else running sums of the tokens' weights."""
         logits = self._penalized(logits, output)

@@ -18,6 +18,7 @@ from benchrunner.types import Passage
 ATTENTION = "benchrunner"
 # Slots are sized in steps of this many tokens, so that prompts of about one length can take over each other's.
 SLOT_STEP = 256
+UNREAD = -1  # stands for a token that is still on the device. No prompt shares it
 
 
 class CacheFilled(Exception):
@@ -101,8 +102,8 @@ class SplitRunner:
             finished.append(slot)
         yield from flush()
 
-    def step(self, sequences: Sequence[Slot], tokens: Sequence[int]) -> torch.Tensor:
-        return self._forward([(slot, [token]) for slot, token in zip(sequences, tokens, strict=True)], logits=True)
+    def step(self, sequences: Sequence[Slot], tokens: torch.Tensor) -> torch.Tensor:
+        return self._forward([(slot, [UNREAD]) for slot in sequences], logits=True, tokens=tokens)
 
     def release(self, sequence: Slot) -> None:
         self.cache.release(sequence)
@@ -114,14 +115,15 @@ class SplitRunner:
             self._forward([(slot, ids[start : start + self.chunk])], logits=False)
         return slot, reused
 
-    def _forward(self, parts: list[tuple[Slot, Sequence[int]]], *, logits: bool) -> Any:
-        tokens = [token for _, new in parts for token in new]
+    def _forward(self, parts: list[tuple[Slot, Sequence[int]]], *, logits: bool, tokens: Any = None) -> Any:
+        ids = [token for _, new in parts for token in new]
         positions = [len(slot.ids) + offset for slot, new in parts for offset in range(len(new))]
-        inputs = torch.tensor([tokens, positions], device=self.cache.empty.device)
+        inputs = torch.tensor([ids, positions]).to(self.cache.empty.device, non_blocking=True)
+        tokens = inputs[:1] if tokens is None else tokens[None]
         work = Pass([(slot, len(new)) for slot, new in parts], self.runs, None if logits else self.layers - 1)
         result = None
         with suppress(CacheFilled):
-            result = self.model(input_ids=inputs[:1], position_ids=inputs[1:], use_cache=False, work=work).logits[0]
+            result = self.model(input_ids=tokens, position_ids=inputs[1:], use_cache=False, work=work).logits[0]
         for slot, new in parts:
             slot.ids.extend(new)
         self.beat()

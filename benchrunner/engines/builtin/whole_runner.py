@@ -55,9 +55,9 @@ class WholeRunner:
         self.rope.start(len(ids))
         return self._prefill(ids[:-1]), 0
 
-    def step(self, sequences: Sequence[Running], tokens: Sequence[int]) -> torch.Tensor:
+    def step(self, sequences: Sequence[Running], tokens: torch.Tensor) -> torch.Tensor:
         (sequence,) = sequences
-        sequence.waiting.extend(tokens)
+        sequence.waiting.extend(tokens.tolist())
         return self._forward(sequence, len(sequence.waiting))[-1:]
 
     def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:

@@ -1,0 +1,182 @@
+"""benchrunner against its peers, on the same model, prompts, dtype, output budget and cores. After ./scripts/test:
+
+    .venv/bin/pip install lm-eval       # and llama.cpp's llama-server on the PATH
+    .venv/bin/python -m scripts.benchmark
+
+The contenders take turns in each round, and each figure is the median of the rounds.
+"""
+
+import argparse
+import json
+import os
+import platform
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import httpx
+import torch
+from transformers import AutoConfig
+
+from benchrunner.files import hub
+from tests import gguf_file
+from tests.servers import serving
+from tests.support import BIN, ROOT, SMOL, Launched, mpirun, rows
+
+GRIDS = {"passkey": ["--lengths", "1k,2k"], "kv_retrieval": ["--lengths", "1k", "--samples", 1]}
+CORES = len(os.sched_getaffinity(0))
+Timed = dict[str, Any]  # startup_s, generate_s and replies
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    dtype: str
+    device: str
+
+    def output(self, *command: Any) -> str:
+        result = Launched(command, self.folder).wait(3600)
+        if result.code not in (0, 1) or "Traceback" in result.err:
+            raise SystemExit(result.err)
+        return result.out
+
+    def prompts(self, task: str) -> Path:
+        path = self.folder / f"{task}.jsonl"
+        if not path.exists():
+            self.output(BIN / "benchrunner", "prepare", task, "--model", SMOL, *GRIDS[task], "--out", path)
+        return path
+
+    def ours(self, task: str, ranks: int = 1) -> Timed:
+        out = Path(tempfile.mkdtemp(dir=self.folder))
+        flags = ["--model", SMOL, *GRIDS[task], "--dtype", self.dtype, "--device", self.device, "--out", out, "--json"]
+        summary = json.loads(self.output(*mpirun(ranks), BIN / "benchrunner", task, *flags))
+        records = rows(out / f"preds_{task}.jsonl")
+        return summary["timing"] | {"replies": [record["prediction"] for record in records], "records": records}
+
+    def peer(self, task: str, name: str) -> Timed:
+        command = [sys.executable, "-m", "scripts.peers", name, self.prompts(task), SMOL, self.dtype, self.device]
+        return json.loads(self.output(*command).splitlines()[-1])
+
+    def llama_cpp(self, task: str, deepest_first: bool) -> Timed:
+        model, kind = self.folder / "model.gguf", "f32" if self.dtype == "float32" else "f16"
+        if not model.exists():
+            gguf_file.convert(hub.locate(SMOL, weights=True), model, half=kind == "f16")
+        prompts = rows(self.prompts(task))
+        order = (
+            sorted(prompts, key=lambda row: (-row["length"] * row["depth"], -row["length"]))
+            if deepest_first
+            else prompts
+        )
+        command = ["llama-server", "-m", model, "-c", 2048, "-np", 1, "-t", CORES, "-ctk", kind, "-ctv", kind]
+        started, replies = time.time(), {}
+        with serving([*command, "-ngl", 0 if self.device == "cpu" else 999], self.folder) as url:
+            ready = time.time()
+            for row in order:
+                body = {"prompt": row["input_ids"], "max_tokens": row["max_new_tokens"], "temperature": 0}
+                reply = httpx.post(f"{url}/completions", json=body | {"cache_prompt": True}, timeout=600).json()
+                replies[row["id"]] = reply["choices"][0]["text"]
+            timing = {"startup_s": ready - started, "generate_s": time.time() - ready}
+        return timing | {"replies": [replies[row["id"]] for row in prompts]}
+
+    def product_rate(self) -> float:
+        """Operations a second of the best of ten large matrix products."""
+        size = 2048 if self.device == "cpu" else 8192
+        square, times = torch.randn(size, size, dtype=getattr(torch, self.dtype), device=self.device), []
+        for _ in range(10):
+            started = time.perf_counter()
+            (square @ square)[0, 0].item()
+            times.append(time.perf_counter() - started)
+        return 2 * size**3 / min(times)
+
+
+def needed_operations(records: list[dict[str, Any]]) -> float:
+    """For the tokens that no cache supplied. A prompt's tokens need only keys and values from the last layer."""
+    config, total = AutoConfig.from_pretrained(SMOL), 0.0
+    width, layers = config.hidden_size, config.num_hidden_layers
+    keys_and_values = 2 * 2 * width * width * config.num_key_value_heads / config.num_attention_heads
+    layer = keys_and_values + 2 * width * (2 * width + 3 * config.intermediate_size)
+    for record in records:
+        (end,), fresh, made = record["input_lengths"], record["computed_tokens"] - 1, len(record["output_ids"])
+        total += fresh * ((layers - 1) * (layer + 4 * width * (end - fresh / 2)) + keys_and_values)
+        total += made * (layers * (layer + 4 * width * (end + made / 2)) + 2 * width * config.vocab_size)
+    return total
+
+
+def contenders(bench: Bench) -> dict[tuple[str, str], Callable[[str], Timed]]:
+    widths = [ranks for ranks in (2, 4) if bench.device == "cpu" or ranks <= torch.cuda.device_count()]
+    return {
+        ("passkey", "benchrunner"): bench.ours,
+        ("passkey", "generate loop"): partial(bench.peer, name="generate_loop"),
+        ("passkey", "lm-eval"): partial(bench.peer, name="lm_eval"),
+        ("passkey", "llama.cpp"): partial(bench.llama_cpp, deepest_first=False),
+        ("passkey", "llama.cpp, in our order"): partial(bench.llama_cpp, deepest_first=True),
+        **{("passkey", f"benchrunner, TP {ranks}"): partial(bench.ours, ranks=ranks) for ranks in widths},
+        ("kv_retrieval", "benchrunner"): bench.ours,
+        ("kv_retrieval", "generate loop"): partial(bench.peer, name="generate_loop"),
+    }
+
+
+def figures(own: list[Timed], ours: list[Timed]) -> dict[str, Any]:
+    differ = [sum(a.strip() != b.strip() for a, b in zip(x["replies"], ours[0]["replies"], strict=True)) for x in own]
+    return {
+        "startup_s": round(median(x["startup_s"] for x in own), 1),
+        "generate_s": [round(x["generate_s"], 1) for x in own],
+        "times_ours": round(median(a["generate_s"] / b["generate_s"] for a, b in zip(own, ours, strict=True)), 2),
+        "replies_that_differ": max(differ),
+    }
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    name = next((line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line), "")
+    return (
+        f"{CORES} cores of {name.partition(': ')[2] or platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
+    args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    timed: dict[tuple[str, str], list[Timed]] = {}
+    rates = []
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), args.dtype, device)
+        for _ in range(args.rounds):
+            rates.append(bench.product_rate())
+            for key, contender in contenders(bench).items():
+                timed.setdefault(key, []).append(contender(key[0]))
+                print(*key, figures(timed[key], timed[key[0], "benchrunner"]), flush=True)
+    ours = timed["passkey", "benchrunner"]
+    records, rate = ours[0]["records"], median(rates)
+    result = {
+        "hardware": hardware(device),
+        "dtype": args.dtype,
+        "versions": {name: metadata.version(name) for name in ("torch", "transformers", "lm-eval")},
+        **{
+            task: {n: figures(own, timed[task, "benchrunner"]) for (t, n), own in timed.items() if t == task}
+            for task in GRIDS
+        },
+        "tokens_computed": round(
+            sum(r["computed_tokens"] for r in records) / sum(r["input_lengths"][0] for r in records), 3
+        ),
+        "product_gflops": round(rate / 1e9, 1),
+        "needed_of_product_rate": round(needed_operations(records) / median(x["generate_s"] for x in ours) / rate, 3),
+    }
+    (ROOT / f"results/benchmark-{device}.json").write_text(json.dumps(result, indent=2) + "\n")
+    print(json.dumps(result, indent=2))
+    if odd := [name for task in GRIDS for name, row in result[task].items() if row["replies_that_differ"]]:
+        raise SystemExit(f"The replies differ from ours for: {odd}")
+
+
+if __name__ == "__main__":
+    main()
