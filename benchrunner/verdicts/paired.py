@@ -4,13 +4,17 @@ import math
 from collections.abc import Sequence
 
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts import betting
+from benchrunner.verdicts import betting, melding
 from benchrunner.verdicts.gates import Levels, would_take
 from benchrunner.verdicts.intervals import examples_needed
 
 
 def bounds(changes: Sequence[float], levels: Levels, times: float = 1) -> tuple[float, float]:
     """On the change in score, in points: the lower one for a pass, and the upper one for a fail."""
+    if set(changes) <= {-1, 0, 1}:
+        lost, gained, n = (times * count for count in (changes.count(-1), changes.count(1), len(changes)))
+        low = -melding.most_lost(lost, gained, n, levels.passing)
+        return 100 * low, 100 * melding.most_lost(gained, lost, n, levels.failing)
     low = betting.lower_bound(changes, -1, levels.passing, times)
     return 100 * low, 100 * betting.upper_bound(changes, 1, levels.failing, times)
 

@@ -186,7 +186,7 @@ def test_selectors_are_not_wildcards_and_passkey_files_keep_the_suites_strictnes
 
     def gate(name, *spec):
         flags = [f"--reference-spec={item}" for item in ("model=org/model", *spec)]
-        return scripted("--lengths", 512, "--threshold", "none", "--reference", name, *flags, sees=440)
+        return scripted("--lengths", 512, "--threshold", "none", "--reference", name, *flags, sees=390)
 
     assert gate("passkey_retrieval_64k.yaml").code == 1
     assert gate("other.yaml").code == gate("passkey_retrieval_64k.yaml", "quant_algo=FP8").code == 0

@@ -14,7 +14,7 @@ depth-steps = 3
 [[run]]
 name = "digits"
 tasks = "number_string"
-lengths = "400"
+lengths = "500"
 {gate}
 """
 
@@ -45,7 +45,7 @@ def test_a_plan_loads_once_resumes_and_gives_one_verdict(signoff, monkeypatch):
     assert (result.code, result.json) == (0, summary("out"))
     assert [run["examples"]["generated"] for run in result.json["runs"].values()] == [0, 18]
     failing = signoff(scripted_plan("sees = 310"), "--fresh", "--json")
-    assert failing.code == 1 and failing.json["reasons"][0].startswith("[digits] number_string at 400")
+    assert failing.code == 1 and failing.json["reasons"][0].startswith("[digits] number_string at 500")
     assert "FAIL" in Path("out/report.html").read_text()
 
 

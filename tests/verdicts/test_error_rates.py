@@ -7,10 +7,10 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from scipy.stats import binom
+from scipy.stats import binom, multinomial
 
 from benchrunner.runs.references import Entry
-from benchrunner.verdicts import gates, paired, reference
+from benchrunner.verdicts import gates, melding, paired, reference
 from benchrunner.verdicts.gates import Levels
 
 RUNS = 2000
@@ -53,7 +53,7 @@ def test_fractional_scores_too(n):
     assert found["pass"] <= LIMIT and found["fail"] <= LIMIT
 
 
-@pytest.mark.parametrize("n", [10, 180, 400])
+@pytest.mark.parametrize("n", [10, 150, 400])
 @pytest.mark.parametrize(
     ("changes", "chances"),
     [([-1, 0], [0.02, 0.98]), ([-1, 0, 1], [0.07, 0.88, 0.05]), ([-1, 0.1, 0], [0.05, 0.3, 0.65])],
@@ -63,6 +63,14 @@ def test_a_candidate_exactly_at_the_margin_rarely_passes_or_fails(n, changes, ch
     assert np.dot(changes, chances) == pytest.approx(-0.02)
     found = rates(lambda seen: paired.margin_gate("", seen, 2, SURE), changes, chances, n)
     assert found["pass"] <= LIMIT and found["fail"] <= LIMIT
+
+
+@pytest.mark.parametrize("n", [1, 10, 25])
+def test_the_paired_bound_holds_exactly_whatever_the_flip_rates(n):
+    counts = np.array([(lost, gained, n - lost - gained) for lost in range(n + 1) for gained in range(n + 1 - lost)])
+    bounds = np.array([melding.most_lost(lost, gained, n, 0.05) for lost, gained, _ in counts])
+    for lose, gain in np.random.default_rng(0).dirichlet([0.5] * 3, 300)[:, :2]:
+        assert multinomial.pmf(counts, n, [lose, gain, 1 - lose - gain]) @ (bounds < lose - gain) <= 0.05
 
 
 def test_the_margin_gate_has_power():
