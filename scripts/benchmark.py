@@ -64,16 +64,13 @@ class Bench:
         command = [sys.executable, "-m", "scripts.peers", name, self.prompts(task), SMOL, self.dtype, self.device]
         return json.loads(self.output(*command).splitlines()[-1])
 
-    def llama_cpp(self, task: str, deepest_first: bool) -> Timed:
+    def llama_cpp(self, task: str) -> Timed:
+        """It gets the prompts deepest needle first, as our engine does, which is the best case for its cache."""
         model, kind = self.folder / "model.gguf", "f32" if self.dtype == "float32" else "f16"
         if not model.exists():
             gguf_file.convert(hub.locate(SMOL, weights=True), model, half=kind == "f16")
         prompts = rows(self.prompts(task))
-        order = (
-            sorted(prompts, key=lambda row: (-row["length"] * row["depth"], -row["length"]))
-            if deepest_first
-            else prompts
-        )
+        order = sorted(prompts, key=lambda row: (-row["length"] * row["depth"], -row["length"]))
         command = ["llama-server", "-m", model, "-c", 2048, "-np", 1, "-t", CORES, "-ctk", kind, "-ctv", kind]
         started, replies = time.time(), {}
         with serving([*command, "-ngl", 0 if self.device == "cpu" else 999], self.folder) as url:
@@ -115,8 +112,7 @@ def contenders(bench: Bench) -> dict[tuple[str, str], Callable[[str], Timed]]:
         ("passkey", "benchrunner"): bench.ours,
         ("passkey", "generate loop"): partial(bench.peer, name="generate_loop"),
         ("passkey", "lm-eval"): partial(bench.peer, name="lm_eval"),
-        ("passkey", "llama.cpp"): partial(bench.llama_cpp, deepest_first=False),
-        ("passkey", "llama.cpp, in our order"): partial(bench.llama_cpp, deepest_first=True),
+        ("passkey", "llama.cpp"): bench.llama_cpp,
         **{("passkey", f"benchrunner, TP {ranks}"): partial(bench.ours, ranks=ranks) for ranks in widths},
         ("kv_retrieval", "benchrunner"): bench.ours,
         ("kv_retrieval", "generate loop"): partial(bench.peer, name="generate_loop"),

@@ -18,7 +18,7 @@ from benchrunner.cli.main import main as benchrunner
 from benchrunner.reports import console
 from benchrunner.verdicts.drift import TOLERANCES
 from scripts.faulty_engine import FAULTS
-from tests.support import BIN, GPT2, ROOT, SMOL, Launched, mpirun, summary
+from tests.support import BIN, ROOT, SMOL, Launched, mpirun, summary
 
 REPORTED_SEED = 0
 # name: (ranks, flags)
@@ -93,7 +93,7 @@ def main() -> None:
         folder = Path(name)
         figures: dict[str, Any] = {}
         if seeds:
-            figures["parity"] = [parity_noise(folder, model, dtype) for model in (SMOL, GPT2) for dtype in TOLERANCES]
+            figures["parity"] = [parity_noise(folder, SMOL, dtype) for dtype in TOLERANCES]
             figures["drift"] = {
                 seed: {row["change"]: row["drift"] for row in harmless(folder, seed, CALIBRATED)} for seed in seeds
             }

@@ -10,9 +10,10 @@ from benchrunner.cluster.launchers import Launcher
 from benchrunner.cluster.world import World
 from benchrunner.engines import configs, registry
 from benchrunner.engines.builtin import kernels
+from benchrunner.engines.builtin.decoding import Ending
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import RunError, UsageError
-from benchrunner.types import Layout, Request
+from benchrunner.types import Layout, Request, Sampling
 from tests import tiny
 
 RNG = random.Random(1)
@@ -138,9 +139,29 @@ def test_what_cannot_be_split_gets_a_layout_that_works(tmp_path, family, options
         registry.create(settings).facts()
 
 
-def test_the_gpu_attention_call_agrees_with_the_cpu_one():
+def test_tokens_that_are_read_back_in_blocks_are_the_same(tiny_model, monkeypatch):
+    stepwise, in_blocks = (load(tiny_model, args={"unread_steps": steps}) for steps in (1, 8))
+    ending = Ending(frozenset(one_by_one(stepwise)[0].ids[4:5]))
+    stepwise.ending = in_blocks.ending = ending
+    for options in ({}, {"temperature": 1.0}, {"min_new_tokens": 6}, {"frequency_penalty": 2.0}):
+        requests = [Request(ids, 9 + n, Sampling(**options), n) for n, ids in enumerate(PROMPTS)]
+        one, other = (
+            [(done.ids, done.finish) for done in engine.generate(requests)] for engine in (stepwise, in_blocks)
+        )
+        assert one == other and (options or len(one[0][0]) <= 5)
+
+    reads = []
+    for name in ("tolist", "item", "__bool__"):
+        original = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda tensor, read=original: reads.append(1) or read(tensor))
+    in_blocks.ending = Ending(frozenset())
+    assert (len(in_blocks.generate([Request(LONG, 16)])[0].ids), len(reads)) == (16, 2)
+
+
+@pytest.mark.parametrize(("new", "total"), [(5, 12), (600, 600), (300, 700)])
+def test_the_gpu_attention_call_agrees_with_the_cpu_one(new, total):
     torch.manual_seed(0)
-    query, key, value = torch.randn(2, 3, 5, 8), torch.randn(2, 1, 12, 8), torch.randn(2, 1, 12, 8)
+    query, key, value = torch.randn(2, 3, new, 8), torch.randn(2, 1, total, 8), torch.randn(2, 1, total, 8)
     args = (query, key.expand(-1, 3, -1, -1), value.expand(-1, 3, -1, -1), 0.3)
     torch.testing.assert_close(kernels.lower_right(*args), kernels.in_two_parts(*args))
 

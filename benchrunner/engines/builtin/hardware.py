@@ -28,6 +28,8 @@ def claim(kind: str, group: Group) -> torch.device:
     """This rank's own device. Collective over the host."""
     torch.set_num_threads(group.place.threads)
     if kind == "cpu":
+        # Once glibc has freed a block this large it keeps smaller ones, and activations stop faulting in fresh pages.
+        torch.empty(31 << 20, dtype=torch.uint8)
         return torch.device("cpu")
     index = own_gpu(group)
     if index is None:

@@ -4,6 +4,8 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+CPU_BLOCK = 256  # the CPU's kernel also computes the masked half of a causal block, so blocks are kept small
+
 
 def attend(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None
@@ -24,10 +26,10 @@ def attend(
     if window is not None and total > window:
         band = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
         output = sdpa(query, key, value, attn_mask=band.triu(total - new - window + 1), scale=scale)
-    elif total == new:
-        output = sdpa(query, key, value, is_causal=True, scale=scale)
     elif query.is_cpu:
         output = in_two_parts(query, key, value, scale)
+    elif total == new:
+        output = sdpa(query, key, value, is_causal=True, scale=scale)
     else:
         output = lower_right(query, key, value, scale)
     return output.flatten(0, 1)
@@ -41,8 +43,15 @@ def lower_right(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sca
 def in_two_parts(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
     """The CPU's fused kernel aligns its causal mask to the first key, so prefix and new keys are attended apart."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    seen = key.shape[2] - query.shape[2]
-    old, old_mass = flash(query, key[:, :, :seen], value[:, :, :seen], scale=scale)
-    new, new_mass = flash(query, key[:, :, seen:], value[:, :, seen:], is_causal=True, scale=scale)
-    weight = torch.sigmoid(new_mass - old_mass).unsqueeze(-1)
-    return old.float().lerp_(new.float(), weight).to(query.dtype)
+    seen, blocks = key.shape[2] - query.shape[2], []
+    for block in query.split(CPU_BLOCK, dim=2):
+        own = slice(seen, seen + block.shape[2])
+        output, mass = flash(block, key[:, :, own], value[:, :, own], is_causal=True, scale=scale)
+        if seen:
+            # The prefix needs no mask, so a group's heads stand in as positions, for larger products.
+            old, old_mass = flash(block.flatten(1, 2)[:, None], key[:, :1, :seen], value[:, :1, :seen], scale=scale)
+            weight = torch.sigmoid(mass - old_mass.reshape(mass.shape)).unsqueeze(-1)
+            output = old.reshape(block.shape).float().lerp_(output.float(), weight).to(query.dtype)
+        blocks.append(output)
+        seen = own.stop
+    return torch.cat(blocks, dim=2)

@@ -30,7 +30,11 @@ def load_share(folder: Path, config: Any, share: Share, like: torch.Tensor, beat
         if shape != shapes[name]:
             raise UsageError(f"{name} in {folder} has the shape {shape}, but config.json implies {shapes[name]}.")
         part = source[_index(name, share, head_dim)]
-        state[name] = torch.empty(part.shape, dtype=like.dtype, device=like.device).copy_(part)
+        state[name] = torch.empty(part.shape, dtype=like.dtype, device=like.device)
+        if like.is_cpu and like.dtype == torch.float32 and name.endswith("proj.weight"):
+            # Stored by column, a product with the few rows of a decode step is about a quarter faster.
+            state[name] = state[name].view(part.shape[::-1]).T
+        state[name].copy_(part)
         if name.endswith(("o_proj.bias", "down_proj.bias")) and share.heads.start > 0:
             state[name].zero_()  # the sum over ranks must hold it once
         beat()
