@@ -48,7 +48,7 @@ class Golden(BaseModel):
 def read(path: Path) -> Golden:
     try:
         content = json.loads(read_text(path))
-        if isinstance(content, dict) and content.get("format", 0) > FORMAT:
+        if isinstance(content, dict) and int(content.get("format", 0)) > FORMAT:
             raise UsageError(f"{path} is in format {content['format']}, from a newer benchrunner. Upgrade it.")
         return Golden.model_validate(content)
     except ValidationError as error:

@@ -1,5 +1,7 @@
 """Examples from rows that fill a template: InfiniteBench's, TensorRT-LLM's, or those of a user's definition."""
 
+import re
+
 from benchrunner.data import fields
 from benchrunner.data.definitions import Task
 from benchrunner.data.rows import Row
@@ -54,13 +56,19 @@ def read_example(task: Task, row: Row) -> Example:
 def evidence(task: Task, row: Row, field: str, text: str, answer: Answer) -> list[Span]:
     if task.evidence != "answer":
         return [Span(0, len(text))] if task.evidence == "context" else []
-    references = SCORERS[task.scorer].references(answer)
-    places = {wanted: text.find(wanted) for wanted in references}
+    places = {wanted: _find(wanted, text) for wanted in SCORERS[task.scorer].references(answer)}
     missing = [wanted for wanted, at in places.items() if at < 0]
     # The references are aliases, of which one is enough, unless a right reply lists them all.
     if len(missing) == len(places) or (missing and task.scorer == "contains_all"):
         raise row.error(f"the answer {missing[0]!r} is not in the field {field!r}, so no model could find it there.")
     return sorted(Span(_clause_start(text, at), at + len(wanted)) for wanted, at in places.items() if at >= 0)
+
+
+def _find(wanted: str, text: str) -> int:
+    if (at := text.find(wanted)) >= 0:
+        return at
+    found = re.search(re.escape(wanted), text, re.IGNORECASE)
+    return found.start() if found else -1
 
 
 def _value(row: Row, name: str) -> str:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
@@ -36,9 +37,9 @@ def reworded(task: Task, spec: str) -> Task:
     if entry.keys() != {"template", "cue", "system"} or not all(isinstance(text, str) for text in entry.values()):
         raise UsageError(f"{where}: expected text, or a table of `template`, `cue`, `system` and `max_new_tokens`.")
     if budget is not None:
-        if type(budget) is not int or budget < 1:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(budget)):
             raise UsageError(f"{where}: `max_new_tokens` must be a whole number above 0.")
-        entry |= {"max_new_tokens": budget, "reply_scale": 0}
+        entry |= {"max_new_tokens": int(float(budget)), "reply_scale": 0}
     if "target" in task.fields and "{prefix}" in entry["template"]:
         entry["template"] = entry["template"].replace("{prefix}", _math_prefix(path))
     try:

@@ -18,6 +18,7 @@ from benchrunner.types import FILE_WORDING
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
 DATA_SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz", ".parquet")
+KEYWORDS = ("scorer", "evidence", "kind", "haystack", "key", "value", "dataset")  # keys whose values are names
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ def _defined_in(path: Path, built_in: bool) -> list[Task]:
 
 def _lowered(table: dict[str, Any], path: Path) -> dict[str, Any]:
     lowered = {key(name): _lowered(value, path) if isinstance(value, dict) else value for name, value in table.items()}
+    lowered |= {name: key(value) for name, value in lowered.items() if name in KEYWORDS and isinstance(value, str)}
     if len(lowered) < len(table):
         raise UsageError(f"{path} has one key in two spellings.")
     return lowered

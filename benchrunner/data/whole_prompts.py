@@ -54,10 +54,10 @@ def read_example(task: Task, row: Row) -> Example:
     if task.evidence == "context":
         return replace(example, needles=(context,))
     if task.evidence == "unknown" and not is_ruler(row):
-        # An answer that stands in the prompt is presumably its needle.
+        # An answer that stands in the context is presumably its needle. One in the instruction is an option.
         with suppress(UsageError):
             found = evidence(task.model_copy(update={"evidence": "answer"}), row, field, text, answer)
-            return replace(example, needles=tuple(found))
+            return replace(example, needles=tuple(span for span in found if context.start < span.stop <= context.stop))
     return replace(example, needles=tuple(evidence(task, row, field, text, answer)))
 
 

@@ -174,9 +174,17 @@ def test_a_file_of_prompts_or_messages_is_a_task(scripted, cli):
     assert scripted("--scorer", "exactly").refused("no scorer", "whole_word")
 
 
+def test_an_answer_is_a_needle_only_where_it_stands_in_the_context(prepared):
+    text = "Say yes or no.\n" + "The day goes on.\n" * 10 + "It is RED.\n" + "The day goes on.\n" * 10 + "Well?"
+    write_rows(Path("own.jsonl"), [{"prompt": text, "answer": answer} for answer in ("red", "yes", "blue")])
+    assert [row["depth"] for row in prepared("own.jsonl")] == [pytest.approx(50, abs=5), None, None]
+
+
 def test_a_definition_can_generate_or_name_its_own_data(scripted, prepared):
     Path("own").mkdir()
-    Path("own/longer.toml").write_text((tasks.FOLDER / "passkey.toml").read_text().replace("digits = 5", "digits = 8"))
+    Path("own/longer.toml").write_text(
+        (tasks.FOLDER / "passkey.toml").read_text().replace("digits = 5", "Digits = 8").replace('"needle"', '"Needle"')
+    )
     assert scripted(task="own/longer.toml").code == 0
     assert len(rows("run/preds_longer.jsonl")[0]["ground_truth"]) == 8
     write_rows(Path("own/rows.jsonl"), [{"context": "{x}", "Topic": "t", "answer": "a"}])
