@@ -20,8 +20,12 @@ class Progress:
     def start(self) -> None:
         self.started, self._origin = time.time(), time.monotonic()
 
-    def advance(self, task: str, record: Record, cost: float) -> None:
-        self.done, self.right, self.spent = self.done + 1, self.right + (record.score >= 1), self.spent + cost
+    def spend(self, cost: float) -> None:
+        """A whole batch's, before its records: the time so far paid for all of them."""
+        self.spent += cost
+
+    def advance(self, task: str, record: Record) -> None:
+        self.done, self.right = self.done + 1, self.right + (record.score >= 1)
         self.elapsed = time.monotonic() - self._origin
         due = self.done % -(-self.total // LINES) == 0 or self.elapsed - self._printed > QUIET_S
         if not (due or self.done in (1, self.total)):

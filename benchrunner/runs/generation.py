@@ -73,9 +73,10 @@ class Generation:
             grading.to_record(plan, *parts, self.engine.settings.sampling.stop_strings)
             for parts in zip(items, prompts, completions, strict=True)
         ]
-        for item, record in zip(items, records, strict=True):
+        self.progress.spend(sum(map(self._cost, items)))
+        for record in records:
             self.folder.append(plan.task.name, record)
-            self.progress.advance(plan.task.name, record, self._cost(item))
+            self.progress.advance(plan.task.name, record)
         if failed := next((record for record in records if record.error), None):
             raise RunError(f"rank {finished.ranks[0]}, {plan.task.name} example {failed.id}: {failed.error}")
         return {plan.task.name: records}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from benchrunner.data import examples, whole_prompts
+from benchrunner.data import examples, tasks, whole_prompts
 from benchrunner.data.definitions import Task
 from benchrunner.data.rows import Row
 from benchrunner.errors import UsageError
@@ -25,6 +25,8 @@ class RowReader:
 
     @classmethod
     def suited_to(cls, first: Row, task: Task, builder: Builder, limits: Limits) -> Self:
+        if first.get("scorer") is not None and not limits.data.scorer:
+            task = task.model_copy(update={"scorer": _scorer(first)})
         if first.get("input_ids") is None and not whole_prompts.brings_wording(task, first):
             return cls(task, builder, limits)
         if limits.data.prompts:
@@ -48,6 +50,8 @@ class RowReader:
         return 1 << (len(prompt.ids) + self._reply_tokens(prompt) - 1).bit_length(), prompt
 
     def build(self, row: Row) -> Prompt:
+        if row.get("scorer") is not None and not self.limits.data.scorer and _scorer(row) != self.task.scorer:
+            raise row.error(f"the field 'scorer' differs from the first row's {self.task.scorer}. A task has one.")
         if row.get("input_ids") is not None:
             return prepared.from_row(self.task, row, self.builder)
         reader = whole_prompts if whole_prompts.brings_wording(self.task, row) else examples
@@ -82,3 +86,9 @@ class RowReader:
 
     def _reply_tokens(self, prompt: Prompt) -> int:
         return self.builder.tokenizer.count(SCORERS[self.task.scorer].right_reply(prompt.answer))
+
+
+def _scorer(row: Row) -> str:
+    if (name := tasks.key(row.text("scorer"))) not in SCORERS:
+        raise row.error(f"the field 'scorer' must be one of {', '.join(SCORERS)}.")
+    return name

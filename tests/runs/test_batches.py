@@ -17,6 +17,11 @@ def test_batches_keep_the_order_and_grow_only_within_their_tokens(sizes, size, t
         assert len(batch) <= max(size, -(-len(items) // (4 * replicas)))
 
 
+def test_the_time_left_counts_a_whole_batch_as_done(scripted):
+    lines = scripted("--batch-size", 40).out.splitlines()
+    assert [line for line in lines if "[ 1/40]" in line and "about 0:00 left" in line]
+
+
 def test_batches_and_reuse_save_tokens_and_change_no_output(cli, tiny_model):
     flags = ("passkey", "--model", tiny_model, "--lengths", "512,1k", "--dtype", "float32", "--threshold", "none")
     cli(*flags, "--out", "fast")

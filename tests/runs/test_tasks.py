@@ -174,6 +174,14 @@ def test_a_file_of_prompts_or_messages_is_a_task(scripted, cli):
     assert scripted("--scorer", "exactly").refused("no scorer", "whole_word")
 
 
+def test_rows_may_name_their_scorer(scripted):
+    flags = ("--data", write_rows(Path("own.jsonl"), [KEY | {"scorer": "Exact"}]), "--json", "--fresh")
+    task = scripted(*flags, task="own.jsonl", reply="It is 71432").json["tasks"]["own"]
+    assert (task["scorer"], task["score"]) == ("exact", 0)
+    write_rows(Path("own.jsonl"), [KEY, KEY | {"scorer": "exact"}])
+    assert scripted(*flags, task="own.jsonl").refused("line 2", "'scorer' differs")
+
+
 def test_an_answer_is_a_needle_only_where_it_stands_in_the_context(prepared):
     text = "Say yes or no.\n" + "The day goes on.\n" * 10 + "It is RED.\n" + "The day goes on.\n" * 10 + "Well?"
     write_rows(Path("own.jsonl"), [{"prompt": text, "answer": answer} for answer in ("red", "yes", "blue")])
