@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from benchrunner.cluster import launchers
+from benchrunner.cluster import launchers, startup
 from benchrunner.cluster.group import Group, gather_asleep
 from benchrunner.cluster.launchers import Launcher
 from benchrunner.cluster.places import Process, place_among
@@ -43,6 +43,8 @@ class World:
         ranks, neighbours = zip(*gather_asleep(self._host, (self.rank, Process.current())), strict=True)
         self.place = place_among(neighbours, ranks.index(self.rank), ranks[0])
         self.places = gather_asleep(self._comm, self.place)
+        if self._mpi and self.place.local_rank == 0:
+            startup.unname_shared_memory()
 
         self._inboxes: dict[Channel, queue.SimpleQueue[Any]] = {channel: queue.SimpleQueue() for channel in Channel}
         self._quiet_since = dict.fromkeys(Channel, time.monotonic())
@@ -121,7 +123,8 @@ def _start_mpi(launcher: Launcher) -> Any:
     if library := launchers.library_for(launcher, os.environ):
         os.environ["MPI4PY_LIBMPI"] = library
     try:
-        with warnings.catch_warnings(action="ignore"):  # mpi4py's warning of a mismatch is an error below
+        # mpi4py's warning of a mismatch is an error below.
+        with warnings.catch_warnings(action="ignore"), startup.within_time(launcher.rank):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UsageError(
