@@ -60,6 +60,7 @@ def test_log_probabilities_show_what_probabilities_hide(check):
     assert check("parity", "--logprob-max", 99, fault="perturbed_weight").code == 1
 
 
+@pytest.mark.system
 def test_a_dropped_all_reduce_fails(launch, tiny_model):
     flags = (*PLANTED, "--model", tiny_model, "--dtype", "float32", "--json")
     result = launch(mpirun(2), "check", *flags, env={"PLANTED": "dropped_all_reduce"}).wait()

@@ -64,6 +64,7 @@ def test_bos_can_be_added(cli):
     assert rows("p.jsonl")[0]["input_ids"][0] == 50256
 
 
+@pytest.mark.system
 def test_seeded_samples_do_not_depend_on_replicas_batches_or_order(cli, launch, tiny_model):
     flags = (*GRID, "--model", tiny_model, "--dtype", "float32", "--temperature", 2, "--min-p", 0.01, "--samples", 4)
     cli(*flags, "--out", "one")

@@ -47,6 +47,7 @@ def test_a_wrong_launch_gets_the_right_one(built, tiny_model, engine, asked, ran
             layouts.resolve(*args)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("engine", "ranks"), [("vllm", 4), ("trtllm", 2)])
 def test_all_ranks_drive_the_engine(launch, cli, tiny_model, built, engine, ranks):
     flags = ["--engine", engine, "--model", built if engine == "trtllm" else tiny_model, "--tokenizer", tiny_model]

@@ -113,6 +113,7 @@ def test_shares_hold_every_head_once(kv_heads, group, data):
         assert len(part.kv_heads) <= -(-kv_heads // tp)
 
 
+@pytest.mark.system
 def test_replicas_of_tp_2_record_what_plain_transformers_generates(launch, cli, tiny_model):
     flags = ["passkey", "--model", tiny_model, "--lengths", "200,300", "--depths", "0,50,100", "--samples", "1"]
     result = launch(mpirun(4), *flags, "--tp", 2, "--dtype", "float32", "--threshold", "none", "--out", "run").wait()

@@ -59,6 +59,7 @@ def test_a_fault_on_every_rank_while_loading_is_reported_once(job):
     assert "Abort" not in result.err
 
 
+@pytest.mark.system
 def test_a_frozen_rank_0_does_not_hang_the_job(job):
     running = job(2, "--stall-timeout", 2, "--samples", 4, fault="freeze 0 30", seconds="0.1")
     result = running.wait(100)
@@ -70,6 +71,7 @@ def test_ranks_that_disagree_invalidate_the_run(job):
     assert result.code == 3 and "generated different tokens" in result.err
 
 
+@pytest.mark.system
 def test_a_killed_run_resumes_on_other_replicas_but_not_at_another_tp(job, scripted):
     scripted("--lengths", 256, "--out", "unbroken")
     Path("run").mkdir()
@@ -94,6 +96,7 @@ def test_a_signal_interrupts_and_keeps_the_running_example(job, number, ranks):
     assert len(rows("run")) == sum(event[0] == "0" and event[2] == "generate" for event in events()) < 20
 
 
+@pytest.mark.system
 def test_a_signal_does_not_wait_for_a_long_example(job):
     running = job(2, fault="hang 1 2")
     until(lambda: sum(event[2] == "generate" for event in events()) == 4, 100, "the second example")
@@ -118,6 +121,7 @@ def test_a_full_disk_is_invalid_and_keeps_what_was_written(scripted, monkeypatch
     assert scripted("--json").json["examples"] == {"generated": 35, "resumed": 5}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("slow", [0, 2])
 def test_a_slow_replica_takes_less_and_holds_up_no_other(job, slow):
     assert job(3, "--tp", 1, seconds=f"0.02 {slow}:4").wait().code == 0
@@ -125,6 +129,7 @@ def test_a_slow_replica_takes_less_and_holds_up_no_other(job, slow):
     assert taken[slow] == 1 and taken.total() == 20
 
 
+@pytest.mark.system
 def test_spare_replicas_sleep_and_a_second_run_is_kept_out(job, scripted):
     running = job(3, "--tp", 1, "--stop", 1, seconds="8")
     until(lambda: any(event[2] == "generate" for event in events()), 100, "the example")

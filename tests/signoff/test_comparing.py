@@ -112,6 +112,7 @@ def test_same_works_against_a_server_and_exposes_one_that_breaks_under_load(real
     assert loaded.code == 1 and "concurrency (1 -> 4)" in loaded.json["comparison"]["settings_changed"]
 
 
+@pytest.mark.system
 def test_prompts_do_not_depend_on_the_hash_seed_or_the_ranks(scripted, script_flags, tmp_path):
     scripted()
     command = [
