@@ -21,10 +21,29 @@ def lower_bound(scores: Sequence[float], alpha: float, times: float = 1) -> floa
     """The true score is below this with probability at most `alpha`. `times` scales the sample."""
     if not set(scores) <= {0, 1}:
         return 100 * betting.lower_bound(scores, 0, alpha, times)
+    right, n = round(sum(scores)), len(scores)
+    if not right:
+        return 0.0
+    if times == 1:
+        return 100 * _clopper_pearson(right, n, alpha)
     from scipy.special import betaincinv
 
-    right, n = times * sum(scores), times * len(scores)
-    return 100 * float(betaincinv(right, n - right + 1, alpha)) if right else 0.0
+    return 100 * float(betaincinv(times * right, times * (n - right) + 1, alpha))
+
+
+def _clopper_pearson(right: int, n: int, alpha: float) -> float:
+    """The rate at which so many right or more has the chance `alpha`. It spares `score` the import of SciPy."""
+    low, high, ways = 0.0, right / n, math.lgamma(n + 1) - math.lgamma(right + 1) - math.lgamma(n - right + 1)
+    for _ in range(48):
+        rate = (low + high) / 2
+        tail = term = math.exp(ways + right * math.log(rate) + (n - right) * math.log1p(-rate))
+        for count in range(right, n):
+            term *= (n - count) / (count + 1) * rate / (1 - rate)
+            tail += term
+            if term <= 1e-16 * tail:
+                break
+        low, high = (rate, high) if tail < alpha else (low, rate)
+    return low
 
 
 def upper_bound(scores: Sequence[float], alpha: float, times: float = 1) -> float:

@@ -122,10 +122,10 @@ def test_a_format_1_folder_still_resumes(cli):
     stored = rows("run")
     result = cli(*manifest("run")["command"][1:], "--json")
     assert result.json["examples"] == {"generated": 0, "resumed": len(stored)}
-    assert (
-        result.json["tasks"]["passkey"]["by_length"]
-        == summary(ROOT / "tests/fixtures/format-1")["tasks"]["passkey"]["by_length"]
-    )
+    then = summary(ROOT / "tests/fixtures/format-1")["tasks"]["passkey"]["by_length"]
+    assert result.json["tasks"]["passkey"]["by_length"] == {
+        length: part | {"interval": pytest.approx(part["interval"], abs=1e-9)} for length, part in then.items()
+    }
     assert rows("run") == stored
 
 
