@@ -55,8 +55,9 @@ class Parity:
         self.tolerance = replace(TOLERANCES[self.precision], **{k: v for k, v in given.items() if v is not None})
         passages = texts.lines(settings.text)
         self.prompts = [[*self.tokenizer.leading_ids, *self.tokenizer.encode(line).ids] for line in passages]
-        size = engine.settings.batch_size if (engine.settings.batch_size or 1) > 1 else BATCH
-        self.batches = [range(len(passages))[start:][:size] for start in range(0, len(passages), size or BATCH)]
+        asked = engine.settings.batch_size or 1
+        size = asked if asked > 1 else BATCH
+        self.batches = [range(len(passages))[start : start + size] for start in range(0, len(passages), size)]
         for length in settings.lengths or (min(DEFAULT_LENGTH, window or DEFAULT_LENGTH),):
             total = window if length == "max" else length
             if total is None or total < 2 * DECODE_STEPS:

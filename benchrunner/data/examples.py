@@ -50,12 +50,12 @@ def read_example(task: Task, row: Row) -> Example:
     answer = read_answer(task, row)
     if not values["context"].strip():
         raise row.error("the field 'context' is empty.")
-    return fill(task, values, answer, evidence(task, row, "context", values["context"], answer))
+    if task.evidence == "answer":
+        return fill(task, values, answer, answer_spans(task, row, "context", values["context"], answer))
+    return fill(task, values, answer, [Span(0, len(values["context"]))] if task.evidence == "context" else [])
 
 
-def evidence(task: Task, row: Row, field: str, text: str, answer: Answer) -> list[Span]:
-    if task.evidence != "answer":
-        return [Span(0, len(text))] if task.evidence == "context" else []
+def answer_spans(task: Task, row: Row, field: str, text: str, answer: Answer) -> list[Span]:
     places = {wanted: _find(wanted, text) for wanted in SCORERS[task.scorer].references(answer)}
     missing = [wanted for wanted, at in places.items() if at < 0]
     # The references are aliases, of which one is enough, unless a right reply lists them all.

@@ -51,14 +51,15 @@ class Materials:
         spec = task.generator
         if isinstance(spec, DocumentsSpec):
             return {"qa_data": digests.of_value(vars(self.questions(spec.dataset)))}
-        if flag_for(task) and (self.haystack or isinstance(spec, KeyedSpec)):
-            return {"haystack": digests.of_value(self._sentences)}
-        return {}
+        return {"haystack": digests.of_value(self._sentences)} if self._uses_prose(task) else {}
 
     def files(self, task: Task) -> list[Path]:
         if isinstance(task.generator, DocumentsSpec):
             return [self._qa_file(task.generator.dataset)]
-        return [self._prose_file] if self.identity(task) else []
+        return [self._prose_file] if self._uses_prose(task) else []
+
+    def _uses_prose(self, task: Task) -> bool:
+        return flag_for(task) == "--haystack" and bool(self.haystack or isinstance(task.generator, KeyedSpec))
 
     @cached_property
     def _prose_file(self) -> Path:

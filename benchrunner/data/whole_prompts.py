@@ -7,7 +7,7 @@ from typing import Any
 
 from benchrunner.data import fields
 from benchrunner.data.definitions import Task
-from benchrunner.data.examples import evidence, read_answer
+from benchrunner.data.examples import answer_spans, read_answer
 from benchrunner.data.prose import MARKER
 from benchrunner.data.rows import Row
 from benchrunner.data.templates import opening
@@ -53,12 +53,14 @@ def read_example(task: Task, row: Row) -> Example:
     example = Example(text, cue, answer, context, history=history if history else opening(task))
     if task.evidence == "context":
         return replace(example, needles=(context,))
-    if task.evidence == "unknown" and not is_ruler(row):
+    if task.evidence == "answer":
+        return replace(example, needles=tuple(answer_spans(task, row, field, text, answer)))
+    if not is_ruler(row):
         # An answer that stands in the context is presumably its needle. One in the instruction is an option.
         with suppress(UsageError):
-            found = evidence(task.model_copy(update={"evidence": "answer"}), row, field, text, answer)
+            found = answer_spans(task, row, field, text, answer)
             return replace(example, needles=tuple(span for span in found if context.start < span.stop <= context.stop))
-    return replace(example, needles=tuple(evidence(task, row, field, text, answer)))
+    return example
 
 
 def _turns(row: Row) -> list[Turn]:

@@ -41,9 +41,8 @@ def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], chec
     for flag, value in (("--depths", data.depths), ("--samples", data.samples)):
         if value is not None:
             raise UsageError(f"{flag} shapes generated examples. With --data, choose rows with --start and --stop.")
-    if empty := [file.path for file in files if not next(read_rows(file.path), None)]:
-        raise UsageError(f"{empty[0]} has no rows.")
-    reader = RowReader.suited_to(next(_rows(files))[0], task, builder, limits)
+    first, *_ = map(_first_row, files)  # an empty file is refused wherever it stands
+    reader = RowReader.suited_to(first, task, builder, limits)
     spool, content = Spool(), hashlib.sha256()
     parked: list[Parked] = []
     declared_lengths: set[int] = set()
@@ -81,6 +80,12 @@ def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], chec
     lengths = sorted(declared_lengths - {item.asked for item in items} | {item.length for item in items})
     identity = {"data": content.hexdigest()}
     return TaskPlan(reader.task, reader.builder, items, lengths, identity, [file.path for file in files])
+
+
+def _first_row(file: Source) -> Row:
+    if (row := next(read_rows(file.path), None)) is None:
+        raise UsageError(f"{file.path} has no rows.")
+    return row
 
 
 def _rows(files: list[Source]) -> Iterator[tuple[Row, int | None]]:
