@@ -51,7 +51,8 @@ class Launched:
     def __init__(self, command, cwd, env=None):
         self.mark = uuid.uuid4().hex
         self.logs = [Path(cwd) / f"{self.mark}.{name}" for name in ("out", "err")]
-        env = os.environ | {"PYTHONPATH": str(ROOT), "TEST_MARK": self.mark} | (env or {})
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        env = os.environ | {"PYTHONPATH": path, "TEST_MARK": self.mark} | (env or {})
         with self.logs[0].open("w") as out, self.logs[1].open("w") as err:
             self.process = subprocess.Popen(
                 list(map(str, command)), cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=err

@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from benchrunner.checks.settings import ReferenceSettings
 from benchrunner.engines import configs
+from benchrunner.engines.builtin.hardware import choose_cuda_kernels
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
 from benchrunner.files import digests, hub
@@ -30,6 +32,21 @@ class Continuation:
 
     tokens: np.ndarray
     logprobs: np.ndarray
+
+
+class RepeatedHeads(TorchFunctionMode):
+    """Gives attention a key-value head for each query head.
+
+    CUDA has no fused float32 kernel for grouped heads, and the plain one holds length x length scores.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.nn.functional.scaled_dot_product_attention and kwargs.pop("enable_gqa", False):
+            query, key, value, *rest = args
+            group = query.shape[1] // key.shape[1]
+            args = (query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), *rest)
+        return func(*args, **kwargs)
 
 
 class Reference:
@@ -105,6 +122,7 @@ class Reference:
 
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(self.threads)
+        choose_cuda_kernels()
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             self._folder,
             config=configs.load_config(self._folder, self.source),
@@ -125,8 +143,14 @@ class Reference:
         key = digests.of_value([self._identity, question])
         if key not in self._answers:
             self._model  # noqa: B018 (loaded outside inference mode)
-            with torch.inference_mode():
-                answer = compute().double().cpu().numpy()
+            try:
+                with torch.inference_mode(), RepeatedHeads():
+                    answer = compute().double().cpu().numpy()
+            except torch.OutOfMemoryError:
+                raise UsageError(
+                    f"The reference does not fit the GPU in {self.asked.dtype} at this length. Use shorter --lengths, "
+                    "--reference-dtype bfloat16, or a --reference-cache that was made with --device cpu."
+                ) from None
             if np.isnan(answer).any():
                 raise UsageError(f"The reference overflows in {self.asked.dtype}. Use --reference-dtype float32.")
             self._answers[key] = answer

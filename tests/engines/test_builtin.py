@@ -166,16 +166,6 @@ def test_the_gpu_attention_call_agrees_with_the_cpu_one(new, total):
     torch.testing.assert_close(kernels.lower_right(*args), kernels.in_two_parts(*args))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_cuda_matches_plain_generate(tmp_path, family):
-    folder = tiny.save_model(tmp_path, family)
-    assert_like_plain(one_by_one(load(folder, device="cuda")), folder)
-    halved = one_by_one(load(folder, device="cuda", dtype="bfloat16"))
-    expected = [logprobs[0] for _, logprobs in tiny.plain_generate(folder, PROMPTS, 1)]
-    assert [done.logprobs[0] for done in halved] == pytest.approx(expected, abs=0.3)
-
-
 @pytest.mark.parametrize(
     ("rope", "expected"),
     [

@@ -35,7 +35,15 @@ def claim(kind: str, group: Group) -> torch.device:
     if index is None:
         raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU on {group.place.process.host}.")
     torch.cuda.set_device(index)
+    choose_cuda_kernels()
     return torch.device("cuda", index)
+
+
+def choose_cuda_kernels() -> None:
+    # cuDNN's attention builds a plan for every new key length, and each decode step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # NVIDIA's images turn on TF32, whose products are about a thousand times coarser than float32's.
+    torch.set_float32_matmul_precision("highest")
 
 
 def own_gpu(group: Group) -> int | None:

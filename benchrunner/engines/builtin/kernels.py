@@ -37,7 +37,10 @@ def attend(
 
 def lower_right(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
     """On CUDA torch sends this to flash attention, or for float32 to its memory-efficient kernel."""
-    return sdpa(query, key, value, attn_mask=causal_lower_right(query.shape[2], key.shape[2]), scale=scale)
+    # Given the true lengths, its constructor would reserve 8 bytes of host memory for every query and key pair.
+    causal = causal_lower_right(1, 1)
+    causal.seq_len_q, causal.seq_len_kv = query.shape[2], key.shape[2]
+    return sdpa(query, key, value, attn_mask=causal, scale=scale)
 
 
 def in_two_parts(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:

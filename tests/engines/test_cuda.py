@@ -1,0 +1,93 @@
+"""What only a GPU can show. scripts/gpu_check.py runs these first."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from benchrunner.cluster.launchers import Launcher
+from benchrunner.cluster.world import World
+from benchrunner.engines.builtin import hardware, kernels, parallel
+from benchrunner.types import Request, Sampling
+from tests import tiny
+from tests.engines.test_builtin import OTHER_MODELS, PROMPTS, assert_like_plain, load, one_by_one
+from tests.support import ROOT
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def peak_bytes(work):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_splittable_families_match_plain_generate(tmp_path, family):
+    folder = tiny.save_model(tmp_path, family)
+    engine = load(folder, device="cuda")
+    assert_like_plain(one_by_one(engine), folder)
+    assert_like_plain(engine.generate([Request(ids, 8) for ids in PROMPTS]), folder)
+    expected = [logprobs[0] for _, logprobs in tiny.plain_generate(folder, PROMPTS, 1)]
+    for dtype, error in (("bfloat16", 0.3), ("float16", 0.03)):
+        halved = one_by_one(load(folder, device="cuda", dtype=dtype))
+        assert [done.logprobs[0] for done in halved] == pytest.approx(expected, abs=error)
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_other_models_match_plain_generate(tmp_path, name):
+    family, options = OTHER_MODELS[name]
+    folder = tiny.save_model(tmp_path, family, **options)
+    assert_like_plain(one_by_one(load(folder, device="cuda")), folder)
+
+
+def test_seeded_samples_are_those_of_the_cpu(tiny_model):
+    sampling = Sampling(temperature=0.9, top_k=40, top_p=0.9, repetition_penalty=1.2, min_new_tokens=3)
+    requests = [Request(ids, 8, sampling, seed) for seed, ids in enumerate(PROMPTS)]
+    on_cpu, on_gpu = (load(tiny_model, device=device).generate(requests) for device in ("cpu", "cuda"))
+    assert [done.ids for done in on_gpu] == [done.ids for done in on_cpu]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("new", [1, 2048])
+def test_attention_over_a_million_keys_is_right_and_holds_no_scores(dtype, new):
+    hardware.choose_cuda_kernels()
+    torch.manual_seed(0)
+    query, key, value = (
+        torch.randn(heads, n, 64, device="cuda", dtype=dtype) for heads, n in ((4, new), *[(1, 1 << 20)] * 2)
+    )
+    query *= 6  # a few keys then carry the weight, so that the result is not near zero
+    results = []
+    assert peak_bytes(lambda: results.append(kernels.attend(query, key, value, 0.125, None))) < 1 << 28
+    expected = (query[:, -1:].double() @ key.double().mT * 0.125).softmax(-1) @ value.double()
+    torch.testing.assert_close(
+        results[0][:, -1:].double(), expected, rtol=0, atol=0.03 if dtype.itemsize == 2 else 1e-4
+    )
+
+
+def test_the_float32_reference_holds_no_scores(cli, tmp_path):
+    length = 16384
+    model = tiny.save_model(tmp_path / "model", max_position_embeddings=length)
+    results = []
+    flags = ("--model", model, "--dtype", "float32", "--lengths", length)
+    assert peak_bytes(lambda: results.append(cli("check", "parity", *flags))) < 4 * length**2
+    assert results[0].code == 0, results[0]
+
+
+def test_float32_is_not_tf32_in_nvidias_images(tiny_model, monkeypatch):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    command = [sys.executable, "-m", "benchrunner", "check", "parity", "--model", tiny_model, "--dtype", "float32"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_nccl_starts_and_sums():
+    group = World(Launcher("none", 1)).group(0, lambda: None)
+    device = hardware.claim("cuda", group)
+    try:
+        total = parallel.connect(group, "nccl", device)(torch.arange(4, device=device, dtype=torch.bfloat16))
+        assert total.tolist() == [0, 1, 2, 3]
+    finally:
+        parallel.disconnect()
