@@ -1,14 +1,18 @@
 """The values that flow through a run: Example -> Prompt -> Request -> Completion -> Record -> Verdict."""
 
 import hashlib
+import math
 import sys
 from array import array
+from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, fields
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
 
 Answer = Any  # a JSON value; the task's scorer says which shapes it takes
 FILE_WORDING = "data file"  # whose wording a task has when its rows bring whole prompts
+MINUS_INFINITY = -9999  # as vLLM's server writes it
+ROUNDED_ZERO = 1e-4  # a certain token's log-probability may come out this far above zero
 
 
 class Span(NamedTuple):
@@ -150,7 +154,13 @@ class Record:
     output_ends: list[int] | None = None  # where each of those tokens ends in the reply's text
     answer_logprobs: list[float] | None = None
     thinking: str | None = None
+    reply: str | None = None  # the whole text, where it has thinking
+    loops: bool | None = None  # true if it earned a score and then looped until its budget ended
     error: str | None = None
+
+    @property
+    def text(self) -> str:
+        return self.prediction if self.reply is None else self.reply
 
 
 class Verdict(StrEnum):
@@ -190,6 +200,18 @@ class Layout:
     def members(self, replica: int) -> range:
         width = self.ranks // self.dp
         return range(replica * width, (replica + 1) * width)
+
+
+def impossible_logprobs(values: Iterable[float | None]) -> str | None:
+    """What is wrong with them, completing "the log-probabilities ..."."""
+    for value in values:
+        if value is None or not math.isfinite(value):
+            return "are not finite numbers"
+        if value <= MINUS_INFINITY:
+            return f"include {value:g}, which stands for minus infinity"
+        if value > ROUNDED_ZERO:
+            return f"include {value:g}, which is above zero"
+    return None
 
 
 def changed_fields(value: Any) -> dict[str, Any]:

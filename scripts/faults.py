@@ -16,7 +16,7 @@ from unittest import mock
 
 from benchrunner.cli.main import main as benchrunner
 from benchrunner.reports import console
-from benchrunner.verdicts.drift import TOLERANCES
+from benchrunner.verdicts.sameness import TOLERANCES
 from scripts.faulty_engine import FAULTS
 from tests.support import BIN, ROOT, SMOL, Launched, mpirun, summary
 
@@ -42,7 +42,7 @@ def call(*args: Any) -> dict[str, Any]:
         contextlib.redirect_stderr(log),
     ):
         code = benchrunner([*map(str, args), "--json"])
-    if code not in (0, 1):
+    if not output.getvalue():
         raise SystemExit(log.getvalue())
     return json.loads(output.getvalue())
 

@@ -1,6 +1,7 @@
 """Realistic faults for scripts/faults.py, planted in the built-in engine from outside."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count
 from typing import Any
 from unittest import mock
@@ -8,10 +9,13 @@ from unittest import mock
 import torch
 
 from benchrunner.engines.builtin import kernels
+from benchrunner.engines.builtin.decoding import Ending
+from benchrunner.types import Completion
 from tests.planted import Planted, on_positions, positions_off_by_one_in_decode
 
 Plant = Callable[[Any], Any]
 BLOCK = 16
+KEY_STEPS = 6  # the default model writes a space and five digits
 
 
 def layers(engine: Any) -> Any:
@@ -79,6 +83,43 @@ def to_fp8(cache: torch.Tensor) -> torch.Tensor:
     return cache.to(torch.float8_e5m2).to(cache.dtype)
 
 
+def in_replies(change: Callable[[Completion], Completion], only: int | None = None) -> Plant:
+    """Changes every reply after it is made, or only the one of that number."""
+
+    def plant(engine: Any) -> None:
+        generate, numbers = engine.generate, count()
+        engine.generate = lambda requests: [
+            change(done) if only in (next(numbers), None) else done for done in generate(requests)
+        ]
+
+    return plant
+
+
+def stops_after_the_key(done: Completion) -> Completion:
+    return replace(done, ids=done.ids[:KEY_STEPS], logprobs=(done.logprobs or ())[:KEY_STEPS], finish="stop")
+
+
+def in_decode(step: int, change: Callable[[torch.Tensor], torch.Tensor]) -> Plant:
+    """Changes the logits of one sequence of the first batch, at one decode step."""
+
+    def plant(engine: Any) -> None:
+        forward, steps = engine.runner.step, count()
+
+        def changed(sequences: Any, tokens: torch.Tensor) -> torch.Tensor:
+            logits = forward(sequences, tokens)
+            if next(steps) == step:
+                logits[0] = change(logits[0])
+            return logits
+
+        engine.runner.step = changed
+
+    return plant
+
+
+def end_token_ignored(engine: Any) -> None:
+    engine.ending = Ending(frozenset())
+
+
 FAULTS: dict[str, Plant] = {
     "RoPE base halved": rope_base_halved,
     "RoPE scaled by 1.25 unasked": positions(lambda ids: ids / 1.25),
@@ -94,6 +135,12 @@ FAULTS: dict[str, Plant] = {
     "unscaled fp8 (e5m2) KV cache": in_attention(lambda key, value, *rest: (to_fp8(key), to_fp8(value), *rest)),
     "int4 weights": int4_weights,
     "norm epsilon 1e-6 instead of 1e-5": norm_epsilon,
+    "every reply stops after its key": in_replies(stops_after_the_key),
+    "one reply stops after its key": in_replies(stops_after_the_key, only=7),
+    "the end token is ignored": end_token_ignored,
+    "one reply has no log-probabilities": in_replies(lambda done: replace(done, logprobs=None), only=7),
+    "one token of one reply is off by one id": in_decode(KEY_STEPS, lambda logits: logits.roll(1)),
+    "one step of one reply has its logits halved": in_decode(3, lambda logits: logits / 2),
 }
 
 

@@ -54,6 +54,14 @@ def short_logprobs(engine):
     engine.logprobs = lambda passages: [row[1:] for row in logprobs(passages)]
 
 
+def logprobs_changed(change):
+    def plant(engine):
+        logprobs = engine.logprobs
+        engine.logprobs = lambda passages: [list(map(change, row)) for row in logprobs(passages)]
+
+    return plant
+
+
 def sampling_with(**changes):
     def plant(engine):
         cumulative = sampler.cumulative
@@ -79,6 +87,10 @@ FAULTS = {
         *(unmasked_padding, short_logprobs, one_number_for_the_batch),
     )
 } | {
+    "positive": logprobs_changed(abs),
+    "constant": logprobs_changed(lambda value: -0.5),
+    "minus_infinity": logprobs_changed(lambda value: -9999.0 if value < -9 else value),
+    "too_good": logprobs_changed(lambda value: value / 100),
     "hot_sampler": sampling_with(temperature=0.9),
     "no_top_p": sampling_with(top_p=1.0),
     "no_top_k": sampling_with(top_k=0),

@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -21,6 +22,8 @@ from tests import solvers
 
 
 class Scripted:
+    longest: ClassVar[list[int]] = []  # what each load in this process was sized for
+
     def __init__(self, settings):
         self.settings, self.args = settings, settings.args
         self.launch = Launch(self.args.get("launch", Launch.ALL_RANKS))
@@ -37,6 +40,7 @@ class Scripted:
         self.rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK") or 0)
         self.tokenizer = Tokenizer.from_file(str(hub.locate(self.settings.model) / "tokenizer.json"))
         self.note("load")
+        self.longest.append(self.settings.longest)
         self.fail()
         return Loaded(max_length=self.args.get("real_window"))
 
@@ -64,11 +68,16 @@ class Scripted:
         return Completion(
             ids=tuple(output[: request.max_new_tokens]),
             finish="length" if len(output) > request.max_new_tokens else "stop",
+            logprobs=(self.args["logprob"],) * len(output[: request.max_new_tokens])
+            if "logprob" in self.args
+            else None,
             prompt_tokens=len(ids) if self.args.get("counts") else None,
         )
 
     def close(self):
         self.note("close")
+        if self.args.get("close_fails"):
+            raise OSError("planted fault")
 
     def note(self, event):
         if path := os.environ.get("SCRIPTED_LOG"):
@@ -96,3 +105,8 @@ class Scripted:
             case "print":
                 print("engine noise")
                 os.write(1, b"noise from C\n")
+
+
+class Broken(Scripted):
+    def facts(self):
+        raise OSError("planted fault")

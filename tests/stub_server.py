@@ -20,6 +20,7 @@ class Stub:
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
+                time.sleep(behaviour.get("listing_seconds", 0))
                 self.reply(
                     200, {"data": [{"id": "served", "owned_by": owner, "max_model_len": behaviour.get("window")}]}
                 )
@@ -94,6 +95,9 @@ class Stub:
         else:
             text, reason = solve(self.tokenizer.decode(ids)) or "0.", "stop"
             new = self.tokenizer(text, add_special_tokens=False).input_ids
+            if "logprob" in self.behaviour and body.get("logprobs"):
+                pieces = [self.tokenizer.decode([token]) for token in new]
+                logprobs = {"token_logprobs": [self.behaviour["logprob"]] * len(new), "tokens": pieces}
         choice = {"message": {"content": text}} if kind == "chat" else {"text": text, "logprobs": logprobs}
         usage = {"prompt_tokens": len(ids), "completion_tokens": len(new)}
         return {"choices": [choice | {"finish_reason": reason}], "usage": usage}

@@ -1,6 +1,5 @@
 """What a check is, and its line to the engine."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,10 +12,12 @@ from benchrunner.reports.progress import QUIET_S, clock
 from benchrunner.runs import grading
 from benchrunner.runs.crew import Call, Crew
 from benchrunner.runs.planning import EnginePlan
-from benchrunner.types import Completion, Finding, Passage, Request
+from benchrunner.types import Completion, Finding, Passage, Request, impossible_logprobs
 
 if TYPE_CHECKING:
     from benchrunner.checks.reference import Reference
+
+FEWEST_TO_VARY = 4  # no model finds this many tokens of a text exactly as likely as each other
 
 
 class Unsupported(UsageError):
@@ -76,8 +77,10 @@ class Line:
             wanted, given = [len(p.ids) - p.start for p in batch], [len(row) for row in result]
             if given != wanted:
                 raise RunError(f"{self.label}: the engine gave {given} log-probabilities where {wanted} are due")
-            if not all(value is not None and math.isfinite(value) for row in result for value in row):
-                raise RunError(f"{self.label}: the engine's log-probabilities are not all finite numbers")
+            if why := impossible_logprobs(value for row in result for value in row):
+                raise RunError(f"{self.label}: the engine's log-probabilities {why}")
+            if constant := next((row for row in result if len(row) >= FEWEST_TO_VARY and len(set(row)) == 1), None):
+                raise RunError(f"{self.label}: the engine gave {len(constant)} tokens the same log-probability")
             values += result
         return values
 
@@ -85,7 +88,7 @@ class Line:
         done = []
         for batch, results in zip(batches, self.call("generate", [(batch,) for batch in batches]), strict=True):
             for request, completion in zip(batch, grading.agreed(results, len(batch), self.label), strict=True):
-                if error := grading.fault(len(request.ids), request.max_new_tokens, completion, len(completion.ids)):
+                if error := grading.fault(len(request.ids), request.max_new_tokens, completion):
                     raise RunError(f"{self.label}: {error}")
                 done.append(completion)
         return done

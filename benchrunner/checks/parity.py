@@ -12,7 +12,7 @@ from benchrunner.errors import UsageError
 from benchrunner.reports.terminal import table
 from benchrunner.runs.planning import EnginePlan
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
-from benchrunner.verdicts.drift import coarsest
+from benchrunner.verdicts.sameness import coarsest
 
 if TYPE_CHECKING:
     from benchrunner.checks.reference import Continuation, Reference

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from benchrunner.checks.reference import Reference
 
 LARGEST_LOSS = 700.0  # its exponential is still a float
+MOST_BELOW = 10.0  # percent by which rounding could ever improve on the same weights
+CERTAINTY = 1.5  # a perplexity that no model reaches on a text that another finds hard
 
 
 class Perplexity:
@@ -45,10 +47,12 @@ class Perplexity:
         self.settings, self.batch, self.longest = settings, engine.settings.batch_size or 1, len(self.chunks[0]) + 1
         self.counts = {"tokens": len(ids), "chunks": len(self.chunks), "of_chunks": len(chunks), "max_length": size}
         self.expected: np.ndarray | None = None
+        self.same_weights = False  # whether the reference ran this very checkpoint
         console.say(f"Perplexity: {len(ids):,} tokens; scoring {len(self.chunks)} of {len(chunks)} chunks of {size}")
 
     def consult(self, reference: "Reference") -> None:
         if self.settings.reference_ppl is None:
+            self.same_weights = reference.asked.model is None
             self.expected = -np.concatenate([reference.logprobs(chunk) for chunk in self.chunks])
 
     def run(self, line: base.Line) -> base.Result:
@@ -64,7 +68,10 @@ class Perplexity:
         findings = [
             Finding(Verdict.PASS if excess <= allowed else Verdict.FAIL, f"{reason}; the limit is +{allowed:g}%")
         ]
-        if excess < -allowed:
+        if (self.same_weights and excess < -max(allowed, MOST_BELOW)) or ours < CERTAINTY < theirs / 2:
+            impossible = f"{reason}, which is too good to be true: the engine sees ahead, or makes its numbers up"
+            findings.append(Finding(Verdict.FAIL, impossible))
+        elif excess < -allowed:
             note = "perplexity: so far below the reference, the text or chunks may differ, or the engine may see ahead"
             findings.append(Finding(Verdict.MEASURED, note))
         positions = np.concatenate([np.arange(1, len(chunk)) for chunk in self.chunks])

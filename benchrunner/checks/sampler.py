@@ -15,7 +15,7 @@ from benchrunner.files import digests
 from benchrunner.reports.terminal import table
 from benchrunner.runs.planning import EnginePlan
 from benchrunner.types import Finding, Request, Sampling, Verdict
-from benchrunner.verdicts.drift import coarsest
+from benchrunner.verdicts.sameness import coarsest
 
 if TYPE_CHECKING:
     from benchrunner.checks.reference import Continuation, Reference

@@ -67,10 +67,10 @@ class Suite:
         waiting, crew = {name: check for name, check in self.checks.items() if name not in self.results}, loader.crew
         # The other ranks sleep meanwhile, so their cores are free.
         reference = Reference(self.reference, self.engine.settings, len(crew.world.place.process.cores), crew.check)
+        loader.reserve(self.longest)
         try:
             for check in waiting.values():
                 check.consult(reference)
-                loader.reserve(check.longest)
         finally:
             reference.close()
         for name, check in waiting.items():
@@ -109,7 +109,7 @@ def run_checks(
     suite = None
     result: dict[str, Any] = {}
     try:
-        engine = planning.plan_engine(replace(settings, scoring=True), parallelism, crew.world.size)
+        engine = planning.plan_engine(replace(settings, scoring=True), parallelism, crew.world.size, crew.stall_s)
         result["layout"] = asdict(engine.settings.layout)
         console.say(terminal.plan(False, engine.settings, ()))
         suite = Suite(wanted, reference, engine, strict=len(wanted) == 1)

@@ -1,6 +1,8 @@
 """The commands, and the rule that a first word which is none of them is a task."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
 
 import typer
 
@@ -62,6 +64,28 @@ def rehearse(job: Job, words: Sequence[str]) -> Intent | None:
 
     dispatch(Job(job.crew, tuple(words), note))
     return intents[0] if intents else None
+
+
+def default_folder(words: Sequence[str], ranks: int) -> Path:
+    """Where a command without --out would write. Flags that play no part in that may be wrong or unknown."""
+    from benchrunner.runs import manifest
+
+    flags = typer.main.get_command(app).commands["run"].params  # type: ignore[attr-defined]
+    naming = {
+        flag
+        for each in flags
+        if getattr(each, "rich_help_panel", None) in ("Model", "Engine", "Examples", "Generation")
+        for flag in (*each.opts, *each.secondary_opts)
+    }
+    kept, keeping = [], True
+    for word in words:
+        if word.startswith("--"):
+            keeping = words[0] == DROP_IN or word.partition("=")[0] in naming
+        if keeping:
+            kept.append(word)
+    intent = rehearse(Job(cast(Any, None), ()), kept)
+    assert intent and intent.names_folder
+    return manifest.default_folder(intent.names_folder, ranks)
 
 
 def dispatch(job: Job) -> int:

@@ -7,14 +7,14 @@ from benchrunner.cli import context
 from benchrunner.cli.options import ComparisonOptions, GateOptions, Json
 from benchrunner.errors import UsageError
 from benchrunner.reports import console, terminal
-from benchrunner.verdicts import gates
 
 
 def compare(
     ctx: typer.Context, baseline: Path, candidate: Path, options: ComparisonOptions, as_json: Json = False
 ) -> int:
     """Compare two runs of the same prompts, example by example."""
-    from benchrunner.runs.comparison import Baseline
+    from benchrunner.runs import summary
+    from benchrunner.runs.comparison import Baseline, need_logprobs
     from benchrunner.runs.stored import StoredRun
 
     context.begin(as_json)
@@ -22,11 +22,10 @@ def compare(
     first, second = Baseline.read(asdict(asked)), StoredRun.read(candidate).whole()
     if dropped := first.run.records.keys() - second.records.keys():
         raise UsageError(f"Cannot compare {candidate} with {baseline}: it has no {min(dropped)}.")
+    first.check_independent(second)
     first.check_prompts(second)
-    tasks = second.manifest["tasks"]
-    levels = gates.Levels(asked.confidence, sum(len(task["by_length"]) for task in tasks.values()))
-    findings = [finding for task in tasks for finding in first.judge(second, task, levels)]
-    findings += [finding for task in tasks for finding in gates.untested_lengths(task, tasks[task]["cut_lengths"])]
-    result = gates.conclude(findings) | {"candidate": str(candidate)} | first.describe(second)
-    console.say(f"{terminal.comparison(result)}\n\n{terminal.verdict(result)}")
+    if asked.same:
+        need_logprobs(second)
+    result = summary.compared(second, first, asked.confidence)
+    console.say(f"{terminal.comparison(result, candidate)}\n\n{terminal.verdict(result)}")
     return context.finish(result, as_json)

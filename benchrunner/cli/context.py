@@ -22,6 +22,7 @@ class Intent:
     run: RunSettings | None = None
     checks: Sequence[CheckSettings] = ()
     reference: ReferenceSettings = field(default_factory=ReferenceSettings)
+    names_folder: RunSettings | None = None
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def eval_long_context(ctx: typer.Context) -> int:
     translation = translate(args, ctx.obj.command)
     settings, crew = translation.settings, ctx.obj.crew
     if ctx.obj.rehearsal:
-        return ctx.obj.rehearsal(Intent(settings.engine, settings.parallelism))
+        return ctx.obj.rehearsal(Intent(settings.engine, settings.parallelism, names_folder=settings))
 
     files = sources.locate(tasks.load(args.task), Path(args.data_dir))
     total = sum(1 for file in files for _ in rows.read_rows(file.path))
@@ -42,8 +42,8 @@ def eval_long_context(ctx: typer.Context) -> int:
     except UsageError as error:
         raise UsageError(_in_its_spelling(str(error))) from error
 
-    stored = records.read(records.path_in(folder, args.task))[0] if summary["tasks"] else {}
-    done = [record for _, record in sorted(stored.items()) if not record.error]
+    stored = records.read(records.path_in(folder, args.task))[0] if summary["tasks"] else []
+    done = [record for record in stored if not record.error]
     if exported:
         outputs.write_predictions(exported, done)
     if len(done) == (args.stop_idx or total) - args.start_idx:

@@ -18,8 +18,7 @@ def report(
     from benchrunner.reports import exports, html, picture
     from benchrunner.runs.folder import MANIFEST, REPORT
     from benchrunner.runs.stored import StoredRun, written_summary
-    from benchrunner.runs.summary import summarize
-    from benchrunner.types import Finding, Verdict
+    from benchrunner.runs.summary import standing_overall, standing_summary
 
     writers = {
         ".html": html.write,
@@ -34,8 +33,9 @@ def report(
     overall = written_summary(runs[0]) if len(runs) == 1 and not (runs[0] / MANIFEST).exists() else None
     if overall:
         runs = [runs[0] / name for name in overall.get("runs", ())]
-    unfinished = [Finding(Verdict.INVALID, "the run has no summary.json: it is running, or was killed or refused")]
-    shown = [(run, written_summary(run.path) or summarize(run, None, unfinished)) for run in map(StoredRun.read, runs)]
+    shown = [(run, standing_summary(run)) for run in map(StoredRun.read, runs)]
+    if overall:
+        overall = standing_overall(overall, {run.path.name: summary for run, summary in shown})
     for path in paths:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -70,7 +70,7 @@ def run(
         **vars(folder),
     )
     if ctx.obj.rehearsal:
-        return ctx.obj.rehearsal(context.Intent(settings.engine, settings.parallelism, settings))
+        return ctx.obj.rehearsal(context.Intent(settings.engine, settings.parallelism, settings, names_folder=settings))
     context.begin(as_json)
     if dry_run:
         return context.finish(preview(settings, ctx.obj.crew), as_json)

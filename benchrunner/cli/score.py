@@ -32,7 +32,7 @@ def score(
 
     context.begin(as_json)
     limit = None if threshold is None else values.threshold(threshold)
-    asked = rescoring.Asked(rules, limit, values.scorer(scorer), model_name)
+    asked = rescoring.Asked(rules, limit, values.scorer(scorer), model_name, path.is_dir())
     if not path.exists():
         raise UsageError(f"{path} does not exist.")
     folder = path if path.is_dir() else path.parent

@@ -8,6 +8,7 @@ import typer
 from benchrunner.cli.context import Job
 from benchrunner.engines.protocol import Launch
 from benchrunner.errors import UsageError
+from benchrunner.files import secrets
 from benchrunner.files.atomic import replacing
 from benchrunner.reports import console
 
@@ -50,7 +51,12 @@ def slurm(
     """Write an sbatch script that stops before its wall time, requeues itself and resumes."""
     from benchrunner.cluster import slurm as scheduler
 
-    text = _script(replace(ctx.obj, command=tuple(command[command[0] == "benchrunner" :])), resources, running)
+    for option in filter(None, (*(resources.sbatch_arg or ()), running.container_image)):
+        if secrets.scrub(option) != option:
+            raise UsageError(f"{secrets.scrub(option)} would store a secret in the script. Export it instead.")
+    words = command[1:] if command[0] == "benchrunner" else command
+    stored, variables = secrets.moved_to_environment(words)
+    text = _script(replace(ctx.obj, command=tuple(words)), stored, resources, running)
     if script:
         try:
             with replacing(script) as file:
@@ -58,14 +64,16 @@ def slurm(
         except OSError as error:
             raise UsageError(f"Cannot write {script}: {error.strerror}.") from error
     if not (submit or wait):
+        for name in variables:
+            console.warn(f"The script holds no secret. Before sbatch, export {name} with the value that it stands for.")
         console.say(f"Wrote {script}" if script else text.rstrip())
         return 0
-    job = scheduler.submit(text)
+    job = scheduler.submit(text, variables)
     console.say(f"Submitted batch job {job}; its log is slurm-{job}.out")
     return scheduler.wait(job, Path.cwd(), ctx.obj.crew.check) if wait else 0
 
 
-def _script(job: Job, resources: Resources, running: Running) -> str:
+def _script(job: Job, stored: list[str], resources: Resources, running: Running) -> str:
     from benchrunner.cli.app import rehearse
     from benchrunner.cluster import sbatch
     from benchrunner.runs import layouts
@@ -113,4 +121,4 @@ def _script(job: Job, resources: Resources, running: Running) -> str:
         named={"job-name": resources.job_name, "partition": resources.partition, "account": resources.account},
         extra=resources.sbatch_arg or (),
     )
-    return sbatch.script(allocation, srun, [*wrapper, *program, *job.command, *flags], here, running.max_requeues)
+    return sbatch.script(allocation, srun, [*wrapper, *program, *stored, *flags], here, running.max_requeues)

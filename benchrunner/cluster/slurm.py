@@ -1,8 +1,9 @@
 """Submitting a batch script, and waiting for its verdict."""
 
+import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from benchrunner.errors import Interrupted, RunError, UsageError
@@ -11,10 +12,17 @@ LONGEST_POLL_S = 30.0
 SHARED_STORAGE_LAG_S = 10.0
 
 
-def submit(script: str) -> str:
-    """Returns the job's id."""
+def submit(script: str, variables: Mapping[str, str]) -> str:
+    """Returns the job's id. sbatch passes its environment, with `variables`, on to the job."""
     try:
-        result = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            ["sbatch", "--parsable"],
+            input=script,
+            env={**os.environ, **variables},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
     except FileNotFoundError:
         raise UsageError("There is no sbatch on PATH. Leave out --submit to print the script.") from None
     if result.returncode or not result.stdout.strip():

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,15 @@ def spread(depths: Sequence[float]) -> list[float]:
     return ordered
 
 
-def cells(lengths: Sequence[int], depths: Sequence[float], samples: int) -> list[Cell]:
-    """In id order. Any leading slice spreads over lengths and depths, and more samples only add to the end."""
-    lengths, order = sorted(lengths), spread(depths)
-    # Both advance together. Whenever they would repeat a pair, the depths slip by one.
-    period = math.lcm(len(lengths), len(order))
-    return [
-        Cell(lengths[turn % len(lengths)], order[(turn + turn // period) % len(order)], sample)
-        for sample, turn in product(range(samples), range(len(lengths) * len(order)))
-    ]
+class Grid:
+    """Cells by example id. Any leading slice spreads over lengths and depths, and more samples only add to the end."""
+
+    def __init__(self, lengths: Sequence[int], depths: Sequence[float]) -> None:
+        self.lengths, self.depths = sorted(lengths), spread(depths)
+        self.size = len(self.lengths) * len(self.depths)  # of one sample
+
+    def cell(self, example_id: int) -> Cell:
+        sample, turn = divmod(example_id, self.size)
+        # Lengths and depths advance together. Whenever they would repeat a pair, the depths slip by one.
+        slip = turn // math.lcm(len(self.lengths), len(self.depths))
+        return Cell(self.lengths[turn % len(self.lengths)], self.depths[(turn + slip) % len(self.depths)], sample)

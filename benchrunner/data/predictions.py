@@ -3,15 +3,17 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 from benchrunner.data import tasks
 from benchrunner.data.definitions import Task
-from benchrunner.data.rows import Row
+from benchrunner.data.rows import Row, read_rows
 from benchrunner.errors import UsageError
+from benchrunner.files import digests
 from benchrunner.types import Answer
 
 _NAME = re.compile(r"(?:preds_)?(?P<name>\w+?)(?:_(?P<start>\d+)-(?P<stop>\d+)|-(?P<chunk>\d+))?\.jsonl?(?:\.gz)?")
@@ -70,6 +72,63 @@ def in_folder(folder: Path, only: Task | None) -> dict[str, list[PredictionFile]
         if one.length == other.length and (other.covers[0] < one.covers[1] or one.chunked != other.chunked):
             raise UsageError(f"{one.path} and {other.path} overlap, so examples would count twice. Score one of them.")
     return dict(groups)
+
+
+def gaps(files: Sequence[PredictionFile], *, whole: bool) -> Iterator[str]:
+    """What shows that one task's files lack rows or repeat them. Unless `whole`, a slice may start anywhere."""
+    for length, group in groupby(files, lambda file: file.length):
+        reached: float | None = 0 if whole else None
+        seen: dict[Any, Row] = {}
+        for file in group:
+            start, stop = file.covers
+            if reached is not None and start > reached:
+                what = "chunk" if file.chunked else "rows"
+                span = f"{reached:g}" if file.chunked and start == reached + 1 else f"{reached:g} to {start - 1:g}"
+                yield f"no file holds {what} {span}, before {file.path}"
+            reached = stop
+            yield from _row_gaps(file, seen)
+        yield from _copies([file for file in files if file.length == length])
+
+
+def _copies(files: Sequence[PredictionFile]) -> Iterator[str]:
+    """Files with the same rows as another. One answer throughout could be so by design."""
+    first: dict[str, Path] = {}
+    for file in files if len(files) > 1 else ():
+        rows = [(row.get("id"), read_prediction(row), str(read_label(row))) for row in read_rows(file.path)]
+        telling = len({label for _, _, label in rows}) > 1
+        if telling and (original := first.setdefault(digests.of_value(rows), file.path)) != file.path:
+            yield f"{file.path} is a copy of {original}"
+
+
+def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
+    """`seen` has what identifies the rows of the task's earlier files."""
+    count, repeats, our_ids = 0, [], []
+    for row in read_rows(file.path):
+        count += 1
+        if row.get("prompt_sha256"):
+            our_ids.append(row.count("id", low=0) or 0)
+        key, place = _identity(row, file), replace(row, fields={})
+        if key is not None and seen.setdefault(key, place) is not place:
+            repeats.append(f"{row.where} repeats {seen[key].where}")
+    if repeats:
+        yield repeats[0] + (f", and {len(repeats) - 1} more rows stand twice" if repeats[1:] else "")
+    if file.rows_named not in (None, count):
+        yield f"{file.path} has {count} rows, and its name promises {file.rows_named}"
+    # Published files skip ids, but ours never do.
+    if our_ids and (skipped := max(our_ids) - min(our_ids) + 1 - len(set(our_ids))):
+        yield f"{file.path} lacks {skipped} of the examples from {min(our_ids)} to {max(our_ids)}"
+
+
+def _identity(row: Row, file: PredictionFile) -> Any:
+    """What makes two rows the same example, if anything does. RULER's `index` can repeat, so its prompt decides."""
+    if row.get("input"):
+        return digests.of_value([row.get("input"), row.get("context", "content"), read_label(row), row.get("id")])
+    number = row.get("id")
+    if number is None:
+        return None
+    # Some tools count each slice's rows from 0.
+    own_count = file.rows_named is not None and str(number).isdecimal() and int(number) < file.covers[0]
+    return (file.path if own_count or file.chunked else None), str(number)
 
 
 def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:

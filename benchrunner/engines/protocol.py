@@ -44,6 +44,7 @@ class EngineSettings:
     args: Mapping[str, Any] = field(default_factory=dict)
     layout: Layout = field(default_factory=Layout)
     longest: int | None = None  # the largest prompt plus output budget that will come; known by `load`
+    stall_timeout: float = 1800.0  # seconds that a wait outside the stall watch may take
 
 
 # Settings that an engine is given only if its facts list them, like the fields of Sampling, "pp" and "cp".

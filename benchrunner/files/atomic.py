@@ -10,10 +10,11 @@ from typing import Any, TextIO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    if path.exists() and not path.is_file():  # /dev/stdout or a pipe must be written to, not replaced
-        with path.open("w", encoding="utf-8") as file:
+    if _is_stream(path):
+        with path.open("a", encoding="utf-8", newline="") as file:
             yield file
         return
+    path = path.resolve()  # a link stays a link
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with temporary.open("w", encoding="utf-8", newline="") as file:
@@ -29,6 +30,13 @@ def replacing(path: Path) -> Iterator[TextIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _is_stream(path: Path) -> bool:
+    """A device, a pipe, or a name such as /dev/stdout for a descriptor that may lead to a plain file."""
+    folder = path.parent.resolve()
+    names_descriptor = path.is_symlink() and (folder == Path("/dev") or folder.is_relative_to("/proc"))
+    return names_descriptor or (path.exists() and not path.is_file())
 
 
 def write_json(path: Path, value: Any) -> None:

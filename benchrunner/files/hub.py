@@ -34,8 +34,10 @@ def locate(name: str, revision: str | None = None, *, weights: bool = False) -> 
         folder = _snapshot(name, revision, DESCRIPTION)
         for _, pattern in WEIGHT_FORMATS if weights else ():
             if not weight_files(folder):
-                # Pinned to the description's commit, so that the two cannot come from different revisions.
-                folder = _snapshot(name, folder.name, [pattern], cached=False)
+                # Pinned to one commit. The description comes again: the cache may have held only a tokenizer.
+                folder = _snapshot(name, folder.name, [*DESCRIPTION, pattern], cached=False)
+        if weights:
+            _fetch_generation_config(name, folder.name)
     if weights and not weight_files(folder):
         raise UsageError(f"{name} has no complete set of weights (model.safetensors or pytorch_model.bin).")
     return folder.absolute()
@@ -80,6 +82,15 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], cached: bool
             f"{name} is not a folder here, and Hugging Face did not supply it ({cause}). Check the name and "
             "--revision; a gated model needs HF_TOKEN."
         ) from error
+
+
+def _fetch_generation_config(name: str, commit: str) -> None:
+    """It names end tokens, and another tool may have cached the weights without it. The cache remembers its absence."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if try_to_load_from_cache(name, "generation_config.json", revision=commit) is None:
+        with suppress(Exception):  # the model has none, or there is no network
+            hf_hub_download(name, "generation_config.json", revision=commit)
 
 
 def _has_vocabulary(folder: Path) -> bool:

@@ -1,39 +1,131 @@
-"""Keeping credentials out of run folders and logs."""
+"""Keeping credentials out of run folders, job scripts and logs."""
 
+import base64
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+from urllib.parse import unquote
+
+from benchrunner.errors import UsageError
 
 HIDDEN = "***"
-_NAME = re.compile(r"(?:^|[_.-])(?:api_?key|key|token|secret|password|passwd|authorization|credentials?)$", re.I)
-_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])([\w.-]+=)[^&\s'\"]+")
+SHORTEST = 6  # hiding a shorter secret wherever it stands would hide ordinary words and numbers
+VARIABLE = "BENCHRUNNER_SECRET_"
+
+_NAME = re.compile(
+    r"(?:^|[_.\s-])(?:key|api_?keys?|(?:access|secret|private)key|(?:access|api|auth|hf)?token|secrets?|password|passwd|"
+    r"pwd|passphrase|auth|authorization|bearer|cookie|credentials?)$",
+    re.IGNORECASE,
+)
+_CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
+# A password may itself hold "@" or "/", so the user's part runs to the last "@".
+_URL_USER = re.compile(r"(?<=://)(?:[^/\s:]+:(?!\d+[/?])[^\s\"]*|[^/\s\"]+)(?=@)")
+_URL_QUERY = re.compile(r"(?<=[?&])([\w.-]+)=([^&\s'\"]+)")
+_AUTHORIZATION = re.compile(r"\b(Bearer |Basic (?=[\w+/]{12,}))([^\s'\",}\]]+)")
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(\\?['\"]?(?:=|: ?)\\?['\"]?)(?=([^\s'\"\\,&{}\[\]]+))")
+_KEY_VALUE = re.compile(r"(--engine-arg=|--config=)?([^\s=]+)=(.*)", re.DOTALL)
 _known: set[str] = set()
 
 
 def is_secret(name: str) -> bool:
-    return bool(_NAME.search(name))
+    return bool(_NAME.search(name) or _NAME.search(_CAMEL_HUMP.sub("_", name)))
 
 
-def hidden_in(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy without the values whose names mark them as secret. `scrub` hides those from then on, too."""
-    copy: dict[str, Any] = {}
-    for name, value in values.items():
-        if is_secret(name):
-            _known.add(str(value))
-            copy[name] = HIDDEN
-        elif isinstance(value, Mapping):
-            copy[name] = hidden_in(value)
-        else:
-            copy[name] = scrub(value) if isinstance(value, str) else value
-    return copy
+def hidden_in(value: Any) -> Any:
+    """A copy of a JSON value without its secrets. From then on, `scrub` hides them in any text too."""
+    if isinstance(value, Mapping):
+        return {name: _hide(item) if is_secret(str(name)) else hidden_in(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        # In a list of arguments or in a header's pair, a name is followed by its value.
+        named = [
+            False,
+            *(isinstance(item, str) and not re.search(r"[\s=:]", item) and is_secret(item) for item in value),
+        ]
+        return [_hide(item) if secret else hidden_in(item) for item, secret in zip(value, named, strict=False)]
+    return _in_word(value) if isinstance(value, str) else value
+
+
+def hidden_in_command(words: Sequence[str]) -> list[str]:
+    return list(map(_in_word, words))
 
 
 def scrub(text: str) -> str:
-    for secret in _known | {value for name, value in os.environ.items() if is_secret(name)}:
-        if len(secret) >= 6:  # anything shorter would hide ordinary words and numbers
-            text = text.replace(secret, HIDDEN)
-    name, equals, _ = text.removeprefix("--engine-arg=").partition("=")
-    if equals and " " not in name and is_secret(name):
-        return text[: text.index(name) + len(name) + 1] + HIDDEN
-    return _IN_URL.sub(lambda found: (found[1] or "") + HIDDEN, text)
+    """Free text, such as an error, without the secrets that are known or that it marks as such."""
+    text = _URL_USER.sub(lambda found: _hide_user(found[0]), text)
+    text = _URL_QUERY.sub(lambda found: f"{found[1]}={_hide(found[2]) if is_secret(found[1]) else HIDDEN}", text)
+    text = _AUTHORIZATION.sub(lambda found: found[1] + _hide(found[2]), text)
+    for found in reversed(list(_ASSIGNMENT.finditer(text))):
+        name, sign, value = found.groups()
+        # In prose, a plain word before a colon introduces no credential: "the pass key: 71432".
+        marked = not name.isalpha() or _CAMEL_HUMP.search(name) or (sign.strip() != ":" and name.lower() != "key")
+        if marked and is_secret(name) and value not in ("Bearer", "Basic"):
+            text = text[: found.start(3)] + HIDDEN + text[found.end(3) :]
+    in_environment = {
+        value.strip() for name, value in os.environ.items() if name.startswith(VARIABLE) or _holds_secret(name)
+    }
+    for secret in sorted(_known | in_environment, key=len, reverse=True):
+        for spelling in (secret, json.dumps(secret)[1:-1]) if len(secret) >= SHORTEST else ():
+            text = text.replace(spelling, HIDDEN)
+    return text
+
+
+def moved_to_environment(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """A command in which each value that holds a secret names a variable instead, and those variables."""
+    command: list[str] = []
+    variables: dict[str, str] = {}
+    for word in words:
+        if _in_word(word) != word:
+            found = _KEY_VALUE.fullmatch(word)
+            head = word[: found.start(3)] if found and "://" not in found[2] else ""
+            name = f"{VARIABLE}{len(variables) + 1}"
+            variables[name], word = word.removeprefix(head), f"{head}env:{name}"
+        command.append(word)
+    return command, variables
+
+
+def filled_from_environment(words: Sequence[str]) -> list[str]:
+    def value(found: re.Match[str]) -> str:
+        if not os.environ.get(found[1]):
+            raise UsageError(f"This command takes a secret from {found[1]}, which is not set. Export it.")
+        return os.environ[found[1]]
+
+    return [re.sub(rf"env:({VARIABLE}\w+)$", value, word) for word in words]
+
+
+def _holds_secret(variable: str) -> bool:
+    return is_secret(variable) and variable != "PWD"
+
+
+def _in_word(word: str) -> str:
+    """A word of a command or a setting's text: KEY=VALUE, JSON, or anything else."""
+    found = _KEY_VALUE.fullmatch(word)
+    if found and is_secret(found[2]) and "://" not in found[2]:
+        return word[: found.start(3)] + _hide(found[3])
+    start = found.start(3) if found and not word.startswith(("{", "[")) else 0
+    with suppress(ValueError, RecursionError):
+        value = json.loads(word[start:])
+        if isinstance(value, dict | list):
+            hidden = hidden_in(value)
+            return word if hidden == value else word[:start] + json.dumps(hidden)
+    return scrub(word)
+
+
+def _hide(value: Any) -> str:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _hide(item)
+    else:
+        _known.update([str(value), str(value).removeprefix("Bearer ")])
+    return HIDDEN
+
+
+def _hide_user(credentials: str) -> str:
+    """A server may quote the password, or the header that carried it."""
+    plain = unquote(credentials)
+    if ":" in plain:
+        _hide([credentials.partition(":")[2], plain.partition(":")[2]])
+        _hide(base64.b64encode(plain.encode(errors="replace")).decode())
+    return HIDDEN

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from benchrunner.errors import UsageError
@@ -95,6 +96,15 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def ends(self, ids: Sequence[int], text: str) -> list[int] | None:
+        """Where each token ends in `text`, if that is what they spell. Each is decoded after its few predecessors."""
+        sizes = (
+            len(self.decode(ids[max(at - 4, 0) : at + 1])) - len(self.decode(ids[max(at - 4, 0) : at]))
+            for at in range(len(ids))
+        )
+        ends = list(accumulate(sizes))
+        return ends if ends[-1:] == [len(text)] else None
 
     def chat(self, messages: list[dict[str, str]]) -> str:
         """The conversation, up to where the reply starts. A cued reply leaves no place for a thinking block."""

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchrunner.engines.protocol import EngineSettings, Loaded
@@ -10,6 +11,7 @@ from benchrunner.runs.stored import StoredRun
 from benchrunner.types import Layout, Record
 from benchrunner.verdicts import ruler
 from benchrunner.verdicts.diagnosis import sentences
+from benchrunner.verdicts.sameness import describe_step
 
 if TYPE_CHECKING:
     from benchrunner.runs.plan import TaskPlan
@@ -72,7 +74,7 @@ def results(summary: Mapping[str, Any], run: StoredRun) -> str:
     blocks = [_task(task, result, run.records[task]) for task, result in summary["tasks"].items()]
     blocks += ["\n".join(ruler.sentences(found)) for found in summary["suites"].values()]
     if "comparison" in summary:
-        blocks.append(comparison(summary["comparison"]))
+        blocks.append(comparison(summary["comparison"], run.path))
     if summary["verdict"] == "fail" and any(result["diagnosis"]["kinds"] for result in summary["tasks"].values()):
         blocks.append(f"To get one failing request: benchrunner export {shlex.quote(str(run.path))}")
     return "\n" + "\n\n".join([*blocks, verdict(summary)])
@@ -91,7 +93,7 @@ def scores(summary: Mapping[str, Any]) -> str:
     return "\n".join([table(rows, left=3), f"Rules: {summary['rules']}.", *lines, "", verdict(summary)])
 
 
-def comparison(result: Mapping[str, Any]) -> str:
+def comparison(result: Mapping[str, Any], candidate: Path) -> str:
     lines = [f"Against {result['baseline']}. Settings that differ: {', '.join(result['settings_changed']) or 'none'}"]
     for task, whole in result["tasks"].items():
         parts = {**whole["by_length"], "all": whole} | (
@@ -109,6 +111,11 @@ def comparison(result: Mapping[str, Any]) -> str:
         ]
         if len(whole["flipped"]) > MOST_FLIPS:
             lines.append(f"  and {len(whole['flipped']) - MOST_FLIPS} more, which --json lists")
+        if worst := whole["worst"]:
+            lines.append(f"  Worst: example {worst['id']} at {worst['length']}: {describe_step(worst)}")
+    if any(whole["worst"] and whole["worst"]["fault"] for whole in result["tasks"].values()):
+        command = ["benchrunner", "export", str(candidate), "--baseline", result["baseline"]]
+        lines.append(f"To get the worst request: {shlex.join(command)}")
     return "\n".join(lines)
 
 

@@ -15,6 +15,8 @@ from benchrunner.cluster.sentry import Sentry
 from benchrunner.cluster.world import Channel, World
 from benchrunner.engines.protocol import EngineSettings, Loaded
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError, UsageError
+from benchrunner.files.secrets import scrub
+from benchrunner.reports import console
 from benchrunner.runs import stalls
 from benchrunner.types import Layout
 
@@ -128,6 +130,8 @@ class Crew:
             message = self.world.receive(Channel.COORDINATOR, 0.05)
             if isinstance(message, Done | Failed) and message.method == "unload":
                 waiting.discard(message.rank)
+                if isinstance(message, Failed):  # the results are complete, so the verdict stands
+                    console.warn(scrub(f"warning: the engine on rank {message.rank} did not close: {message.error}"))
         return not waiting
 
     def _assign(self, call: Call, ranks: range, order: Order, patience_s: float) -> None:

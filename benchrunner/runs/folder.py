@@ -35,6 +35,36 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged or is not benchrunner's. A run can start again with --fresh.") from None
 
 
+def retire_verdict(folder: Path) -> None:
+    """For a command that would write here, before anything else can end it. A folder in use is left alone."""
+    if not any((folder / name).is_file() for name in (SUMMARY, REPORT)):
+        return
+    parts: list[str] = []
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a sign-off's runs have verdicts of their own
+        parts = [name for name in json.loads((folder / SUMMARY).read_bytes())["runs"] if Path(name).name == name]
+    try:
+        lock = Lock(folder / ".lock")
+    except UsageError:
+        return
+    except OSError:  # there is no room for a lock, so nobody holds one
+        lock = None
+    with suppress(OSError):  # a folder that cannot be written is reported when the command opens it
+        _set_aside(folder)
+    if lock:
+        lock.release()
+    for name in parts:
+        retire_verdict(folder / name)
+
+
+def _set_aside(folder: Path) -> None:
+    """Whatever becomes of this attempt, nobody may take the last one's verdict for its own."""
+    for name in (SUMMARY, REPORT):
+        try:
+            (folder / name).replace(folder / f"previous-{name}")
+        except OSError:  # a full disk may have no room for a new name. The records can be judged again
+            (folder / name).unlink(missing_ok=True)
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -49,10 +79,7 @@ class RunFolder:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
-        # Whatever becomes of this attempt, nobody may take the last one's verdict for its own.
-        for name in (SUMMARY, REPORT):
-            if (self.path / name).exists():
-                (self.path / name).replace(self.path / f"previous-{name}")
+        _set_aside(self.path)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,20 +113,28 @@ class RunFolder:
             console.say(f"Moved the earlier run to {aside}")
 
     def read_records(self, task: str) -> dict[int, Record]:
-        """Those that need not run again."""
+        """The records that need not run again. Where two of one example disagree, neither does."""
         path = records.path_in(self.path, task)
         stored, damaged = records.read(path)
+        answered = [record for record in stored if record.outcome != Outcome.ERROR]
+        by_id = {record.id: record for record in answered}
+        disputed = {record.id for record in answered if record != by_id[record.id]}
+        damaged += [repr(record).encode() for record in answered if record.id in disputed]
         if damaged:
             console.say(f"{path.name} has {len(damaged)} damaged line(s), kept in {ERRORS}. Their examples run again.")
             self.log("\n".join(f"damaged line in {path.name}: {line!r}" for line in damaged))
-        self.records[task] = {key: record for key, record in stored.items() if record.outcome != Outcome.ERROR}
+        self.records[task] = {number: record for number, record in by_id.items() if number not in disputed}
         return self.records[task]
 
     def begin(self, manifest: dict[str, Any]) -> None:
         with suppress(FileNotFoundError):
             console.say(f"The last attempt was killed while running:\n{(self.path / RUNNING).read_text().rstrip()}")
-        write_json(self.path / MANIFEST, manifest)
+        self.write_manifest(manifest)
         self.tidy()
+
+    def write_manifest(self, manifest: dict[str, Any]) -> None:
+        self._lock.check()
+        write_json(self.path / MANIFEST, manifest)
 
     def append(self, task: str, record: Record) -> None:
         self._lock.check()

@@ -20,6 +20,7 @@ from benchrunner.runs.plan import Item, Limits, TaskPlan, nothing_selected
 from benchrunner.runs.settings import DataSettings
 from benchrunner.scoring.scorers import SCORERS
 from benchrunner.types import Prompt
+from benchrunner.verdicts.intervals import MOST_EXAMPLES
 
 SMOKE_LENGTHS, SMOKE_DEPTHS, SMOKE_SAMPLES = (512, 1024), 5, 1
 DEPTHS, SAMPLES = 10, 2
@@ -35,16 +36,20 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
     room = limits.room(budget)
     lengths = _lengths(data, room and room + budget, smoke)
     depths = sorted(set(data.depths or grid.even_depths(SMOKE_DEPTHS if smoke else DEPTHS)))
-    cells = grid.cells(lengths, depths, data.samples or (SMOKE_SAMPLES if smoke else SAMPLES))
-    chosen = list(enumerate(cells))[data.start : data.stop]
-    if not chosen:
-        raise nothing_selected(task, data, len(cells))
+    cells = grid.Grid(lengths, depths)
+    chosen = [(number, cells.cell(number)) for number in _ids(task, data, cells.size, smoke)]
     source = partial(haystack, task, data.seed, materials=materials)
-    _check_scorer(task, source(cells[0]))
+    _check_scorer(task, source(cells.cell(0)))
     for length in lengths:
         if room and length - budget > room and data.truncate == "error":
             raise limits.refusal(f"{task.name} at {length} tokens", room, "--lengths max, or ")
-        _check_large_enough(task, builder, source, [cell for cell in cells if cell.length == length])
+        own = [cell for _, cell in chosen if cell.length == length]
+        _check_large_enough(task, builder, source, own or [Cell(length, depths[0], 0)])
+        if 2 * budget > min(length, (room or length) + budget):
+            raise UsageError(
+                f"{task.name} at {length} tokens: {budget} of them are kept for the reply, so a prompt would have at "
+                f"most {length - budget}. Lower --max-new-tokens, or use a length of at least {2 * budget}."
+            )
 
     def build(cell: Cell) -> Prompt:
         prompt = fitting.fit(builder, source(cell), cell.length - budget)
@@ -68,6 +73,19 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
     identity = {"lengths": lengths, "depths": depths, "cut_to": room if tested(lengths[-1]) < lengths[-1] else None}
     gated = sorted({tested(length) for length in lengths})
     return TaskPlan(task, builder, items, gated, identity | materials.identity(task), materials.files(task))
+
+
+def _ids(task: Task, data: DataSettings, each_sample: int, smoke: bool) -> range:
+    total = each_sample * (data.samples or (SMOKE_SAMPLES if smoke else SAMPLES))
+    stop = min(data.stop or total, total)
+    if stop <= data.start:
+        raise nothing_selected(task, data, total)
+    if stop - data.start > MOST_EXAMPLES:
+        raise UsageError(
+            f"{task.name} would have {stop - data.start:,} examples, and a task takes at most {MOST_EXAMPLES:,}. "
+            "Lower --samples, or give --stop."
+        )
+    return range(data.start, stop)
 
 
 def _check_scorer(task: Task, source: Haystack) -> None:
@@ -101,7 +119,7 @@ def _check_large_enough(task: Task, builder: Builder, source: Callable[[Cell], H
         return
     # Each length draws its own needles, so the smallest that works is found by trying.
     cells = sorted(cells, key=lambda cell: -sizes[cell])
-    tries = count(max(length + 1, sizes[cells[0]] - AMPLE_TOKENS))
+    tries = count(max(length + 1, sizes[cells[0]] - AMPLE_TOKENS, 2 * budget))
     smallest = next(other for other in tries if all(needed(cell, other) <= other for cell in cells))
     raise UsageError(
         f"{task.name} does not fit in {length} tokens with {budget} of them kept for the reply. "

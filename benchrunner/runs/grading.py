@@ -1,16 +1,20 @@
 """Completion -> Record, after checking that the engine answered the question that it was given."""
 
-import math
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 from benchrunner.errors import RunError
 from benchrunner.files.secrets import scrub
+from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.runs.plan import Item, TaskPlan
 from benchrunner.scoring.outcomes import Grade, grade
 from benchrunner.scoring.scorers import SCORERS
-from benchrunner.types import Completion, Outcome, Prompt, Record
+from benchrunner.types import Completion, Outcome, Prompt, Record, Span, impossible_logprobs
+
+SHORTEST_ECHO = 32  # characters
+SPECIAL_TOKENS = 64  # in a prompt's template, at most
 
 
 def agreed(results: Sequence[Any], count: int, label: str) -> list[Completion]:
@@ -27,15 +31,18 @@ def agreed(results: Sequence[Any], count: int, label: str) -> list[Completion]:
 def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion, stops: Sequence[str]) -> Record:
     tokenizer = plan.builder.tokenizer
     ids = [int(token) for token in completion.ids]
-    # An engine's text is tokenized again here, and need not split as it was generated.
-    produced = len(ids) or tokenizer.count(completion.text or "") // 2
-    if error := fault(len(prompt.ids), prompt.max_new_tokens, completion, produced):
+    error = fault(len(prompt.ids), prompt.max_new_tokens, completion)
+    error = error or _text_fault(tokenizer, prompt, completion, stops)
+    text, ends = "", None
+    if error:
         result = Grade("", None, 0.0, Outcome.ERROR, False)
     else:
-        text = tokenizer.decode(ids) if completion.text is None else completion.text
-        end = min((text.index(stop) for stop in stops if stop in text), default=None)
-        out_of_budget = completion.finish == "length" and end is None
-        result = grade(SCORERS[plan.task.scorer], text[:end], prompt.answer, out_of_budget=out_of_budget)
+        whole = tokenizer.decode(ids) if completion.text is None else completion.text
+        text = _before_stop(whole, stops)
+        out_of_budget = completion.finish == "length" and text == whole
+        result = grade(SCORERS[plan.task.scorer], text, prompt.answer, out_of_budget=out_of_budget)
+        if completion.logprobs:
+            ends = list(accumulate(map(len, completion.pieces))) or tokenizer.ends(ids, whole)
     answer = completion.answer_logprobs
     return Record(
         id=item.id,
@@ -49,27 +56,86 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         output_ids=ids,
         outcome=Outcome.EVIDENCE_LOST if prompt.evidence_lost and not error else result.outcome,
         needle_depth=prompt.needle_depth,
-        output_ends=list(accumulate(map(len, completion.pieces))) or None,
+        output_ends=ends,
         needle_distance=len(prompt.ids) - min(prompt.needles).start if prompt.needles else None,
-        answer_logprobs=list(answer) if answer and all(map(math.isfinite, answer)) else None,
+        answer_logprobs=list(answer) if answer and not impossible_logprobs(answer) else None,
         answer_present=result.answer_present,
         truncated=prompt.truncated,
         computed_tokens=completion.computed_tokens,
         output_logprobs=None if error or completion.logprobs is None else list(map(float, completion.logprobs)),
         thinking=result.thinking,
+        reply=None if result.thinking is None else text,
+        loops=result.loops or None,
         error=error and scrub(error),
     )
 
 
-def fault(sent: int, budget: int, completion: Completion, produced: int) -> str | None:
+def fault(sent: int, budget: int, completion: Completion) -> str | None:
     if completion.error is not None:
         return completion.error or "the engine reported an error"
     if completion.prompt_tokens not in (None, sent):
         return f"the engine counted {completion.prompt_tokens} prompt tokens, but was sent {sent}"
-    if produced > budget:
-        return f"the reply is longer than its budget of {budget} tokens; the engine may echo the prompt"
+    if len(completion.ids) > budget:
+        return _too_long(budget)
     if completion.finish == "length" and 0 < len(completion.ids) < budget:
-        return f"the engine ran out of room after {produced} of {budget} new tokens"
-    if not all(map(math.isfinite, completion.logprobs or ())):
-        return "the engine's log-probabilities are not finite numbers"
+        return f"the engine ran out of room after {len(completion.ids)} of {budget} new tokens"
+    if why := impossible_logprobs(completion.logprobs or ()):
+        return f"the engine's log-probabilities {why}"
+    if re.search(r"[\ud800-\udfff]", completion.text or ""):
+        return "the reply is not valid Unicode: it holds half of a surrogate pair"
     return None
+
+
+def _text_fault(tokenizer: Tokenizer, prompt: Prompt, completion: Completion, stops: Sequence[str]) -> str | None:
+    ids, text = list(completion.ids), completion.text
+    # An engine's text is tokenized again here, and need not split as it was generated.
+    if text and not ids and tokenizer.count(text) // 2 > prompt.max_new_tokens:
+        return _too_long(prompt.max_new_tokens)
+    if _echoes(tokenizer, prompt, tokenizer.decode(ids) if text is None else text):
+        return "the reply starts with a copy of the prompt, needle and all: the engine echoes it"
+    if text is not None and ids:
+        # Engines differ in whether their text has special tokens, and the token that ended the reply.
+        spellings = {
+            _squeezed(_before_stop(tokenizer.decode(own, special=special), stops))
+            for own in ((ids, ids[:-1]) if completion.finish == "stop" else (ids,))
+            for special in (False, True)
+        }
+        if _squeezed(_before_stop(text, stops)) not in spellings:
+            return f"the reply's text {text[:40]!r} disagrees with its ids, which spell {tokenizer.decode(ids)[:40]!r}"
+    return None
+
+
+def _echoes(tokenizer: Tokenizer, prompt: Prompt, reply: str) -> bool:
+    """Whether a reply opens with the prompt's start or with its end, far enough to hold a needle.
+
+    A model may well quote a needle, but not with all that lies between it and an edge of the prompt.
+    """
+    needles, ids, opening = prompt.needles or (prompt.context,), prompt.ids, _squeezed(reply)
+    first, last = min(needles), max(needles)
+    if first.start == first.stop:  # nothing is known of where the evidence is
+        first = last = Span(0, len(ids))
+    reach = len(reply.encode()) + SPECIAL_TOKENS  # the most tokens that the reply could spell
+    for special in (False, True):
+        if first.stop <= reach:
+            head = _squeezed(tokenizer.decode(ids[: first.stop], special=special))
+            if len(head) >= SHORTEST_ECHO and opening.startswith(head):
+                return True
+        if len(ids) - last.start <= reach:
+            ending = _squeezed(tokenizer.decode(ids[-reach:], special=special))
+            before, found, _ = opening.partition(_squeezed(tokenizer.decode(ids[last.start :], special=special)) or " ")
+            if len(found) >= SHORTEST_ECHO and ending.endswith(before + found):
+                return True
+    return False
+
+
+def _before_stop(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+
+
+def _squeezed(text: str) -> str:
+    """Without what decoders write in their own ways: spaces, and the mark for part of a character."""
+    return "".join(text.split()).replace("\ufffd", "")
+
+
+def _too_long(budget: int) -> str:
+    return f"the reply is longer than its budget of {budget} tokens; the engine may echo the prompt"

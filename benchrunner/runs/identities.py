@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from benchrunner.runs.planning import EnginePlan
 
 AFFECT_ANSWERS = ("lora", "attention_window", "sink_tokens", "config", "float32_head")
+FROM_USERS = ("engine_args", "config", "model")  # these may hold a secret
 
 
 def of_engine(engine: "EnginePlan") -> dict[str, Any]:
@@ -28,7 +29,7 @@ def of_engine(engine: "EnginePlan") -> dict[str, Any]:
             "engine_version": engine.facts.version,
             "weights": weights,
             "model": None if weights else chosen.model,
-            "engine_args": secrets.hidden_in(chosen.args) or None,
+            "engine_args": dict(chosen.args) or None,
             "dtype": chosen.dtype,
             "device": chosen.device,
             "tp": layout.tp,
@@ -64,13 +65,18 @@ def of_run(settings: RunSettings, engine: "EnginePlan", plans: Sequence["TaskPla
 
 def _stored(fields: dict[str, Any]) -> dict[str, Any]:
     """As they read back from JSON. A field at its default is left out, so that adding one changes no identity."""
-    return json.loads(json.dumps({name: value for name, value in fields.items() if value is not None}))
+    return without_secrets(json.loads(json.dumps({name: value for name, value in fields.items() if value is not None})))
+
+
+def without_secrets(identity: dict[str, Any]) -> dict[str, Any]:
+    return identity | {name: secrets.hidden_in(identity[name]) for name in FROM_USERS if name in identity}
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     def shown(value: Any) -> str:
         return "none" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}\b", r"\1", str(value))
 
+    before = without_secrets(before)  # an earlier release knew fewer kinds of secret
     return [
         f"{name} ({shown(before.get(name))} -> {shown(now.get(name))})"
         for name in {**now, **before}

@@ -22,9 +22,12 @@ from benchrunner.runs.worker import Worker
 EXIT_FILE = "BENCHRUNNER_EXIT_FILE"
 
 
-def run_job(command: Callable[[Crew], int]) -> int:
+def run_job(command: Callable[[Crew], int], first: Callable[[int], None]) -> int:
+    """Rank 0 calls `first` with the number of ranks before MPI starts, which can fail or hang."""
     with Signals() as signals:
         launcher = launchers.detect(os.environ)
+        if launcher.rank == 0:
+            first(launcher.size or 1)
         try:
             world = World(launcher)
         except UsageError as error:

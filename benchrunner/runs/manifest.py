@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import uuid
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -47,14 +48,22 @@ def default_folder(settings: RunSettings, ranks: int) -> Path:
     return Path("results") / f"{name}-{digest[:8]}"
 
 
+def stamp(command: Sequence[str]) -> dict[str, Any]:
+    """What tells one attempt's manifest and summary from another's."""
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "command": ["benchrunner", *secrets.hidden_in_command(command)],
+        "job": launchers.job_id(os.environ),
+    }
+
+
 def build(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan], world: World) -> dict[str, Any]:
     stored = asdict(settings) | {"engine": asdict(engine.settings)}
-    stored = secrets.hidden_in(json.loads(json.dumps(stored, default=str)))
     del stored["command"]
+    stored = secrets.hidden_in(json.loads(json.dumps(stored, default=str)))
     return {
         "format": FORMAT,
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": ["benchrunner", *map(secrets.scrub, settings.command)],
+        "run_id": uuid.uuid4().hex,
         "smoke": settings.smoke,
         "layout": asdict(engine.settings.layout),
         "settings": stored,
@@ -64,7 +73,6 @@ def build(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan], 
         "asked_dtype": settings.engine.dtype,
         "tasks": {plan.task.name: _task(settings, plan) for plan in plans},
         "versions": _versions() | {"mpi": world.library},
-        "job": launchers.job_id(os.environ),
         "launcher": world.launcher.name,
         "hosts": [
             {"rank": rank, "host": place.process.host, "threads": place.threads}
@@ -103,6 +111,7 @@ def _task(settings: RunSettings, plan: TaskPlan) -> dict[str, Any]:
         "by_length": {
             str(length): count for length, count in sorted(Counter(item.length for item in plan.items).items())
         },
+        "prompt_hashes": {},
         "references": find_references(settings, plan),
         "cut_lengths": {str(asked): got for asked, got in plan.cut_lengths.items()},
         "chat": plan.builder.chat,

@@ -35,8 +35,8 @@ class EnginePlan:
         return self.engine.weights_identity()
 
 
-def plan_engine(settings: EngineSettings, parallelism: Parallelism, ranks: int | None) -> EnginePlan:
-    settings = replace(settings, layout=layouts.resolve(settings, parallelism, ranks))
+def plan_engine(settings: EngineSettings, parallelism: Parallelism, ranks: int | None, stall_s: float) -> EnginePlan:
+    settings = replace(settings, layout=layouts.resolve(settings, parallelism, ranks), stall_timeout=stall_s)
     engine = registry.create(settings)
     facts = engine.facts()
     asked = [name for name in changed_fields(settings) if name in OPTIONAL]

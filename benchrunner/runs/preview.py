@@ -11,9 +11,9 @@ from benchrunner.runs.plan import TaskPlan
 from benchrunner.runs.settings import RunSettings
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import gates
-from benchrunner.verdicts.drift import same_gate
 from benchrunner.verdicts.paired import margin_gate
 from benchrunner.verdicts.reference import reference_gate
+from benchrunner.verdicts.sameness import Tolerance, same_gate
 
 SHOWN_TOKENS, EXCERPT_TOKENS = 4096, 200
 
@@ -22,7 +22,7 @@ def preview(settings: RunSettings, crew: Crew) -> dict[str, Any]:
     asked = settings.parallelism
     # Without a launcher, the plan is for as many ranks as one replica needs.
     ranks = crew.world.size if crew.world.size > 1 else None
-    engine = planning.plan_engine(settings.engine, asked, ranks)
+    engine = planning.plan_engine(settings.engine, asked, ranks, settings.stall_timeout)
     plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts, crew.check)
     longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
     window = engine.facts.max_length
@@ -63,7 +63,7 @@ def _task(plan: TaskPlan, settings: RunSettings, tests: int) -> dict[str, Any]:
         if entries:
             findings.append(reference_gate(where, [1.0] * n, entries[str(length)], levels))
         if asked.same:
-            findings.append(same_gate(where, [0.0] * n, 0, "a dry run"))
+            findings.append(same_gate(where, [], n, Tolerance.of(0, "a dry run")))
         elif asked.baseline:
             findings.append(margin_gate(where, [0.0] * n, asked.margin, levels))
     best = gates.conclude(findings and [*findings, *gates.untested_lengths(name, plan.cut_lengths)])

@@ -1,6 +1,7 @@
 """preds_<task>.jsonl."""
 
 import json
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import fields
@@ -20,9 +21,9 @@ def path_in(folder: Path, task: str) -> Path:
     return folder / f"preds_{task}.jsonl"
 
 
-def read(path: Path) -> tuple[dict[int, Record], list[bytes]]:
-    """The records by id, and the lines that are not records, such as one that a kill tore."""
-    records: dict[int, Record] = {}
+def read(path: Path) -> tuple[list[Record], list[bytes]]:
+    """Every record, in id order, and the lines that are not records, such as one that a kill tore."""
+    records = []
     damaged = []
     if path.exists():
         with path.open("rb") as file:
@@ -32,11 +33,11 @@ def read(path: Path) -> tuple[dict[int, Record], list[bytes]]:
                 except (ValueError, ValidationError, RecursionError):
                     damaged.append(line)
                     continue
-                if 0 <= record.score <= 1:
-                    records.setdefault(record.id, record)
+                if 0 <= record.score <= 1 and all(map(math.isfinite, record.output_logprobs or ())):
+                    records.append(record)
                 else:
                     damaged.append(line)
-    return records, damaged
+    return sorted(records, key=lambda record: record.id), damaged
 
 
 def append(path: Path, record: Record) -> None:

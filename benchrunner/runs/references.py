@@ -13,6 +13,7 @@ from benchrunner.errors import UsageError
 from benchrunner.files.atomic import replacing
 from benchrunner.runs.stored import StoredRun
 from benchrunner.verdicts.gates import by_length
+from benchrunner.verdicts.reference import spread
 
 # An omitted selector has this value. It is not a wildcard.
 SELECTORS = {"dtype": "auto"} | dict.fromkeys(("quant_algo", "kv_cache_quant_algo", "spec_dec_algo", "extra_acc_spec"))
@@ -57,9 +58,7 @@ def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int
             problem = error.errors()[0]
             raise UsageError(f"{path}, {model}: {problem['loc'][0]}: {problem['msg']}.") from None
         if _selectors(raw) == wanted and entry.task in (None, task) and entry.length in (None, length):
-            if 0 < entry.accuracy <= 1 and "length" not in raw:
-                raise UsageError(f"{path}, {model}: accuracy {entry.accuracy:g} is ambiguous. The scale is 0 to 100.")
-            return entry.model_dump()
+            return _checked(entry, f"{path}, {model}").model_dump()
     shown = ", ".join(f"{name}={value}" for name, value in wanted.items() if value)
     raise UsageError(
         f"{path} has no entry for {model} with {shown}, for {task} at {length}. Set selectors with --reference-spec."
@@ -76,7 +75,7 @@ def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
     for task, stored in run.records.items():
         for length, group in by_length(stored).items():
             scores = [100 * each.score for each in group]
-            figures = {"accuracy": statistics.fmean(scores), "sigma": round(statistics.pstdev(scores), 4)}
+            figures = {"accuracy": statistics.fmean(scores), "sigma": round(spread(scores), 4)}
             entries.append({**selectors, "task": task, "length": length, **figures, "num_samples": len(scores)})
 
     def key(entry: dict[str, Any]) -> tuple[Any, ...]:
@@ -87,6 +86,18 @@ def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
     with replacing(path) as file:
         yaml.safe_dump(content | {chosen["model"]: entries + kept}, file, sort_keys=False)
     return len(entries)
+
+
+def _checked(entry: Entry, where: str) -> Entry:
+    recorded = entry.task and entry.length and entry.num_samples  # by `record-reference`
+    for name, value in (("accuracy", None if recorded else entry.accuracy), ("threshold", entry.threshold)):
+        if value is not None and 0 < value <= 1:
+            raise UsageError(f"{where}: {name} {value:g} is ambiguous. The scale is 0 to 100.")
+    if entry.threshold is not None and (entry.threshold <= 0 if entry.higher_is_better else entry.threshold >= 100):
+        raise UsageError(f"{where}: no score can miss the threshold {entry.threshold:g}. The scale is 0 to 100.")
+    if recorded and entry.sigma == 0:  # earlier releases recorded no spread for equal scores
+        return entry.model_copy(update={"sigma": spread([entry.accuracy] * (entry.num_samples or 1))})
+    return entry
 
 
 def _selectors(entry: Mapping[str, Any]) -> dict[str, Any]:

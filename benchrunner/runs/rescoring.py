@@ -1,5 +1,6 @@
 """`benchrunner score`: replies that exist already, scored again."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -17,6 +18,7 @@ from benchrunner.scoring.matching import tidied
 from benchrunner.scoring.scorers import Rules, Scorer, scorer_for
 from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
 from benchrunner.verdicts import gates
+from benchrunner.verdicts.accounting import Planned, account
 from benchrunner.verdicts.intervals import measure
 
 
@@ -26,15 +28,17 @@ class Asked:
     threshold: float | Literal["none"] | None = None
     scorer: str | None = None
     model_name: str | None = None
+    whole_folder: bool = False  # its files then stand for all of each task
 
 
 def of_run(run: StoredRun, only: str | None, asked: Asked) -> dict[str, Any]:
     """By the run's own gates, unless a threshold is given."""
     if only and only not in run.records:
         raise UsageError(f"{run.path} has no {only}. It has {', '.join(run.records)}.")
-    run, baseline = _rescored(run, only, asked), None
+    stored, run, baseline = run, _rescored(run, only, asked), None
     if run.manifest["gates"]["baseline"]:
-        baseline = Baseline.read(run.manifest["gates"])
+        baseline = Baseline.used_by(stored)
+        baseline.check_independent(stored)
         baseline = replace(baseline, run=_rescored(baseline.run, None, asked))
         baseline.check_prompts(run)
     written = written_summary(run.path) or {}
@@ -76,12 +80,15 @@ def of_files(groups: Mapping[str, Sequence[PredictionFile]], asked: Asked) -> di
         scorer = asked.scorer or files[0].task.scorer
         records: list[Record] = []
         for file in files:
-            records += (read := list(_records(file, scorer, asked)))
-            if len(read) < (due := file.rows_named or 0):
-                short = Verdict.INVALID if isinstance(asked.threshold, float) else Verdict.MEASURED
-                findings.append(Finding(short, f"{file.path} has {len(read)} of the {due} rows that its name promises"))
+            records += _records(file, scorer, asked)
+        # Without a gate, what there is can still be measured.
+        severity = Verdict.INVALID if isinstance(asked.threshold, float) else Verdict.MEASURED
+        findings += [Finding(severity, f"{name}: {gap}") for gap in predictions.gaps(files, whole=asked.whole_folder)]
         by_length = gates.by_length(records)
-        findings += gates.validity(name, records)
+        findings += gates.remarks(name, records)
+        findings += account(
+            name, Planned(range(len(records)), Counter(r.length for r in records)), _numbered(records)
+        ).problems
         if failed := sum(record.outcome == Outcome.ERROR for record in records):
             findings.append(Finding(Verdict.INVALID, f"{name}: the engine failed on {failed} examples"))
         if isinstance(asked.threshold, float):
@@ -108,6 +115,10 @@ def of_files(groups: Mapping[str, Sequence[PredictionFile]], asked: Asked) -> di
         "tasks": tasks,
         "suites": summary.suites(own),
     }
+
+
+def _numbered(records: Sequence[Record]) -> list[Record]:
+    return [replace(record, id=number) for number, record in enumerate(records)]
 
 
 def _is_rulers(name: str, files: Sequence[PredictionFile]) -> bool:

@@ -1,12 +1,13 @@
 """Whether records that exist belong to the run that is planned."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchrunner.cluster import launchers
 from benchrunner.errors import UsageError
+from benchrunner.files import secrets
 from benchrunner.runs.comparison import Baseline
 from benchrunner.runs.folder import RunFolder
 from benchrunner.runs.identities import differences
@@ -17,6 +18,7 @@ from benchrunner.types import Record
 
 # Kept for every attempt that a resumed run took.
 OF_ONE_ATTEMPT = ("started", "command", "layout", "job", "hosts", "versions")
+REBUILT_TOKENS = 1 << 20  # a few seconds of tokenizing
 
 
 def resume(folder: RunFolder, manifest: dict[str, Any], plans: Sequence[TaskPlan], settings: RunSettings) -> int:
@@ -40,9 +42,15 @@ def resume(folder: RunFolder, manifest: dict[str, Any], plans: Sequence[TaskPlan
             raise _refusal(folder.path, why)
         else:
             for plan in plans:
-                if mismatch := _mismatch(plan, folder.records[plan.task.name]):
+                sent = stored["tasks"][plan.task.name].get("prompt_hashes", {})
+                if mismatch := _mismatch(plan, folder.records[plan.task.name], sent):
                     raise _refusal(folder.path, mismatch)
-            manifest["earlier"] = [*stored.get("earlier", ()), {name: stored.get(name) for name in OF_ONE_ATTEMPT}]
+            attempt = {name: stored.get(name) for name in OF_ONE_ATTEMPT}
+            manifest["run_id"] = StoredRun(folder.path, stored, {}).origin
+            manifest["earlier"] = [
+                each | {"command": secrets.hidden_in_command(each["command"] or ())}
+                for each in (*stored.get("earlier", ()), attempt)
+            ]
             return kept
     folder.records = {plan.task.name: {} for plan in plans}
     return 0
@@ -52,19 +60,25 @@ def check_baseline(baseline: Baseline, planned: StoredRun, plans: Sequence[TaskP
     baseline.check_prompts(planned)
     for plan in plans:
         records = {record.id: record for record in baseline.run.records[plan.task.name]}
-        if why := _mismatch(plan, records):
+        if why := _mismatch(plan, records, {str(r.id): r.prompt_sha256 for r in records.values()}):
             raise baseline.refusal(planned, why)
 
 
-def _mismatch(plan: TaskPlan, stored: dict[int, Record]) -> str | None:
-    """Building every prompt again would take long, so the shortest speaks for the rest."""
+def _mismatch(plan: TaskPlan, stored: dict[int, Record], sent: Mapping[str, str]) -> str | None:
+    """`sent` has the hashes that a manifest vouches for. A killed attempt leaves records that it does not.
+
+    Building every prompt again would take long, so the shortest speak for the rest.
+    """
     items = {item.id: item for item in plan.items}
     if stored.keys() - items.keys():
         return f"it has {plan.task.name} examples beyond those that --samples, --start and --stop ask for"
-    shortest = min(stored, key=lambda key: items[key].tokens, default=None)
-    for key, record in stored.items():
-        if record.length != items[key].length or (key == shortest and items[key].load().sha256 != record.prompt_sha256):
-            return f"{plan.task.name} example {key} had another prompt"
+    rebuilt = 0
+    for record in sorted(stored.values(), key=lambda record: items[record.id].tokens):
+        item, expected = items[record.id], sent.get(str(record.id))
+        if not rebuilt or (expected is None and rebuilt < REBUILT_TOKENS):
+            rebuilt, expected = rebuilt + item.tokens, item.load().sha256
+        if record.length != item.length or expected not in (None, record.prompt_sha256):
+            return f"{plan.task.name} example {record.id} had another prompt"
     return None
 
 

@@ -15,6 +15,7 @@ from benchrunner.scoring.scorers import SCORERS
 from benchrunner.types import FILE_WORDING, Prompt
 
 MOST_CHARS_IN_A_TOKEN = 16
+LEAST_SHARE = 0.4  # of its declared length that a row must fill. The file may have been sized with another tokenizer
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ class RowReader:
         prompt = built or self.build(row)
         data, size, depth = self.limits.data, len(prompt.ids), row.number("depth", 0, 100)
         budget = data.max_new_tokens or self._within_window(prompt)
-        if length and 2 * (size + prompt.truncated + budget) < length:
+        # Where the right reply is long by design, it is part of the length. A mere budget is not.
+        reply = min(budget, self._reply_tokens(prompt)) if self.task.reply_scale else 0
+        if length and size + prompt.truncated + reply < LEAST_SHARE * length:
             raise row.error(
                 f"the field 'length' says {length}, or its folder does, but the prompt has only {size} tokens."
             )

@@ -19,6 +19,7 @@ class Grade:
     score: float
     outcome: Outcome
     answer_present: bool
+    loops: bool = False  # after earning its score
 
 
 def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) -> Grade:
@@ -29,13 +30,15 @@ def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) ->
         outcome = Outcome.RIGHT if score >= 1 else Outcome.PARTIAL
     elif not prediction.strip():
         outcome = Outcome.CUT_OFF if unclosed or (out_of_budget and (thinking or not reply)) else Outcome.EMPTY
-    elif out_of_budget and _loops(prediction) and not right.startswith(prediction.strip()):
+    elif out_of_budget and _loops(prediction.strip()) and not right.startswith(prediction.strip()):
         outcome = Outcome.REPEATING
     elif out_of_budget and not scorer.attempted(prediction, references):
         outcome = Outcome.CUT_OFF
     else:
         outcome = Outcome.WRONG
-    return Grade(prediction, thinking, score, outcome, score >= 1 or whole_word(prediction, [right]))
+    _, answered, rest = prediction.partition(right) if right else ("", "", "")
+    loops = score > 0 and out_of_budget and _loops(rest if answered else prediction) and prediction not in right
+    return Grade(prediction, thinking, score, outcome, score >= 1 or whole_word(prediction, [right]), loops)
 
 
 def _without_thinking(reply: str) -> tuple[str, str | None, bool]:
@@ -47,6 +50,6 @@ def _without_thinking(reply: str) -> tuple[str, str | None, bool]:
 
 def _loops(text: str) -> bool:
     """Whether a loop makes up at least half of the reply's end. Matched backwards, so that it is anchored there."""
-    tail = text.strip()[-_LOOP_WINDOW:]
+    tail = text[-_LOOP_WINDOW:]
     found = _LOOP.match(tail[::-1])
     return found is not None and 2 * found.end() >= len(tail)

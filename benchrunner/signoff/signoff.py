@@ -1,6 +1,7 @@
 """Running a plan on one load of the model, to one verdict."""
 
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,12 +13,12 @@ from benchrunner.errors import UsageError, explain
 from benchrunner.files import digests, hub
 from benchrunner.files.atomic import write_json
 from benchrunner.reports import console, html, terminal
-from benchrunner.runs import identities, planning
+from benchrunner.runs import identities, manifest, planning
 from benchrunner.runs.crew import Crew
-from benchrunner.runs.folder import FORMAT, MANIFEST, REPORT, RunFolder
+from benchrunner.runs.folder import FORMAT, REPORT, RunFolder
 from benchrunner.runs.loading import Loader
 from benchrunner.runs.planning import EnginePlan
-from benchrunner.runs.run import Attempt, as_finding
+from benchrunner.runs.run import Attempt, as_finding, refuse_own_baseline
 from benchrunner.runs.stored import StoredRun
 from benchrunner.signoff.plan import Plan
 from benchrunner.types import Finding, Verdict
@@ -26,7 +27,10 @@ from benchrunner.verdicts import gates
 CHECKS = "checks.json"
 
 
-def sign_off(plan: Plan, path: Path, crew: Crew, *, fresh: bool) -> dict[str, Any]:
+def sign_off(plan: Plan, path: Path, crew: Crew, command: Sequence[str], *, fresh: bool) -> dict[str, Any]:
+    stamp = manifest.stamp(command)
+    for run in plan.runs.values():
+        refuse_own_baseline(run, [path / name for name in plan.runs])
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder(path))
         attempts = {
@@ -36,7 +40,7 @@ def sign_off(plan: Plan, path: Path, crew: Crew, *, fresh: bool) -> dict[str, An
         findings, suite, layout = [], None, None
         try:
             engine = planning.plan_engine(
-                replace(plan.engine, scoring=bool(plan.checks)), plan.parallelism, crew.world.size
+                replace(plan.engine, scoring=bool(plan.checks)), plan.parallelism, crew.world.size, crew.stall_s
             )
             layout, loader = asdict(engine.settings.layout), Loader(engine, crew)
             keys = _check_keys(plan, engine)
@@ -60,7 +64,7 @@ def sign_off(plan: Plan, path: Path, crew: Crew, *, fresh: bool) -> dict[str, An
         except Exception as caught:
             folder.log_error(error := explain(caught))
             findings.append(as_finding(error))
-        result = {"format": FORMAT, **gates.conclude(findings), "smoke": False, "layout": layout}
+        result = {"format": FORMAT, **gates.conclude(findings), "smoke": False, "layout": layout, **stamp}
         result |= {
             "runs": {name: summary for name, (_, summary) in runs.items()},
             "checks": suite.details() if suite else {},
@@ -78,7 +82,7 @@ def _prepare(attempts: dict[str, Attempt], loader: Loader) -> None:
     tests = sum(attempt.manifest["gates"]["tests"] for attempt in attempts.values())
     for attempt in attempts.values():
         attempt.manifest["gates"]["tests"] = tests
-        write_json(attempt.folder.path / MANIFEST, attempt.manifest)
+        attempt.folder.write_manifest(attempt.manifest)
 
 
 def _findings_of(name: str, summary: dict[str, Any]) -> list[Finding]:

@@ -1,22 +1,48 @@
-"""The gate "the same model": the unsigned drift of the generated tokens' log-odds."""
+"""Two replies to one prompt, token by token: how far their log-odds drift, and where they part."""
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
-from operator import eq
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
 
-from benchrunner.types import Finding, Record, Verdict
+from benchrunner.types import Record, impossible_logprobs
 
-CLAMP = 1e-4  # probabilities are held this far from 0 and 1, where a server's float32 values are still meaningful
-# By the coarser dtype of two runs. docs/signoff.md has the measurements behind these.
-TOLERANCES = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.15}
-NOISE_FACTOR = 2.0
-FEWEST = 5
+CLAMP = 1e-4  # probabilities are held this far from 0 and 1
+# A float32 softmax over a whole vocabulary is off by up to this in log-probability, whatever the logits. Near
+# probability 1, log-odds would magnify that a thousandfold.
+SOFTMAX_ERROR = 1e-5
+SURELY_BELOW_ONE = -1e-3
 
 
-def coarsest(dtypes: Iterable[str]) -> str:
-    """An engine that does not say is taken to run in bfloat16."""
-    return max((dtype if dtype in TOLERANCES else "bfloat16" for dtype in dtypes), key=list(TOLERANCES).index)
+@dataclass(frozen=True)
+class Decoding:
+    """How two runs chose and ended their replies."""
+
+    greedy: bool = True  # both took the likeliest token, with no penalty
+    stop_strings: bool = False  # engines differ in how many of a stop string's tokens they report
+    end_tokens: tuple[bool, bool] = (False, False)  # whether each is known to report the token that ends a reply
+
+
+@dataclass(frozen=True)
+class Drift:
+    """One example in the baseline and in the candidate."""
+
+    records: tuple[Record, Record]
+    gaps: tuple[float, ...] = ()  # in log-odds, for each step at which both took the same token
+    parting: float | None = None  # if they part after those: the least gap that could make them
+    unchecked: bool = False  # a probability that would show whether that parting was a near tie is missing
+    broken: str | None = None  # a difference that no rounding explains
+    unusable: str | None = None  # why the two cannot be compared
+
+    @property
+    def steps(self) -> tuple[float, ...]:
+        """A parting that implies no gap says nothing of the drift."""
+        return (*self.gaps, self.parting) if self.parting else self.gaps
+
+    @property
+    def mean(self) -> float | None:
+        return fmean(self.steps) if self.steps else None
 
 
 def log_odds(logprob: float) -> float:
@@ -24,42 +50,121 @@ def log_odds(logprob: float) -> float:
     return math.log(probability / (1 - probability))
 
 
-def drift(first: Record, second: Record, greedy: bool = True) -> float | None:
-    """The mean over the decode steps up to the first at which the two part. None without log-probabilities."""
-    if not (first.output_logprobs and second.output_logprobs):
-        return None
-    gaps, parting = [], _parting_in_text(first, second)
-    for step, pair in enumerate(zip(first.output_logprobs, second.output_logprobs, strict=False)):
-        one, other = map(log_odds, pair)
-        if first.output_ids[step:] and second.output_ids[step:]:
-            parted = first.output_ids[step] != second.output_ids[step]
-        else:
-            parted = step == parting
-        if parted and greedy:
-            # Each run gives the other's token at most what its own leaves over, and at most what it gives its own.
-            gaps.append(max(one + abs(other), other + abs(one), 0))
-        if parted:
-            break
-        gaps.append(abs(one - other))
-    return math.fsum(gaps) / len(gaps) if gaps else None
+def gap(one: float, other: float) -> float:
+    """Between two log-probabilities of one token, in log-odds, beyond what a softmax's own error explains."""
+    low, high = sorted((one, other))
+    return max(log_odds(high) - log_odds(low + SOFTMAX_ERROR), 0.0)
 
 
-def _parting_in_text(first: Record, second: Record) -> int | None:
-    """For a server that gives no ids: the step whose token holds the first character that differs."""
-    if first.prediction == second.prediction:
-        return None
-    shared = sum(1 for _ in takewhile(bool, map(eq, first.prediction, second.prediction)))
-    ends = first.output_ends or second.output_ends or ()
-    return sum(end <= shared for end in ends)
+def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
+    pair = (first, second)
+    for name, record, counterpart in (("baseline", first, second), ("candidate", second, first)):
+        if why := why_unusable(record) or _normalized(record, counterpart):
+            return Drift(pair, unusable=f"the {name}'s reply {why}")
+    one, other = first.output_logprobs or [], second.output_logprobs or []
+    gaps, steps = tuple(map(gap, one, other)), _parting_steps(first, second, decoding)
+    if not steps:
+        return Drift(pair, gaps)
+
+    def parting(step: int) -> float:
+        return _parting_gap([log_odds(own[step]) for own in (one, other) if step < len(own)], decoding.greedy)
+
+    step = min(steps, key=parting)
+    stopped = [side for side, own in enumerate((one, other)) if step >= len(own)]
+    broken = None
+    if first.text.strip() and not second.text.strip() and decoding.greedy:
+        broken = "the candidate's reply is empty"
+    elif stopped and decoding.end_tokens[stopped[0]]:
+        broken = "the candidate's reply runs on" if stopped == [0] else "the candidate's reply stops early"
+    return Drift(pair, gaps[:step], parting(step), bool(stopped) or len(steps) > 2, broken)
 
 
-def same_gate(where: str, drifts: Sequence[float], tolerance: float, basis: str) -> Finding:
-    mean, gate = math.fsum(drifts) / max(len(drifts), 1), f"{where}: same model"
-    seen = f"{where}: log-odds drift {mean:.2g} on {len(drifts)} examples is"
-    if mean > tolerance:
-        return Finding(Verdict.FAIL, f"{seen} above the tolerance of {tolerance:.2g} ({basis})", gate)
-    if len(drifts) < FEWEST:
-        return Finding(
-            Verdict.INCONCLUSIVE, f"{where}: {len(drifts)} examples are too few for drift. It takes {FEWEST}", gate
-        )
-    return Finding(Verdict.PASS, f"{seen} within the tolerance of {tolerance:.2g} ({basis})", gate)
+def why_unusable(record: Record) -> str | None:
+    logprobs, ends = record.output_logprobs, record.output_ends
+    if not logprobs:
+        return "has no log-probabilities" if record.text or record.output_ids else "is empty"
+    if why := impossible_logprobs(logprobs):
+        return f"has log-probabilities that {why}"
+    tokens = record.output_ids or ends or logprobs
+    uncovered = (
+        not record.output_ids and ends and record.text.isascii() and ends[-1] < len("".join(record.text.split()))
+    )
+    if len(tokens) != len(logprobs) or uncovered:
+        return "lacks log-probabilities for some of its tokens"
+    return None
+
+
+def reports_end_tokens(records: Iterable[Record]) -> bool:
+    """Whether some reply's last token adds no text."""
+    return any([0, *ends][-2] >= len(record.text) for record in records if (ends := _ends(record)))
+
+
+def piece(record: Record, step: int) -> str | None:
+    """A token's text, where the record shows it."""
+    ends = _ends(record)
+    return record.text[[0, *ends][step] : ends[step]] if step < len(ends) else None
+
+
+def _normalized(record: Record, other: Record) -> str | None:
+    """Some engines report log-probabilities after top-k, where a greedy token always has probability 1."""
+    if not any(record.output_logprobs or ()) and min(other.output_logprobs or [0]) < SURELY_BELOW_ONE:
+        return "has log-probabilities that are all zero"
+    return None
+
+
+def _parting_gap(odds: Sequence[float], greedy: bool) -> float:
+    """`odds` are those that each run gave its own token. A reply that has stopped has none."""
+    if len(odds) < 2:
+        # A greedy run that stopped gave the other's token at most one half.
+        return max(*odds, 0.0) if greedy and odds else 0.0
+    one, other = odds
+    # Each run gives the other's token at most what its own leaves over. If greedy, also at most what its own has.
+    return max(one + other, abs(one - other) if greedy else 0.0)
+
+
+def _parting_steps(first: Record, second: Record, decoding: Decoding) -> Sequence[int]:
+    """The step at which they part, or all that it may be where text alone cannot tell. Empty if they do not."""
+    shorter, longer = sorted(len(record.output_logprobs or ()) for record in (first, second))
+    if first.output_ids and second.output_ids:
+        steps: Sequence[int] = _first_difference(first.output_ids, second.output_ids)
+    else:
+        steps = _parting_in_text(first, second, shorter)
+    if steps:
+        return [min(step, shorter, longer - 1) for step in steps]
+    # With the same text, one more token is an end token that only one engine reports.
+    alike = first.text.lstrip() == second.text.lstrip() and (longer == shorter + 1 or decoding.stop_strings)
+    return [] if alike or longer == shorter else [shorter]
+
+
+def _parting_in_text(first: Record, second: Record, shorter: int) -> Sequence[int]:
+    """Leading spaces are left out: some decoders drop the first token's."""
+    texts = [record.text.lstrip() for record in (first, second)]
+    shared = min([*_first_difference(*texts), *map(len, texts)])
+    ends = [
+        [min(max(end - len(record.text) + len(text), 0), len(text)) for end in _ends(record)]
+        for record, text in zip((first, second), texts, strict=True)
+    ]
+    # Engines split a character that takes several tokens in their own ways.
+    split_apart = _first_difference(*ends) if texts[0][:shared].isascii() else []
+    if texts[0] == texts[1]:
+        return split_apart
+    # A reply's tokens that lie within the shared text. An end token has no text, and is not among them.
+    known = [
+        len([start for start, end in pairwise([0, *own]) if end <= shared and start < len(text)])
+        for own, text in zip(ends, texts, strict=True)
+        if own
+    ]
+    if len(known) == 2:
+        return [min(*known, *split_apart)]
+    # Where only one reply's tokens are known, the other's last shared one may have been longer.
+    return range(max(known[0] - 1, 0), known[0] + 1) if known else range(shorter + 1)
+
+
+def _first_difference(one: Sequence[object], other: Sequence[object]) -> list[int]:
+    return [step for step, (own, theirs) in enumerate(zip(one, other, strict=False)) if own != theirs][:1]
+
+
+def _ends(record: Record) -> list[int]:
+    """Nothing, if its tokens do not add up to its text."""
+    ends = record.output_ends or []
+    return ends if ends and ends[-1] >= len(record.text) else []

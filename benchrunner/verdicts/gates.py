@@ -59,16 +59,21 @@ def by_length(records: Iterable[Record], lengths: Iterable[int] = ()) -> dict[in
     return dict(sorted(groups.items()))
 
 
-def validity(task: str, records: Sequence[Record]) -> list[Finding]:
-    findings = []
-    lost = sum(record.outcome == Outcome.EVIDENCE_LOST for record in records)
-    cut = sum(record.truncated > 0 for record in records)
-    if lost:
-        reason = f"{task}: truncation cut {cut} of {len(records)} prompts and removed the needle from {lost}"
-        findings.append(Finding(Verdict.INVALID, reason))
-    elif cut:
-        findings.append(Finding(Verdict.MEASURED, f"{task}: truncation cut {cut} of {len(records)} prompts"))
-    return findings
+def remarks(task: str, records: Sequence[Record]) -> list[Finding]:
+    """What changes no score, but must not pass in silence."""
+    said = []
+    if cut := sum(record.truncated > 0 for record in records):
+        said.append(f"truncation cut {cut} of {len(records)} prompts")
+    if looping := sum(bool(record.loops) for record in records):
+        said.append(f"{looping} of {len(records)} replies earn their score and then loop until their budget ends")
+    hashes = [record.prompt_sha256 for record in records if record.prompt_sha256]
+    if repeats := len(hashes) - len(set(hashes)):
+        said.append(f"{repeats} of {len(records)} prompts repeat an earlier one")
+    for length, group in by_length(records).items():
+        longest = max(sum(record.input_lengths) for record in group)
+        if 0 < 2 * longest < length:
+            said.append(f"the prompts at {length} tokens have at most {longest}, and the rest is kept for the reply")
+    return [Finding(Verdict.MEASURED, f"{task}: {remark}") for remark in said]
 
 
 def untested_lengths(task: str, cut_lengths: Mapping[int, int]) -> list[Finding]:
@@ -86,6 +91,9 @@ def threshold_gate(where: str, scores: Sequence[float], threshold: float, levels
         f"the {threshold:g}% threshold",
         misses and f" ({misses})",
     )
+
+    if threshold <= 0:
+        return Finding(Verdict.MEASURED, f"{seen}; a threshold of 0 cannot fail, so it is no gate", gate)
 
     def bounds(times: float = 1) -> tuple[float, float]:
         return lower_bound(scores, levels.passing, times), upper_bound(scores, levels.failing, times)

@@ -44,5 +44,6 @@ def margin_gate(where: str, changes: Sequence[float], margin: float, levels: Lev
 
 def mcnemar(lost: int, gained: int) -> float:
     """The exact two-sided p-value."""
-    tail = sum(math.comb(lost + gained, count) for count in range(min(lost, gained) + 1))
-    return min(2 * tail / 2 ** (lost + gained), 1.0)
+    from scipy.special import bdtr
+
+    return min(2 * float(bdtr(min(lost, gained), lost + gained, 0.5)), 1.0)

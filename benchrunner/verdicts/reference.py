@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import NormalDist
+from statistics import NormalDist, pstdev
 from typing import Any
 
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts.gates import ROUNDING, Levels, would_take
+
+
+def spread(scores: Sequence[float]) -> float:
+    """Sigma, for a reference. Three right and three wrong examples are added, as in a smoothed binomial interval.
+
+    Without them 20 of 20 would have no spread, and one miss would fail a model that is right 97% of the time.
+    """
+    return pstdev([*scores, *[0, 100] * 3])
 
 
 def limit(entry: Mapping[str, Any], n: int, alpha: float) -> float:
@@ -32,6 +40,9 @@ def reference_gate(where: str, scores: Sequence[float], entry: Mapping[str, Any]
     score, sign = 100 * math.fsum(scores) / len(scores), 1 if entry["higher_is_better"] else -1
     passing, failing = (limit(entry, due, entry["alpha"] / tests) for tests in (1, levels.tests))
     seen = f"{where}: {score:.2f}% of {len(scores)} against the reference {entry['accuracy']:g}"
+    if (passing <= 0) if entry["higher_is_better"] else (passing >= 100):
+        reason = f"{seen} proves nothing: its threshold is {passing:.4f}, which no score can miss"
+        return Finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more examples, or another reference", gate)
     if sign * (score - passing) >= -ROUNDING:
         reason = f"{seen} meets its threshold {passing:.4f}, which catches a drop of {theta(entry, due):.4f}"
         return Finding(Verdict.PASS, reason, gate)

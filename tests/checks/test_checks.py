@@ -146,6 +146,12 @@ def test_perplexity_is_weighted_by_token_and_gated_on_one_side(check, tiny_model
     assert check(*flags, "--expect-architecture", "GPT2LMHeadModel").refused("LlamaForCausalLM")
 
 
+@pytest.mark.parametrize("reference", [[], ["--reference-ppl", 1e6]], ids=["a run", "a constant"])
+@pytest.mark.parametrize(("fault", "code"), [("positive", 3), ("constant", 3), ("minus_infinity", 3), ("too_good", 1)])
+def test_impossible_log_probabilities_are_no_low_perplexity(check, fault, code, reference):
+    assert check("perplexity", "--text", texts.PROSE, "--max-chunks", 1, *reference, fault=fault).code == code
+
+
 def test_perplexity_fails_on_a_fault_in_the_default_model(cli, monkeypatch):
     flags = ("check", "perplexity", *PLANTED, "--text", texts.PROSE, "--json")
     monkeypatch.setenv("PLANTED", "positions_stuck_past_256")

@@ -1,7 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.data.grid import cells, even_depths
+from benchrunner.data.grid import Grid, even_depths
+
+
+def cells(lengths, depths, samples):
+    grid = Grid(lengths, depths)
+    return [grid.cell(number) for number in range(samples * grid.size)]
 
 
 @given(st.sets(st.integers(256, 9999), min_size=1, max_size=4), st.integers(1, 20), st.integers(1, 3))

@@ -62,9 +62,9 @@ def test_attention_over_a_million_keys_is_right_and_holds_no_scores(dtype, new):
     results = []
     assert peak_bytes(lambda: results.append(kernels.attend(query, key, value, 0.125, None))) < 1 << 28
     expected = (query[:, -1:].double() @ key.double().mT * 0.125).softmax(-1) @ value.double()
-    torch.testing.assert_close(
-        results[0][:, -1:].double(), expected, rtol=0, atol=0.03 if dtype.itemsize == 2 else 1e-4
-    )
+    # Rounding errors in a float32 sum of n terms grow like the root of n. The result is then rounded to the dtype.
+    error = (1024 * torch.finfo(torch.float32).eps + torch.finfo(dtype).eps) * value.abs().max().item()
+    torch.testing.assert_close(results[0][:, -1:].double(), expected, rtol=0, atol=error)
 
 
 def test_the_float32_reference_holds_no_scores(cli, tmp_path):

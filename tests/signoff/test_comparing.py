@@ -36,17 +36,18 @@ def test_compare_lists_flips_recovery_and_settings(scripted, cli):
     task, lost = result.json["tasks"]["passkey"], [row["id"] for row in rows("run") if not row["score"]]
     assert (result.code, [flip["id"] for flip in task["flipped"]]) == (1, lost) and lost
     assert task["recovered_percent"] == pytest.approx(100 - 2.5 * len(lost))
-    assert task["by_length"]["512"]["mcnemar_p"] == 2 / 2 ** len(lost)
+    assert task["by_length"]["512"]["mcnemar_p"] == pytest.approx(2 / 2 ** len(lost))
     assert result.json["settings_changed"][0].startswith("engine_args") and f"lost example {lost[0]}" in result.err
     assert cli("compare", "run", "good", "--margin", 20).code == 0
 
 
 def test_identical_runs_are_inconclusive_until_there_are_enough_and_flagged_as_saturated(scripted, cli):
-    scripted()
-    result = cli("compare", "run", "run", "--json")
+    scripted(), scripted("--out", "base")
+    result = cli("compare", "base", "run", "--json")
     assert result.code == 4 and "cannot show gradual damage" in result.json["reasons"][-1]
-    scripted("--lengths", 256, "--samples", 20, "--fresh")
-    assert cli("compare", "run", "run").code == 0
+    for out in ("base", "run"):
+        scripted("--lengths", 256, "--samples", 20, "--fresh", "--out", out)
+    assert cli("compare", "base", "run").code == 0
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,8 @@ def test_same_tells_rounded_weights_from_a_copy_and_from_another_batch_size(real
     assert real("batched", "--baseline", "base", "--same", "--batch-size", 4).code == 0
     rounded = real("rounded", "--baseline", "base", "--same", "--model", coarse)
     assert rounded.code == 1 and rounded.json["comparison"]["tasks"]["passkey"]["answer_logprob_change"] != 0
-    assert cli("compare", "base", "rounded", "--same", "--noise-floor", "rounded").code == 0
+    real("rounded-again", "--model", coarse, "--batch-size", 4)
+    assert cli("compare", "base", "rounded", "--same", "--noise-floor", "rounded-again").code == 0
     assert cli("compare", "base", "rounded", "--same", "--noise-floor", "batched").code == 1
 
 

@@ -96,3 +96,27 @@ def test_the_reference_gate_passes_a_drop_of_theta_at_most_beta_of_the_time(true
             reference.reference_gate("", scores, entry | {"accuracy": 100 * before / n}, Levels()).verdict == "pass"
         )
     assert fmean(passed) <= entry["beta"]
+
+
+def chance_of_failing(before, after, n):
+    """Exactly, for a reference that is recorded at one true accuracy and a run that has another."""
+    counts, runs = range(n + 1), [[1.0] * right + [0.0] * (n - right) for right in range(n + 1)]
+    entries = [
+        Entry(accuracy=100 * fmean(run), sigma=reference.spread([100 * score for score in run])).model_dump()
+        for run in runs
+    ]
+    fails = [
+        [reference.reference_gate("", run, entry, Levels()).verdict == "fail" for run in runs] for entry in entries
+    ]
+    return binom.pmf(counts, n, before) @ np.array(fails) @ binom.pmf(counts, n, after)
+
+
+@pytest.mark.parametrize("n", [10, 20, 100])
+def test_a_recorded_reference_rarely_fails_a_sound_run(n):
+    assert all(chance_of_failing(true, true, n) <= 0.05 for true in (0.97, 0.99, 1))
+    # Elsewhere the suite's normal approximation to whole counts is itself a little above its nominal 5%.
+    assert all(chance_of_failing(true, true, n) <= 0.065 for true in (0.3, 0.5, 0.7, 0.8, 0.9, 0.95))
+
+
+def test_a_recorded_reference_still_fails_a_real_drop():
+    assert chance_of_failing(1, 0.7, 20) > 0.8 and chance_of_failing(0.97, 0.85, 100) > 0.8  # the suite's power

@@ -1,20 +1,13 @@
 import math
-from dataclasses import replace
+from statistics import NormalDist
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchrunner.runs.references import Entry
-from benchrunner.types import Outcome, Record
-from benchrunner.verdicts import betting, drift, gates, paired, reference
+from benchrunner.verdicts import betting, gates, paired, reference
 from benchrunner.verdicts.gates import Levels
-
-RECORD = Record(0, "a", "a", [9], 1.0, 16, 0, "", [5, 6, 7], Outcome.RIGHT)
-
-
-def said(*probabilities, **fields):
-    return replace(RECORD, output_logprobs=list(map(math.log, probabilities)), **fields)
 
 
 @pytest.mark.parametrize(
@@ -72,19 +65,13 @@ def test_tensorrt_llms_test_vectors(entry, n, threshold, theta):
     )
 
 
-def test_drift_is_unsigned_and_sees_changes_near_certainty():
-    low, high = said(0.99, 0.999), said(0.999, 0.99)
-    assert drift.drift(low, high) == drift.drift(high, low) == pytest.approx(math.log(999 / 99))
-    assert drift.drift(said(1.0), said(1 - 1e-7)) == 0 and drift.drift(RECORD, low) is None
+def test_mcnemar_takes_a_million_flips():
+    assert paired.mcnemar(500_000, 502_000) == pytest.approx(
+        2 * NormalDist().cdf(-1999 / math.sqrt(1_002_000)), rel=1e-3
+    )
 
 
-def test_drift_stops_where_runs_part_and_a_confident_flip_is_large():
-    assert drift.drift(said(0.9, 0.48, 0.99), said(0.9, 0.48, 0.01, output_ids=[5, 9, 7])) == pytest.approx(0)
-    assert drift.drift(said(0.99), said(0.99, output_ids=[9])) == pytest.approx(2 * math.log(99))
-
-
-def test_drift_lines_up_a_server_that_gives_only_text():
-    assert drift.drift(said(0.5, 0.5), said(0.5, 0.75, output_ids=[])) == pytest.approx(math.log(3) / 2)
-    assert drift.drift(said(0.99), said(0.99, output_ids=[], prediction="b")) > 1
-    late = said(0.9, 0.5, 0.01, output_ids=[], prediction="abd", output_ends=[2, 3, 3])
-    assert drift.drift(said(0.9, 0.5, 0.9, prediction="abc"), late) == pytest.approx(0)
+def test_a_limit_that_no_score_can_miss_is_no_pass():
+    assert gates.threshold_gate("", [0.0] * 20, 0, Levels()).verdict == "measured"
+    for entry, n in (({"accuracy": 100}, 1), ({"accuracy": 0}, 400), ({"accuracy": 99, "higher_is_better": False}, 20)):
+        assert reference.reference_gate("", [1.0] * n, Entry(**entry).model_dump(), Levels()).verdict == "inconclusive"

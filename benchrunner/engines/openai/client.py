@@ -2,7 +2,9 @@
 
 import os
 import random
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +22,10 @@ class Refused(RunError):
     def __init__(self, message: str, status: int = 0, body: Any = None) -> None:
         super().__init__(message)
         self.status, self.body = status, body
+
+
+class Unauthorized(UsageError):
+    """Bad usage before a run, and a fault of the server's once it has taken the key."""
 
 
 class Client:
@@ -40,24 +46,42 @@ class Client:
             limits=httpx.Limits(max_connections=None),
         )
 
-    def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
+    def call_within(self, seconds: float, path: str, body: dict[str, Any] | None = None) -> Any:
+        """For calls that no stall watch covers. httpx's own timeouts start again with every byte and every retry."""
+        answer: Future[Any] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(self.call(path, body))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        try:
+            return answer.result(seconds)
+        except TimeoutError:
+            raise RunError(
+                f"stalled for {seconds:g} s: {scrub(str(self.url))} has not answered the opening probe. "
+                "If it is only slow, raise --stall-timeout"
+            ) from None
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         url, wait = self.url.copy_with(path=f"{self.url.path}/{path}"), 0.0
         for attempt in range(self.retries + 1):
             time.sleep(min(wait, LONGEST_WAIT_S))
             wait = FIRST_WAIT_S * 2**attempt * random.uniform(1, 1.5)
             try:
-                response = self._http.request(
-                    "POST" if body else "GET", url, json=body, timeout=timeout or httpx.USE_CLIENT_DEFAULT
-                )
+                response = self._http.request("POST" if body else "GET", url, json=body)
             except httpx.TransportError as error:
                 problem = f"{type(error).__name__}: {error}"
                 continue
             content = _json(response)
             if response.is_success and isinstance(content, dict):
                 return content
-            problem = f"HTTP {response.status_code}: {_message(content) or response.text[:300]}"
+            # Scrubbed before it is shortened, or the start of a key would be left.
+            problem = f"HTTP {response.status_code}: {scrub(_message(content) or response.text)[:500]}"
             if response.status_code in (401, 403):
-                raise UsageError(f"{scrub(str(url))} answered {scrub(problem)}. Check OPENAI_API_KEY.")
+                raise Unauthorized(f"{scrub(str(url))} answered {problem}. Check OPENAI_API_KEY.")
             if response.status_code not in (408, 429) and response.status_code < 500:
                 raise Refused(f"the server answered {problem}", response.status_code, content)
             with suppress(KeyError, ValueError):
@@ -79,4 +103,4 @@ def _message(content: Any) -> str:
     """Servers nest it under `error`, or call it `message` or `detail`."""
     while isinstance(content, dict):
         content = content.get("error") or content.get("message") or content.get("detail")
-    return str(content or "")[:500]
+    return str(content or "")

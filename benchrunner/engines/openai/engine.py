@@ -1,4 +1,5 @@
 import os
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -9,10 +10,11 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments, configs
 from benchrunner.engines.openai import probe
-from benchrunner.engines.openai.client import Client, Refused
+from benchrunner.engines.openai.client import Client, Refused, Unauthorized
 from benchrunner.engines.openai.turns import Turns
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch
 from benchrunner.errors import RunError, UsageError
+from benchrunner.files import secrets
 from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.types import Completion, Passage, Request
 
@@ -34,6 +36,7 @@ class OpenAIEngine:
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings, self.args = settings, arguments.parse(Arguments, "openai", settings.args)
+        secrets.hidden_in([settings.args, settings.base_url])  # so that every rank can scrub the server's errors
         self.model = self.args.served_model or settings.model
         url = settings.base_url or os.environ.get("OPENAI_BASE_URL")
         if not url:
@@ -48,7 +51,10 @@ class OpenAIEngine:
 
     @cached_property
     def server(self) -> probe.Server:
-        return probe.probe(self.client, self.model, self.tokenizer, self.args.input, self.args.budget_field)
+        args = self.args
+        return probe.probe(
+            self.client, self.model, self.tokenizer, args.input, args.budget_field, self.settings.stall_timeout
+        )
 
     def facts(self) -> Facts:
         settings = self.settings
@@ -98,7 +104,10 @@ class OpenAIEngine:
 
     def _post(self, path: str, fields: dict[str, Any], budget: int) -> dict[str, Any]:
         body = {"model": self.model, self.args.budget_field: budget, **fields, **self.args.extra_body}
-        return self.client.call(path, {name: value for name, value in body.items() if value is not None})
+        try:
+            return self.client.call(path, {name: value for name, value in body.items() if value is not None})
+        except Unauthorized as error:
+            raise RunError(str(error).removesuffix(".")) from None
 
     def _generate(self, request: Request) -> Completion:
         server, sampling = self.server, request.sampling
@@ -144,15 +153,31 @@ class OpenAIEngine:
             )
         steps = (choice.get("logprobs") or {}).get("content") or ()
         logprobs = probe.generated_logprobs(reply)
+        pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
+        ids = _ids(steps, pieces)
+        if not ids and len(pieces) == made and not _spelt_by(pieces, text or ""):
+            return Completion(error="the server's text disagrees with the tokens that it reports")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Completion(
-            ids=tuple(step["id"] for step in steps)
-            if all("id" in step for step in steps) and len(steps) == made
-            else (),
+            ids=ids if len(ids) == made else (),
             finish="length" if reason == "length" or text is None else "stop",
             text=text or "",
-            pieces=tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps)),
+            pieces=() if ids and len(ids) == made else pieces,
             logprobs=tuple(logprobs) if logprobs and None not in logprobs else None,
             prompt_tokens=size if abs(counted - size) <= self.args.count_tolerance * size else counted,
             computed_tokens=None if cached is None else counted - cached,
         )
+
+
+def _ids(steps: Sequence[dict[str, Any]], pieces: Sequence[str]) -> tuple[int, ...]:
+    """llama.cpp gives each step's id, and vLLM can be started to spell tokens as "token_id:7"."""
+    if steps and all("id" in step for step in steps):
+        return tuple(step["id"] for step in steps)
+    numbers = [re.fullmatch(r"token_id:([0-9]+)", piece) for piece in pieces]
+    return tuple(int(number[1]) for number in numbers if number) if all(numbers) else ()
+
+
+def _spelt_by(pieces: Sequence[str], text: str) -> bool:
+    """Servers write spaces, special tokens and parts of characters in their own ways, so only ASCII words count."""
+    spelt = iter("".join(pieces))
+    return all(character in spelt for character in re.sub(r"[^A-Za-z0-9]", "", text))

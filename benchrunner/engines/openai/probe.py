@@ -11,7 +11,6 @@ from benchrunner.prompts.tokenizer import Tokenizer
 
 Input = Literal["ids", "text", "chat"]
 TEXT = "The road climbs the hill"
-TIMEOUT_S = 300.0  # a server may load its model on the first request
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,12 @@ class Server:
     echoes: bool = False  # and of the prompt's
 
 
-def probe(client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None, budget_field: str) -> Server:
+def probe(
+    client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None, budget_field: str, seconds: float
+) -> Server:
     listed: list[dict[str, Any]] = []
     with suppress(Refused):
-        listed = [
-            entry for entry in client.call("models", timeout=TIMEOUT_S).get("data") or () if isinstance(entry, dict)
-        ]
+        listed = [entry for entry in client.call_within(seconds, "models").get("data") or () if isinstance(entry, dict)]
     own = next((entry for entry in listed if entry.get("id") == model), listed[0] if len(listed) == 1 else {})
     dialect = dialects.DIALECTS.get(str(own.get("owned_by")), dialects.GENERIC)
     models = (str(own.get("id")),) if own else ()
@@ -39,7 +38,7 @@ def probe(client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None
 
     def ask(path: str, **fields: Any) -> dict[str, Any] | None:
         try:
-            return client.call(path, {"model": model, budget_field: 1, **fields}, TIMEOUT_S)
+            return client.call_within(seconds, path, {"model": model, budget_field: 1, **fields})
         except Refused as refusal:
             refusals.append(refusal)
             return None

@@ -1,0 +1,177 @@
+"""The gate "the same model": on the mean drift, on the worst example and stretch, and on every parting."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from benchrunner.types import Finding, Record, Verdict
+from benchrunner.verdicts.drift import Drift, piece
+
+# On the mean drift, by the coarser dtype of two runs. docs/signoff.md has the measurements behind these numbers.
+TOLERANCES = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.15}
+# A noise floor that drifts by more than this is itself broken.
+NOISIEST = {"float32": 0.03, "float16": 0.15, "bfloat16": 0.3}
+NOISE_FACTOR = 2.0
+FEWEST = 5  # examples for a mean over examples, and steps for a mean over one example
+# The other limits, in tolerances. Rounding has rare large spikes, so a stretch gets an allowance on top of its steps'.
+EXAMPLE_LIMIT, STEP_LIMIT, STRETCH_ALLOWANCE, PARTING_LIMIT = 4, 3, 15, 10
+CONFIDENT_GAP = 4.0  # two runs that are each 88% sure of another token. No tolerance excuses that
+IMPROBABLE = 1e-6
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    mean: float
+    local: float  # the unit of the limits on one example. It differs only where a noise floor has spikes
+    basis: str
+
+    @classmethod
+    def of(cls, value: float, basis: str) -> "Tolerance":
+        return cls(value, value, basis)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    steps: range
+    excess: float  # the sum of its gaps, less what each step may have
+
+
+def coarsest(dtypes: Iterable[str]) -> str:
+    """An engine that does not say is taken to run in bfloat16."""
+    return max((dtype if dtype in TOLERANCES else "bfloat16" for dtype in dtypes), key=list(TOLERANCES).index)
+
+
+def mean_drift(drifts: Iterable[Drift]) -> float | None:
+    means = [drift.mean for drift in drifts if drift.mean is not None]
+    return fmean(means) if means else None
+
+
+def from_noise(drifts: Sequence[Drift], dtype: str, basis: str) -> Tolerance:
+    """Leaves a noise floor's mean, and its worst example, within half of their limits."""
+    mean = max(NOISE_FACTOR * (mean_drift(drifts) or 0), TOLERANCES["float32"])
+    spikiest = max(severity(drift, mean)[0] for drift in drifts)
+    return Tolerance(mean, max(mean, min(NOISE_FACTOR * spikiest * mean, NOISIEST[dtype])), basis)
+
+
+def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tolerance) -> Finding:
+    """Examples that are planned but not yet among `drifts` count as equal, so a failure found early is certain."""
+
+    def finding(verdict: Verdict, reason: str) -> Finding:
+        return Finding(verdict, f"{where}: {reason}", f"{where}: same model")
+
+    if unusable := [drift for drift in drifts if drift.unusable]:
+        first = f"in example {unusable[0].records[0].id}, {unusable[0].unusable}"
+        return finding(Verdict.INVALID, f"{len(unusable)} of {planned} examples cannot be compared: {first}")
+    means = [drift.mean for drift in drifts if drift.mean is not None]
+    pending = planned - len(drifts)
+    mean = math.fsum(means) / max(len(means) + pending, 1)
+    seen = f"log-odds drift {mean:.2g} on {planned} examples is"
+    limit = f"the tolerance of {tolerance.mean:.2g} ({tolerance.basis})"
+    faults = [f"{seen} above {limit}"] if mean > tolerance.mean else []
+    if faulty := [drift for drift in drifts if fault(drift, tolerance.local)]:
+        example = max(faulty, key=lambda drift: severity(drift, tolerance.local))
+        share = f"{len(faulty)} of {planned} examples differ by more than rounding"
+        faults.append(f"{share}. In example {example.records[0].id}, {fault(example, tolerance.local)}")
+        faults.append(describe_step(worst_step(example)))
+    if faults:
+        return finding(Verdict.FAIL, "; ".join(faults))
+    compared = pending + sum(bool(drift.gaps) for drift in drifts)
+    if compared < FEWEST:
+        which = "examples" if compared == planned else f"of {planned} examples start with the same token, which"
+        return finding(Verdict.INCONCLUSIVE, f"{compared} {which} are too few for drift. It takes {FEWEST}")
+    if (unchecked := sum(drift.unchecked for drift in drifts)) > max(1, planned / 4):
+        reason = f"{unchecked} of {planned} replies stop or part where an engine gave no probability to judge that by"
+        return finding(Verdict.INCONCLUSIVE, reason)
+    parted = sum(drift.parting is not None for drift in drifts)
+    explained = f"; {parted} part where rounding or sampling explains it" if parted else ""
+    return finding(Verdict.PASS, f"{seen} within {limit}{explained}")
+
+
+def sampling_gate(where: str, drifts: Sequence[Drift]) -> list[Finding]:
+    """For sampled runs at a temperature of at most 1, which never makes the likeliest token less likely.
+
+    Any one reply may leave a likely token by chance. Many that do so show a broken sampler.
+    """
+    from scipy.special import pdtrc
+
+    for side, name in ((0, "candidate"), (1, "baseline")):
+        left, expected = 0, 0.0
+        for drift in drifts:
+            parted = drift.parting is not None
+            logprobs = (drift.records[side].output_logprobs or [])[: len(drift.gaps) + parted]
+            likely = {step: chance for step, logprob in enumerate(logprobs) if (chance := math.exp(logprob)) > 0.5}
+            expected += math.fsum(max(1 - chance, 1e-6) for chance in likely.values())
+            left += parted and len(drift.gaps) in likely
+        if left and pdtrc(left - 1, expected) < IMPROBABLE:
+            reason = f"{left} of the {name}'s replies leave a likely token, where chance explains {expected:.1f}"
+            return [Finding(Verdict.FAIL, f"{where}: {reason}", f"{where}: same sampling")]
+    return []
+
+
+def fault(drift: Drift, tolerance: float) -> str | None:
+    """What makes one example fail the comparison."""
+    return next((reason for ratio, reason in _against_limits(drift, tolerance) if ratio > 1), None)
+
+
+def severity(drift: Drift, tolerance: float) -> tuple[float, float]:
+    """First as a share of the limit that it comes nearest to."""
+    return max(ratio for ratio, _ in _against_limits(drift, tolerance)), drift.mean or 0.0
+
+
+def worst_step(drift: Drift) -> dict[str, Any]:
+    steps = drift.gaps if drift.parting is None else (*drift.gaps, math.inf if drift.broken else drift.parting)
+    step = max(range(len(steps)), key=steps.__getitem__, default=0)
+    baseline, candidate = (_token(record, step) for record in drift.records)
+    return {"step": step, "baseline": baseline, "candidate": candidate}
+
+
+def describe_step(found: dict[str, Any]) -> str:
+    def shown(token: dict[str, Any] | None) -> str:
+        if token is None:
+            return "no token"
+        names = [repr(token["text"])] if token["text"] else []
+        names += [] if token["id"] is None else [f"token {token['id']}"]
+        name = " = ".join(names) or ("its end token" if token["text"] == "" else "a token")
+        return f"{name} with probability {token['probability']:.6g}"
+
+    baseline, candidate = shown(found["baseline"]), shown(found["candidate"])
+    return f"at step {found['step']} the baseline has {baseline} and the candidate {candidate}"
+
+
+def _against_limits(drift: Drift, tolerance: float) -> Iterator[tuple[float, str]]:
+    """For each limit on one example: how much of it is used, and what to say if that is above 1."""
+    tolerance = max(tolerance, 1e-12)
+    if drift.unusable or drift.broken:
+        yield math.inf, drift.unusable or drift.broken or ""
+    if drift.parting:
+        limit = min(PARTING_LIMIT * tolerance, CONFIDENT_GAP)
+        yield drift.parting / limit, f"the replies part at step {len(drift.gaps)}, which was no near tie"
+    if len(drift.steps) >= FEWEST and drift.mean:
+        limit = EXAMPLE_LIMIT * tolerance
+        yield drift.mean / limit, f"the drift is {drift.mean:.2g}, above the limit of {limit:.2g} for one example"
+    stretch = _worst_stretch(drift.steps, STEP_LIMIT * tolerance)
+    mean = stretch.excess / max(len(stretch.steps), 1) + STEP_LIMIT * tolerance
+    steps = f"steps {stretch.steps.start} to {stretch.steps.stop - 1}"
+    yield stretch.excess / (STRETCH_ALLOWANCE * tolerance), f"the drift over {steps} is {mean:.2g}"
+
+
+def _worst_stretch(gaps: Sequence[float], allowed: float) -> Stretch:
+    """The consecutive steps whose gaps exceed `allowed` by the most in all."""
+    best, start, excess = Stretch(range(0), 0.0), 0, 0.0
+    for step, gap in enumerate(gaps):
+        if excess <= 0:
+            start, excess = step, 0.0
+        excess += gap - allowed
+        if excess > best.excess:
+            best = Stretch(range(start, step + 1), excess)
+    return best
+
+
+def _token(record: Record, step: int) -> dict[str, Any] | None:
+    logprobs = record.output_logprobs or []
+    if step >= len(logprobs) or not logprobs[step] < 1:
+        return None
+    token = record.output_ids[step] if step < len(record.output_ids) else None
+    return {"id": token, "text": piece(record, step), "probability": math.exp(logprobs[step])}
