@@ -41,7 +41,7 @@ def call(*args: Any) -> dict[str, Any]:
         contextlib.redirect_stdout(log),
         contextlib.redirect_stderr(log),
     ):
-        code = benchrunner([*map(str, args), "--json"])
+        benchrunner([*map(str, args), "--json"])
     if not output.getvalue():
         raise SystemExit(log.getvalue())
     return json.loads(output.getvalue())
