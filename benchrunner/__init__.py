@@ -1,4 +1,23 @@
 """Tells you whether a model or an inference engine still reads its whole context."""
 
-__version__ = "0.1.0"
-__all__ = ["__version__"]
+from typing import TYPE_CHECKING, Any
+
+from benchrunner.errors import UsageError
+from benchrunner.version import __version__
+
+__all__ = ["UsageError", "__version__", "check", "compare", "load", "run", "score"]
+
+if TYPE_CHECKING:
+    from benchrunner.api import check, compare, load, run, score
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The API is imported when it is first used, so that the command's signal handlers are in place early."""
+        if name not in __all__:
+            raise AttributeError(f"module 'benchrunner' has no attribute {name!r}")
+        from benchrunner import api
+
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

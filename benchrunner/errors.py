@@ -1,6 +1,7 @@
 """The ways a command ends without a verdict of its own. Each message names the cause and, where known, the cure."""
 
 import traceback
+from typing import Any
 
 
 class BenchrunnerError(Exception):
@@ -21,6 +22,13 @@ class Interrupted(BenchrunnerError):
     """A signal asked the job to stop."""
 
     exit_code = 75
+
+
+def first_problem(error: Any) -> tuple[str, str]:
+    """Where and what, from pydantic's ValidationError. A misspelt key goes first, since it causes others."""
+    first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+    problem = "unknown key" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
+    return ".".join(map(str, first["loc"])), problem
 
 
 def explain(error: BaseException) -> BenchrunnerError:

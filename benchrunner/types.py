@@ -5,9 +5,13 @@ import math
 import sys
 from array import array
 from collections.abc import Iterable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
+
+# Plug-in engines import these two from here.
+from benchrunner.settings.engine import Layout as Layout
+from benchrunner.settings.engine import Sampling as Sampling
 
 Answer = Any  # a JSON value; the task's scorer says which shapes it takes
 FILE_WORDING = "data file"  # whose wording a task has when its rows bring whole prompts
@@ -67,28 +71,12 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """How tokens are chosen. The defaults are greedy, whatever the model's generation config says."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    min_new_tokens: int = 0
-    stop_strings: tuple[str, ...] = ()
-    beams: int = 1
-
-
-@dataclass(frozen=True)
 class Request:
     """All that an engine learns of an example. The answer is not part of it."""
 
     ids: list[int]
     max_new_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
 
 
@@ -124,6 +112,12 @@ class Outcome(StrEnum):
     REPEATING = "repeating"
     EVIDENCE_LOST = "evidence_lost"
     ERROR = "error"
+
+    @classmethod
+    def of(cls, score: float) -> "Outcome":
+        if score >= 1:
+            return cls.RIGHT
+        return cls.PARTIAL if score else cls.WRONG
 
     @property
     def counts(self) -> bool:
@@ -187,21 +181,6 @@ class Finding:
     gate: str = ""  # a name that stays the same from run to run
 
 
-@dataclass(frozen=True)
-class Layout:
-    """`dp` replicas of `tp` x `pp` x `cp` each, on `ranks` processes of ours."""
-
-    ranks: int = 1
-    tp: int = 1
-    pp: int = 1
-    cp: int = 1
-    dp: int = 1
-
-    def members(self, replica: int) -> range:
-        width = self.ranks // self.dp
-        return range(replica * width, (replica + 1) * width)
-
-
 def impossible_logprobs(values: Iterable[float | None]) -> str | None:
     """What is wrong with them, completing "the log-probabilities ..."."""
     for value in values:
@@ -212,9 +191,3 @@ def impossible_logprobs(values: Iterable[float | None]) -> str | None:
         if value > ROUNDED_ZERO:
             return f"include {value:g}, which is above zero"
     return None
-
-
-def changed_fields(value: Any) -> dict[str, Any]:
-    """A dataclass's fields that are not at their default, so that adding a field changes no stored identity."""
-    defaults = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(value)}
-    return {name: getattr(value, name) for name, default in defaults.items() if getattr(value, name) != default}

@@ -25,7 +25,7 @@ import httpx
 import torch
 from transformers import AutoConfig
 
-from benchrunner.files import hub
+from benchrunner.models import hub
 from tests import gguf_file
 from tests.servers import serving
 from tests.support import BIN, ROOT, SMOL, Launched, mpirun, rows

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from benchrunner.cli import streams
 from benchrunner.cli.main import main as benchrunner
-from benchrunner.reports import console
 from benchrunner.verdicts.sameness import TOLERANCES
 from scripts.faulty_engine import FAULTS
 from tests.support import BIN, ROOT, SMOL, Launched, mpirun, summary
@@ -37,7 +37,7 @@ CALIBRATED = ("TP 2", "batch size 1 instead of 5", "bfloat16", "float16")
 def call(*args: Any) -> dict[str, Any]:
     output, log = io.StringIO(), io.StringIO()
     with (
-        mock.patch.object(console, "_results", output),
+        mock.patch.object(streams, "_results", output),
         contextlib.redirect_stdout(log),
         contextlib.redirect_stderr(log),
     ):

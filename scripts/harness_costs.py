@@ -16,9 +16,9 @@ from typing import Any
 from benchrunner.data import tasks
 from benchrunner.data.grid import Cell
 from benchrunner.data.haystacks import haystack
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.prompts import fitting
 from benchrunner.prompts.builder import Builder
-from benchrunner.prompts.tokenizer import Tokenizer
 from tests import tiny
 from tests.support import BIN, ROOT, SCRIPTED, SMOL, write_rows
 

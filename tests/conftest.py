@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from benchrunner.cli import streams
 from benchrunner.cli.main import main
-from benchrunner.files import hub
-from benchrunner.prompts.tokenizer import Tokenizer
-from benchrunner.reports import console
+from benchrunner.models import hub
+from benchrunner.models.tokenizer import Tokenizer
 from tests import tiny
 from tests.stub_server import Stub
 from tests.support import BIN, GPT2, SCRIPTED, SMOL, STANDINS, Launched, Result
@@ -57,7 +57,7 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", sys.stdout)
-            patch.setattr(console, "_results", None)
+            patch.setattr(streams, "_results", None)
             code = main([str(arg) for arg in args])
         return Result(code, *capsys.readouterr())
 

@@ -16,7 +16,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from benchrunner.engines.protocol import Facts, Launch, Loaded
-from benchrunner.files import hub
+from benchrunner.models import hub
 from benchrunner.types import Completion
 from tests import solvers
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from benchrunner.checks import base, golden_file
 from benchrunner.checks.golden_file import Generated, Golden, Sentence
-from benchrunner.checks.settings import GoldenSettings
 from benchrunner.errors import UsageError
-from benchrunner.runs import identities
-from benchrunner.runs.planning import EnginePlan
+from benchrunner.session.session import Session
+from benchrunner.settings.checks import GoldenSettings
+from benchrunner.store.identity import differences
 from benchrunner.types import Finding, Passage, Request, Sampling, Verdict
 
 if TYPE_CHECKING:
-    from benchrunner.checks.reference import Reference
+    from benchrunner.checks.reference_model import ReferenceModel
 
 SENTENCE = "The lighthouse keeper counted 47 ships before the fog came in, and then"
 SAMPLE = {"temperature": 1.0, "top_p": 0.8, "repetition_penalty": 1.2, "min_new_tokens": 16}
@@ -24,11 +24,11 @@ NEVER = -1e4  # stands for minus infinity, which JSON lacks
 
 
 class GoldenCheck:
-    def __init__(self, settings: GoldenSettings, engine: EnginePlan, reference_dtype: str) -> None:
-        self.settings, self.engine, self.tokenizer = settings, engine, engine.tokenizer
-        self.stored = stored = None if settings.record else golden_file.read(settings.file)
-        if settings.record and settings.file.is_dir():
-            raise UsageError(f"--record {settings.file} is a folder.")
+    def __init__(self, settings: GoldenSettings, session: Session, reference_dtype: str) -> None:
+        self.settings, self.session, self.tokenizer = settings, session, session.tokenizer
+        self.stored = stored = golden_file.read(settings.file) if settings.file else None
+        if settings.record and settings.record.is_dir():
+            raise UsageError(f"--record {settings.record} is a folder.")
         self.full = stored.sentence.distributions is not None if stored else settings.distributions
         self.text = stored.sentence.text if stored else settings.sentence or SENTENCE
         self.ids = [*self.tokenizer.leading_ids, *self.tokenizer.encode(self.text).ids]
@@ -42,14 +42,15 @@ class GoldenCheck:
             self.asks = [(ids, part.options, part.seed, part.max_new_tokens) for ids, part in parts]
         needs = {"logprobs": "the log-probabilities of a prompt's tokens"}
         needs |= {name: f"the option {name}" for _, options, _, _ in self.asks for name in options}
-        base.require(engine, "golden", needs | ({"distributions": "whole distributions"} if self.full else {}))
+        base.require(session, "golden", needs | ({"distributions": "whole distributions"} if self.full else {}))
         self.longest = max(len(ids) + budget for ids, _, _, budget in self.asks)
 
-    def consult(self, reference: "Reference") -> None:
+    def consult(self, reference: "ReferenceModel") -> None:
         """The file is the reference."""
 
-    def run(self, line: base.Line) -> base.Result:
-        now, path = self._observe(line), self.settings.file
+    def run(self) -> base.Result:
+        now, path = self._observe(), self.settings.file or self.settings.record
+        assert path
         size, least = len(now.sample.ids), now.sample.options.get("min_new_tokens", 0)
         if 0 < size < least:
             return base.Result(
@@ -58,7 +59,7 @@ class GoldenCheck:
         if self.stored is None:
             golden_file.write(path, now)
             return base.Result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], {"file": str(path)})
-        changed = identities.differences(self.stored.environment, now.environment)
+        changed = differences(self.stored.environment, now.environment)
         first = next(self._differences(self.stored, now), None)
         findings = [
             Finding(Verdict.FAIL, f"golden: {first}")
@@ -69,10 +70,14 @@ class GoldenCheck:
             findings.append(Finding(Verdict.MEASURED, f"golden: the environment differs in {', '.join(changed)}"))
         return base.Result(findings, {"file": str(path), "first_difference": first, "environment_differences": changed})
 
-    def _observe(self, line: base.Line) -> Golden:
+    def _observe(self) -> Golden:
         passage, tokenizer = Passage(self.ids), self.tokenizer
-        (logprobs,) = line.logprobs([[passage]])
-        table = np.maximum(line.call("distributions", [(passage,)])[0][0], NEVER) if self.full else None
+        (logprobs,) = self.session.logprobs("check golden", [[passage]])
+        table = (
+            np.maximum(self.session.call("check golden", "distributions", [(passage,)])[0][0], NEVER)
+            if self.full
+            else None
+        )
         sentence = Sentence(
             text=self.text,
             ids=self.ids,
@@ -82,16 +87,14 @@ class GoldenCheck:
         )
         parts = []
         for ids, options, seed, budget in self.asks:
-            (done,) = line.generate([[Request(ids, budget, Sampling(**options), seed)]])  # type: ignore[arg-type]
+            (done,) = self.session.generate("check golden", [[Request(ids, budget, Sampling(**options), seed)]])  # type: ignore[arg-type]
             text = tokenizer.decode(done.ids) if done.text is None else done.text
             parts.append(
                 Generated(
                     prompt_ids=ids, options=options, seed=seed, max_new_tokens=budget, ids=list(done.ids), text=text
                 )
             )
-        return Golden(
-            environment=identities.of_engine(self.engine), sentence=sentence, greedy=parts[0], sample=parts[1]
-        )
+        return Golden(environment=self.session.identity, sentence=sentence, greedy=parts[0], sample=parts[1])
 
     def _differences(self, old: Golden, new: Golden) -> Iterator[str]:
         yield from _unequal("the sentence's token", old.sentence.ids, new.sentence.ids)

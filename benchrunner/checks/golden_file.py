@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from benchrunner.data.text import read_text
-from benchrunner.errors import UsageError
+from benchrunner.errors import UsageError, first_problem
 from benchrunner.files.atomic import replacing
+from benchrunner.files.text import read_text
 
 FORMAT = 1
 
@@ -52,10 +52,7 @@ def read(path: Path) -> Golden:
             raise UsageError(f"{path} is in format {content['format']}, from a newer benchrunner. Upgrade it.")
         return Golden.model_validate(content)
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise UsageError(
-            f"{path} is not a golden file: {'.'.join(map(str, problem['loc']))}: {problem['msg']}."
-        ) from None
+        raise UsageError(f"{path} is not a golden file: {': '.join(first_problem(error))}.") from None
     except (ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"{path} is not a golden file: {error}.") from None
 

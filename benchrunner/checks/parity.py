@@ -7,15 +7,15 @@ import numpy as np
 
 from benchrunner.checks import base, texts
 from benchrunner.checks.positions import buckets
-from benchrunner.checks.settings import ParitySettings
 from benchrunner.errors import UsageError
 from benchrunner.reports.terminal import table
-from benchrunner.runs.planning import EnginePlan
+from benchrunner.session.session import Session
+from benchrunner.settings.checks import ParitySettings
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
 from benchrunner.verdicts.sameness import coarsest
 
 if TYPE_CHECKING:
-    from benchrunner.checks.reference import Continuation, Reference
+    from benchrunner.checks.reference_model import Continuation, ReferenceModel
 
 DECODE_STEPS, DEFAULT_LENGTH, BATCH, SHOWN = 12, 1024, 16, 10
 FEWEST_FOR_A_MEAN = 32
@@ -47,15 +47,16 @@ class Pair(NamedTuple):
 
 
 class Parity:
-    def __init__(self, settings: ParitySettings, engine: EnginePlan, reference_dtype: str) -> None:
-        base.require(engine, "parity", {"logprobs": "the log-probabilities of a prompt's tokens"})
-        self.tokenizer, window = engine.tokenizer, engine.facts.max_length
-        self.precision = coarsest([engine.settings.dtype, reference_dtype])
+    def __init__(self, settings: ParitySettings, session: Session, reference_dtype: str) -> None:
+        base.require(session, "parity", {"logprobs": "the log-probabilities of a prompt's tokens"})
+        self.session = session
+        self.tokenizer, window = session.tokenizer, session.facts.max_length
+        self.precision = coarsest([session.settings.dtype, reference_dtype])
         given = {name: getattr(settings, name) for name in asdict(TOLERANCES["float32"])}
         self.tolerance = replace(TOLERANCES[self.precision], **{k: v for k, v in given.items() if v is not None})
         passages = texts.lines(settings.text)
         self.prompts = [[*self.tokenizer.leading_ids, *self.tokenizer.encode(line).ids] for line in passages]
-        asked = engine.settings.batch_size or 1
+        asked = session.settings.batch_size or 1
         size = asked if asked > 1 else BATCH
         self.batches = [range(len(passages))[start : start + size] for start in range(0, len(passages), size)]
         for length in settings.lengths or (min(DEFAULT_LENGTH, window or DEFAULT_LENGTH),):
@@ -66,15 +67,19 @@ class Parity:
             self.prompts.append(texts.long_text(self.tokenizer, passages, total - DECODE_STEPS))
         self.longest = max(map(len, self.prompts)) + DECODE_STEPS
 
-    def consult(self, reference: "Reference") -> None:
+    def consult(self, reference: "ReferenceModel") -> None:
         self.expected = [reference.logprobs(ids) if len(ids) > 1 else np.empty(0) for ids in self.prompts]
         self.continuations = [reference.continuation(ids, DECODE_STEPS) for ids in self.prompts]
 
-    def run(self, line: base.Line) -> base.Result:
+    def run(self) -> base.Result:
         # Generation goes first, or a prefix cache would hand it the scoring pass's keys and values.
-        replies = line.generate([[Request(self.prompts[i], DECODE_STEPS) for i in batch] for batch in self.batches])
+        replies = self.session.generate(
+            "check parity", [[Request(self.prompts[i], DECODE_STEPS) for i in batch] for batch in self.batches]
+        )
         scored = [[i for i in batch if len(self.prompts[i]) > 1] for batch in self.batches]
-        values = line.logprobs([[Passage(self.prompts[i]) for i in batch] for batch in scored if batch])
+        values = self.session.logprobs(
+            "check parity", [[Passage(self.prompts[i]) for i in batch] for batch in scored if batch]
+        )
         pairs = [
             Pair("prefill", index, at + 1, self.prompts[index][at + 1], value, float(self.expected[index][at]))
             for index, row in zip((i for batch in scored for i in batch), values, strict=True)

@@ -6,21 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from benchrunner import log
 from benchrunner.checks import base, texts
 from benchrunner.checks.positions import buckets
-from benchrunner.checks.settings import PerplexitySettings
-from benchrunner.data.text import read_text
-from benchrunner.engines import configs
 from benchrunner.engines.trtllm import built
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
-from benchrunner.reports import console
+from benchrunner.files.text import read_text
+from benchrunner.models import configs, hub
 from benchrunner.reports.terminal import table
-from benchrunner.runs.planning import EnginePlan
+from benchrunner.session.session import Session
+from benchrunner.settings.checks import PerplexitySettings
 from benchrunner.types import Finding, Passage, Verdict
 
 if TYPE_CHECKING:
-    from benchrunner.checks.reference import Reference
+    from benchrunner.checks.reference_model import ReferenceModel
 
 LARGEST_LOSS = 700.0  # its exponential is still a float
 MOST_BELOW = 10.0  # percent by which rounding could ever improve on the same weights
@@ -28,37 +27,36 @@ CERTAINTY = 1.5  # a perplexity that no model reaches on a text that another fin
 
 
 class Perplexity:
-    def __init__(self, settings: PerplexitySettings, engine: EnginePlan, reference_dtype: str) -> None:
-        base.require(engine, "perplexity", {"logprobs": "the log-probabilities of a prompt's tokens"})
-        if settings.text and settings.wikitext:
-            raise UsageError("Give --text or --wikitext, not both.")
-        if settings.expect_architecture and settings.expect_architecture not in (found := _architectures(engine)):
+    def __init__(self, settings: PerplexitySettings, session: Session, reference_dtype: str) -> None:
+        base.require(session, "perplexity", {"logprobs": "the log-probabilities of a prompt's tokens"})
+        self.session = session
+        if settings.expect_architecture and settings.expect_architecture not in (found := _architectures(session)):
             raise UsageError(
                 f"--expect-architecture {settings.expect_architecture}: this is {', '.join(found) or 'unnamed'}."
             )
         text = read_text(settings.text) if settings.text else texts.wikitext(settings.wikitext)
-        ids = [*engine.tokenizer.leading_ids, *engine.tokenizer.encode(text).ids]
+        ids = [*session.tokenizer.leading_ids, *session.tokenizer.encode(text).ids]
         # One below the window: most engines must generate a token to score a prompt.
-        size = min(settings.max_length, (engine.facts.max_length or settings.max_length + 1) - 1)
+        size = min(settings.max_length, (session.facts.max_length or settings.max_length + 1) - 1)
         chunks = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
         self.chunks = chunks[: settings.max_chunks]
         if not self.chunks or not text.strip():
             raise UsageError(f"{settings.text or settings.wikitext} has too little text to score.")
-        self.settings, self.batch, self.longest = settings, engine.settings.batch_size or 1, len(self.chunks[0]) + 1
+        self.settings, self.batch, self.longest = settings, session.settings.batch_size or 1, len(self.chunks[0]) + 1
         self.counts = {"tokens": len(ids), "chunks": len(self.chunks), "of_chunks": len(chunks), "max_length": size}
         self.expected: np.ndarray | None = None
         self.same_weights = False  # whether the reference ran this very checkpoint
-        console.say(f"Perplexity: {len(ids):,} tokens; scoring {len(self.chunks)} of {len(chunks)} chunks of {size}")
+        log.say(f"Perplexity: {len(ids):,} tokens; scoring {len(self.chunks)} of {len(chunks)} chunks of {size}")
 
-    def consult(self, reference: "Reference") -> None:
+    def consult(self, reference: "ReferenceModel") -> None:
         if self.settings.reference_ppl is None:
             self.same_weights = reference.asked.model is None
             self.expected = -np.concatenate([reference.logprobs(chunk) for chunk in self.chunks])
 
-    def run(self, line: base.Line) -> base.Result:
+    def run(self) -> base.Result:
         passages = [Passage(chunk) for chunk in self.chunks]
         batches = [passages[start : start + self.batch] for start in range(0, len(passages), self.batch)]
-        losses = -np.concatenate(line.logprobs(batches))
+        losses = -np.concatenate(self.session.logprobs("check perplexity", batches))
         ours = _perplexity(losses)
         theirs = _perplexity(self.expected) if self.expected is not None else self.settings.reference_ppl or math.nan
         excess, allowed = 100 * (ours / theirs - 1), self.settings.tolerance
@@ -99,8 +97,8 @@ def _perplexity(losses: np.ndarray) -> float:
     return math.exp(min(losses.mean(), LARGEST_LOSS))
 
 
-def _architectures(engine: EnginePlan) -> list[str]:
-    settings = engine.settings
+def _architectures(session: Session) -> list[str]:
+    settings = session.settings
     if description := built.describe(Path(settings.model)):
         return [description.architecture]
     return configs.load_config(hub.locate(settings.model, settings.revision), settings).architectures or []

@@ -9,16 +9,15 @@ import numpy as np
 
 from benchrunner.checks import base, histograms
 from benchrunner.checks.histograms import BIN_TOLERANCE
-from benchrunner.checks.settings import SamplerSettings
-from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.reports.terminal import table
-from benchrunner.runs.planning import EnginePlan
+from benchrunner.session.session import Session
+from benchrunner.settings.checks import SamplerSettings
 from benchrunner.types import Finding, Request, Sampling, Verdict
 from benchrunner.verdicts.sameness import coarsest
 
 if TYPE_CHECKING:
-    from benchrunner.checks.reference import Continuation, Reference
+    from benchrunner.checks.reference_model import Continuation, ReferenceModel
 
 # Of unequal length, and each with many likely next words.
 PROMPTS = (
@@ -27,34 +26,28 @@ PROMPTS = (
 )
 ALPHA = 0.001  # of each prompt's goodness of fit, and of their independence
 MOST_FALSE_ALARMS = 0.01
-MOST_TOP_K = 128
 # How far an engine's log-probabilities of likely tokens may be from the reference's through rounding alone.
 SLACK = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}
 ROUNDS_DRAWN, ROUNDS_GENERATED = 25_000, 128
 
 
 class SamplerCheck:
-    def __init__(self, settings: SamplerSettings, engine: EnginePlan, reference_dtype: str) -> None:
-        base.require(engine, "sampler", {name: f"the option {name}" for name in ("temperature", "top_k", "top_p")})
-        if not (settings.temperature > 0 and 0 < settings.top_p <= 1 and 2 <= settings.top_k <= MOST_TOP_K):
-            raise UsageError(
-                f"check sampler needs --temperature and --top-p above 0, and --top-k from 2 to {MOST_TOP_K}."
-            )
-        self.settings, self.tokenizer = settings, engine.tokenizer
-        self.at_once, self.precision = (
-            "draws" in engine.facts.supports,
-            coarsest([engine.settings.dtype, reference_dtype]),
-        )
+    def __init__(self, settings: SamplerSettings, session: Session, reference_dtype: str) -> None:
+        base.require(session, "sampler", {name: f"the option {name}" for name in ("temperature", "top_k", "top_p")})
+        self.session = session
+        self.settings, self.tokenizer = settings, session.tokenizer
+        self.at_once = "draws" in session.facts.supports
+        self.precision = coarsest([session.settings.dtype, reference_dtype])
         options = Sampling(settings.temperature, settings.top_k, settings.top_p)
         prompts = [[*self.tokenizer.leading_ids, *self.tokenizer.encode(text).ids] for text in PROMPTS]
         self.requests = [Request(ids, 1, options) for ids in prompts]
         self.longest = max(map(len, prompts)) + 1
 
-    def consult(self, reference: "Reference") -> None:
+    def consult(self, reference: "ReferenceModel") -> None:
         self.expected = [reference.continuation(request.ids, 1) for request in self.requests]
 
-    def run(self, line: base.Line) -> base.Result:
-        draws, reported = self._draw(line)
+    def run(self) -> base.Result:
+        draws, reported = self._draw()
         rows, due = zip(*map(self._compare, draws.T, reported, self.expected), strict=True)
         related = histograms.independence(*draws.T)
 
@@ -107,14 +100,17 @@ class SamplerCheck:
             [*findings, Finding(Verdict.PASS, reason)], details, f"Draws against the expected distribution\n{text}"
         )
 
-    def _draw(self, line: base.Line) -> tuple[np.ndarray, list[dict[int, float]]]:
+    def _draw(self) -> tuple[np.ndarray, list[dict[int, float]]]:
         """The tokens [rounds, prompts], and for each prompt the log-probabilities that the engine gave them."""
         width, rounds = len(self.requests), self.settings.draws
         seeds = (digests.seed_of(self.settings.seed) // 2 + np.arange(rounds * width)).reshape(rounds, width).tolist()
         step = ROUNDS_DRAWN if self.at_once else ROUNDS_GENERATED
         parts = [seeds[start : start + step] for start in range(0, rounds, step)]
         if self.at_once:
-            results = [ranks[0] for ranks in line.call("draws", [(self.requests, part) for part in parts])]
+            results = [
+                ranks[0]
+                for ranks in self.session.call("check sampler", "draws", [(self.requests, part) for part in parts])
+            ]
             drawn = [pair for result in results for row in result for pair in row]
         else:
             batches = [
@@ -128,7 +124,7 @@ class SamplerCheck:
                     done.ids[0] if done.ids else spelt[index % width].get(done.text or "", -1),
                     (done.logprobs or (None,))[0],
                 )
-                for index, done in enumerate(line.generate(batches))
+                for index, done in enumerate(self.session.generate("check sampler", batches))
             ]
         seen: list[dict[int, list[float]]] = [defaultdict(list) for _ in self.requests]
         for index, (token, logprob) in enumerate(drawn):

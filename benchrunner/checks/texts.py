@@ -5,10 +5,10 @@ from pathlib import Path
 
 from benchrunner.data import tasks
 from benchrunner.data.rows import read_rows
-from benchrunner.data.text import read_text
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
-from benchrunner.prompts.tokenizer import Tokenizer
+from benchrunner.files.text import read_text
+from benchrunner.models import hub
+from benchrunner.models.tokenizer import Tokenizer
 
 PROSE = tasks.FOLDER / "prose.txt"
 WIKITEXT = ("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")

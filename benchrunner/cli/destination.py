@@ -6,39 +6,70 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
-from benchrunner.files import digests, secrets
-
-DROP_IN = "eval-long-context"
-READ_ONLY = ("compare", "score", "report", "record-reference", "export", "prepare", "tasks", "doctor", "check")
+from benchrunner import log
+from benchrunner.cli import app
+from benchrunner.errors import UsageError
+from benchrunner.files import secrets
+from benchrunner.runs import request
+from benchrunner.settings import values
+from benchrunner.settings.fields import declared, flag_of
 
 
 def folders(words: Sequence[str], ranks: int) -> list[Path]:
-    if not words or words[0] in READ_ONLY or {"-h", "--help", "--version", "--dry-run"} & set(words):
+    if not words or {"-h", "--help", "--version", "--dry-run"} & set(words):
         return []
-    if words[0] == "slurm":
-        own, job = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
-        job = job[1:] if job and job[0] == "benchrunner" else job
-        tasks = _value(own, "--ntasks-per-node") or _value(own, "--gpus-per-node") or "1"
-        nodes = _value(own, "--nodes") or "1"
-        size = int(nodes) * int(tasks) if (nodes + tasks).isdecimal() else 1
-        return folders(job, size or 1) if {"--submit", "--wait"} & set(own) else []
-    if words[0] == DROP_IN and (parent := _value(words, "--output_dir")):
-        return _of_drop_in(words, Path(parent))
-    if out := _value(words, "--out"):
-        return [Path(out)]
-    from benchrunner.cli.app import default_folder
+    command, *rest = app.with_command(words)
+    if command == "slurm":
+        return _of_batch_job(rest)
+    if command not in ("run", "signoff", app.DROP_IN):
+        return []
+    if out := _value(rest, "--output_dir" if command == app.DROP_IN else "--out"):
+        return _of_drop_in(rest, Path(out)) if command == app.DROP_IN else [Path(out)]
+    plans = [word for word in rest if Path(word).suffix.lower() == ".toml"] if command == "signoff" else []
+    # The command is read again once it runs, and says then what is wrong with it.
+    with suppress(UsageError), log.sent_to(lambda level, text: None):
+        rest = secrets.filled_from_environment(rest)
+        if command == "run":
+            return list(filter(None, [request.intended_folder(*_tasks_and_settings(rest), ranks)]))
+        if settings := app.parse([command, *(plans[:1] or rest)]).writes:
+            return [request.folder_of(settings, ranks)]
+    from benchrunner.signoff.plan_file import name_of
 
-    with suppress(Exception):  # settings that cannot be read name no folder
-        return [default_folder(secrets.filled_from_environment(words), ranks)]
-    if words[0] == "signoff":  # whichever model the plan named, its folder is named after the plan's file too
-        plans = [Path(word) for word in words[1:] if Path(word).suffix.lower() == ".toml"]
-        return [
-            folder
-            for plan in plans
-            for folder in Path("results").glob(f"*-{digests.of_value(str(plan.resolve()))[:4]}-????????")
-        ]
-    return []
+    # Whichever model a plan that cannot be read had named, its folder is named after the plan's file too.
+    return [folder for plan in plans for folder in request.RESULTS.glob(f"*{name_of(Path(plan))[-5:]}-????????")]
+
+
+def _tasks_and_settings(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    """As Typer would read them, but past a flag that is unknown or lacks its value."""
+    known = {flag_of(own.flag or key): (key, own) for key, (_, own) in declared(*request.RUN_SETTINGS).items()}
+    tasks, left = [], list(words)
+    given: dict[str, Any] = {}
+    while left:
+        flag, equals, value = (word := left.pop(0)).partition("=")
+        key, setting = known.get(flag.replace("--no-", "--", 1), ("", None))
+        if not word.startswith("-"):
+            tasks.append(word)
+        elif setting and setting.parse is values.switch:
+            given[key] = not flag.startswith("--no-")
+        elif setting:
+            value = value if equals or not left else left.pop(0)
+            given[key] = [*given.get(key, ()), value] if setting.repeats else value
+        elif not equals and word != "--json" and left and not left[0].startswith("-"):
+            left.pop(0)
+    return tasks, given
+
+
+def _of_batch_job(words: list[str]) -> list[Path]:
+    own = words[: words.index("--")] if "--" in words else words
+    job = words[len(own) + 1 :]
+    tasks = _value(own, "--ntasks-per-node") or _value(own, "--gpus-per-node") or "1"
+    nodes = _value(own, "--nodes") or "1"
+    ranks = int(nodes) * int(tasks) if (nodes + tasks).isdecimal() else 1
+    return (
+        folders(job[1:] if job[:1] == ["benchrunner"] else job, ranks or 1) if {"--submit", "--wait"} & set(own) else []
+    )
 
 
 def _value(words: Sequence[str], flag: str) -> str | None:

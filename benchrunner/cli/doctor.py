@@ -1,32 +1,33 @@
 from dataclasses import asdict
 
-import typer
-
-from benchrunner.cli import context
-from benchrunner.cli.options import Json
-from benchrunner.cluster.doctor import PROBE_FLOATS, advise, examine
+from benchrunner import log
+from benchrunner.cli.flags import Action, Json
 from benchrunner.cluster.messages import Order
-from benchrunner.reports import console, terminal
+from benchrunner.reports import terminal
+from benchrunner.session.session import Session
+from benchrunner.store.summary import Conclusion
 from benchrunner.verdicts.gates import conclude
 
 STALL_S = 60.0
 
 
-def doctor(ctx: typer.Context, as_json: Json = False) -> int:
+def doctor(as_json: Json = False) -> Action:
     """Show each rank's host, device, MPI library and threads, try a collective, and say what to fix."""
-    crew = ctx.obj.crew
-    context.begin(as_json)
-    crew.stall_s = STALL_S
-    launcher, library = crew.world.launcher.name, " ".join(crew.world.library.split())
-    console.say(f"Launcher: {launcher}\nMPI library: {library}")
-    ranks = crew.on_every_rank("examining the ranks", Order("together", (examine,)))
+    return Action(_examine, as_json)
+
+
+def _examine(session: Session) -> Conclusion:
+    from benchrunner.session.doctor import PROBE_FLOATS, advise, examine
+
+    session.ranks.stall_s, world = STALL_S, session.ranks.world
+    launcher, library = world.launcher.name, " ".join(world.library.split())
+    log.say(f"Launcher: {launcher}\nMPI library: {library}")
+    ranks = session.ranks.on_every_rank("examining the ranks", Order("together", (examine,)))
     rows = [[str(r.rank), r.host, f"{r.device} {r.gpu or ''}".strip(), str(r.threads), f"{r.cores:g}"] for r in ranks]
-    console.say(
-        f"{ranks[0].versions}\n" + terminal.table([["rank", "host", "device", "threads", "cores"], *rows], left=3)
-    )
+    log.say(f"{ranks[0].versions}\n" + terminal.table([["rank", "host", "device", "threads", "cores"], *rows], left=3))
     if len(ranks) > 1:
         size = f"{4 * PROBE_FLOATS >> 20} MiB"
-        console.say(f"All-reduce of {size} through {ranks[0].collective}: {ranks[0].all_reduce_ms:.1f} ms")
-    result = conclude(advise(ranks, launcher)) | {"launcher": launcher, "mpi": library}
-    console.say(terminal.verdict(result))
-    return context.finish(result | {"ranks": [asdict(rank) for rank in ranks]}, as_json)
+        log.say(f"All-reduce of {size} through {ranks[0].collective}: {ranks[0].all_reduce_ms:.1f} ms")
+    result = conclude(advise(ranks, launcher))
+    log.say(terminal.verdict(result))
+    return result.changed(launcher=launcher, mpi=library, ranks=list(map(asdict, ranks)))

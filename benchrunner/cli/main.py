@@ -4,31 +4,27 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from benchrunner.cli import destination
-from benchrunner.errors import explain
+from benchrunner.cli import process
 from benchrunner.files import secrets
-from benchrunner.runs.crew import Crew
-from benchrunner.runs.folder import retire_verdict
-from benchrunner.runs.job import report, run_job
+from benchrunner.session.ranks import Ranks
+from benchrunner.store.folder import retire_verdict
 
 
 def main(argv: Sequence[str]) -> int:
-    def command(crew: Crew) -> int:
-        from benchrunner.cli.app import dispatch
-        from benchrunner.cli.context import Job
-
-        words = secrets.filled_from_environment(argv)
-        secrets.hidden_in_command(words)  # from here on, no message shows them
-        return dispatch(Job(crew, tuple(words)))
-
     def retire_verdicts(ranks: int) -> None:
+        from benchrunner.cli import destination
+
         for folder in destination.folders(argv, ranks):
             retire_verdict(folder)
 
-    try:
-        return run_job(command, retire_verdicts)
-    except Exception as error:  # Python would exit 1, which means a failed gate
-        return report(explain(error))
+    def command(ranks: Ranks) -> int:
+        from benchrunner.cli import app
+
+        words = secrets.filled_from_environment(argv)
+        session = process.session(ranks, words)  # it learns the command's secrets, so that no message shows them
+        return app.execute(app.parse(words), session)
+
+    return process.run(command, retire_verdicts)
 
 
 def console() -> NoReturn:

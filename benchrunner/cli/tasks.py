@@ -1,20 +1,17 @@
-from typing import TYPE_CHECKING
-
-import typer
-
-from benchrunner.cli import context
-from benchrunner.cli.options import Json
-from benchrunner.reports import console, terminal
-
-if TYPE_CHECKING:
-    from benchrunner.data.definitions import Task
+from benchrunner import log
+from benchrunner.cli.flags import Action, Json
+from benchrunner.data.definitions import Task
+from benchrunner.data.tasks import catalogue
+from benchrunner.reports import terminal
+from benchrunner.store.manifest import Stored
 
 
-def tasks(ctx: typer.Context, as_json: Json = False) -> int:
+def tasks(as_json: Json = False) -> Action:
     """List the tasks and suites, with what each needs."""
-    from benchrunner.data.tasks import catalogue
+    return Action(lambda _: _list(), as_json)
 
-    context.begin(as_json)
+
+def _list() -> Stored:
     known = catalogue()
     listed = {
         task.name: {"suite": task.suite, "needs": _needs(task), "generated": task.generator is not None}
@@ -23,14 +20,12 @@ def tasks(ctx: typer.Context, as_json: Json = False) -> int:
     }
     columns = ["suite", "needs", "description"]
     rows = [[name, *(str(task[column]) or "-" for column in columns)] for name, task in listed.items()]
-    console.say(terminal.table([["task", *columns], *rows], left=4))
-    console.say(
-        f"Suites: {', '.join(known.suites)}. What a task needs is fetched from Hugging Face unless it is given."
-    )
-    return context.finish({"tasks": listed, "suites": known.suites}, as_json)
+    log.say(terminal.table([["task", *columns], *rows], left=4))
+    log.say(f"Suites: {', '.join(known.suites)}. What a task needs is fetched from Hugging Face unless it is given.")
+    return Stored.model_validate({"tasks": listed, "suites": known.suites})
 
 
-def _needs(task: "Task") -> str:
+def _needs(task: Task) -> str:
     from benchrunner.data.materials import flag_for
 
     if task.generator is None:

@@ -4,11 +4,11 @@ import ctypes.util
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from benchrunner.errors import UsageError
+from benchrunner.settings.slurm import SlurmSettings
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
@@ -41,18 +41,6 @@ exit "$code"
 """
 
 
-@dataclass(frozen=True)
-class Allocation:
-    nodes: int
-    tasks_per_node: int
-    gpus_per_node: int | None
-    cpus_per_task: int | None
-    time: str
-    warning_s: int | None
-    named: dict[str, str | None]  # job-name, partition and the like
-    extra: Sequence[str]  # further sbatch options, as given
-
-
 def seconds(time: str) -> int:
     """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     found = _TIME.fullmatch(time)
@@ -74,30 +62,32 @@ def default_mpi(in_container: bool) -> str:
     return "pmi2"
 
 
-def script(allocation: Allocation, srun: Sequence[str], command: Sequence[str], folder: Path, max_requeues: int) -> str:
-    limit = seconds(allocation.time)
-    warning = allocation.warning_s or min(120, max(limit // 2, 1))
+def script(asked: SlurmSettings, tasks_per_node: int, srun: Sequence[str], command: Sequence[str], folder: Path) -> str:
+    limit = seconds(asked.time)
+    warning = asked.warning or min(120, max(limit // 2, 1))
     if limit and warning >= limit:
-        raise UsageError(f"--warning {warning} is not less than --time {allocation.time}.")
+        raise UsageError(f"--warning {warning} is not less than --time {asked.time}.")
     options = {
-        **allocation.named,
-        "nodes": allocation.nodes,
-        "ntasks-per-node": allocation.tasks_per_node,
-        "gpus-per-node": allocation.gpus_per_node,
-        "cpus-per-task": allocation.cpus_per_task,
-        "time": allocation.time,
+        "job-name": asked.job_name,
+        "partition": asked.partition,
+        "account": asked.account,
+        "nodes": asked.nodes,
+        "ntasks-per-node": tasks_per_node,
+        "gpus-per-node": asked.gpus_per_node,
+        "cpus-per-task": asked.cpus_per_task,
+        "time": asked.time,
         "signal": f"B:USR1@{warning}",
         "open-mode": "append",
     }
     given = [f"--{name}={value}" for name, value in options.items() if value]
-    header = [f"#SBATCH {_directive(option)}" for option in (*given, "--requeue", *allocation.extra)]
+    header = [f"#SBATCH {_directive(option)}" for option in (*given, "--requeue", *asked.sbatch_arg)]
     # Some Slurm versions do not pass the job's CPUs for each task on to its steps.
-    cpus = [f"--cpus-per-task={allocation.cpus_per_task}"] if allocation.cpus_per_task else []
+    cpus = [f"--cpus-per-task={asked.cpus_per_task}"] if asked.cpus_per_task else []
     body = BODY.format(
         folder=shlex.quote(str(folder)),
         launch=shlex.join(["srun", "--kill-on-bad-exit=1", *cpus, *srun]),
         command=shlex.join(command),
-        max_requeues=max_requeues,
+        max_requeues=asked.max_requeues,
     )
     return "\n".join(["#!/bin/bash", *header, "", body])
 

@@ -28,6 +28,7 @@ class Sentry(threading.Thread):
         super().__init__(name="sentry", daemon=True)
         self.world, self.signals, self.give_up = world, signals, give_up
         self.patience_s: float | None = None  # on rank 0: what its pulses ask rank 1 for
+        self.worker: threading.Thread = threading.main_thread()  # the thread that holds the engine
         self.engaged = False  # whether this rank has started an engine
         self._clock, self._stopping = Clock(), False
         self._alarm: tuple[float, BenchrunnerError] | None = None
@@ -61,7 +62,7 @@ class Sentry(threading.Thread):
     def _read_messages(self, now: float) -> None:
         while (message := self.world.receive(Channel.SENTRY, 0)) is not None:
             if isinstance(message, RollCall):
-                frame = sys._current_frames()[threading.main_thread().ident or 0]
+                frame = sys._current_frames()[self.worker.ident or 0]
                 stack = [f"{f.name} ({f.filename}:{f.lineno})" for f in traceback.extract_stack(frame)]
                 self.world.send(0, Channel.COORDINATOR, Here(self.world.rank, stack))
             elif isinstance(message, Pulse):

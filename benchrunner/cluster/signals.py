@@ -11,9 +11,13 @@ GRACE_S = {signal.SIGTERM: 5.0, signal.SIGINT: 3.0, signal.SIGUSR1: 20.0}
 
 
 class Signals:
-    def __enter__(self) -> Self:
+    """Its handlers are installed within `with`."""
+
+    def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
         self._writer.setblocking(False)
+
+    def __enter__(self) -> Self:
         self._handlers = {number: signal.signal(number, self._handle) for number in GRACE_S}
         self._wakeup = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         return self
@@ -22,6 +26,9 @@ class Signals:
         signal.set_wakeup_fd(self._wakeup)
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        self.close()
+
+    def close(self) -> None:
         self._reader.close()
         self._writer.close()
 

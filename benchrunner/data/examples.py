@@ -18,11 +18,11 @@ def read_answer(task: Task, row: Row) -> Answer:
     name = "outputs" if row.get("answer") is None and row.get("outputs") is not None else "answer"
     answer, scorer = row.need(name), SCORERS[task.scorer]
     try:
-        if scorer.references is labels.choice:
+        if scorer.answers is labels.choice:
             answer = _with_letter(answer, row)
-        elif scorer.references is labels.prefixed and row.get("random_string_to_prepend") is not None:
+        elif scorer.answers is labels.prefixed and row.get("random_string_to_prepend") is not None:
             answer = [row.text("answer"), row.text("random_string_to_prepend")]
-        if not all(map(str.strip, scorer.references(answer))):
+        if not all(map(str.strip, scorer.answers(answer))):
             raise ValueError("is blank, not text that a reply could be told by")
     except ValueError as error:
         raise row.error(f"the field {name!r} {error}, as {task.name} needs.") from None
@@ -56,9 +56,9 @@ def read_example(task: Task, row: Row) -> Example:
 
 
 def answer_spans(task: Task, row: Row, field: str, text: str, answer: Answer) -> list[Span]:
-    places = {wanted: _find(wanted, text) for wanted in SCORERS[task.scorer].references(answer)}
+    places = {wanted: _find(wanted, text) for wanted in SCORERS[task.scorer].answers(answer)}
     missing = [wanted for wanted, at in places.items() if at < 0]
-    # The references are aliases, of which one is enough, unless a right reply lists them all.
+    # The answers are aliases, of which one is enough, unless a right reply lists them all.
     if len(missing) == len(places) or (missing and task.scorer == "contains_all"):
         raise row.error(f"the answer {missing[0]!r} is not in the field {field!r}, so no model could find it there.")
     return sorted(Span(_clause_start(text, at), at + len(wanted)) for wanted, at in places.items() if at >= 0)

@@ -12,10 +12,6 @@ class Cell:
     sample: int
 
 
-def even_depths(steps: int) -> tuple[float, ...]:
-    return (50.0,) if steps == 1 else tuple(round(100 * i / (steps - 1), 2) for i in range(steps))
-
-
 def spread(depths: Sequence[float]) -> list[float]:
     """The depths, each as far as possible from those before it."""
     gaps = dict.fromkeys(sorted(depths), float("inf"))

@@ -6,12 +6,12 @@ from typing import Any
 
 from benchrunner.data.definitions import Task
 from benchrunner.data.generators import arithmetic, counting, documents, retrieval, tracing
-from benchrunner.data.generators.base import Draw, Haystack
+from benchrunner.data.generators.base import Haystack, Recipe
 from benchrunner.data.grid import Cell
 from benchrunner.data.materials import Materials
 from benchrunner.files import digests
 
-GENERATORS: dict[str, Callable[[Any, Draw], Haystack]] = {
+GENERATORS: dict[str, Callable[[Any, Recipe], Haystack]] = {
     "needle": retrieval.Needle,
     "pairs": retrieval.Pairs,
     "keyed": retrieval.Keyed,
@@ -29,4 +29,4 @@ def haystack(task: Task, seed: int, cell: Cell, materials: Materials | None = No
     if task.generator is None:
         raise ValueError(f"{task.name} has no generator")
     rng = random.Random(digests.of_value([task.name, seed, cell.length, float(cell.depth), cell.sample]))
-    return GENERATORS[task.generator.kind](task.generator, Draw(task, seed, cell, rng, materials or Materials()))
+    return GENERATORS[task.generator.kind](task.generator, Recipe(task, seed, cell, rng, materials or Materials()))

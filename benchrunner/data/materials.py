@@ -8,7 +8,8 @@ from pathlib import Path
 from benchrunner.data import prose, questions
 from benchrunner.data.definitions import DocumentsSpec, KeyedSpec, NeedleSpec, Task
 from benchrunner.errors import UsageError
-from benchrunner.files import digests, hub
+from benchrunner.files import digests
+from benchrunner.models import hub
 
 ESSAYS = ("baber/paul_graham_essays", "essays.parquet")
 # (data set, file, what a local copy is called)

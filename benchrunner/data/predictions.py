@@ -17,6 +17,7 @@ from benchrunner.files import digests
 from benchrunner.types import Answer
 
 _NAME = re.compile(r"(?:preds_)?(?P<name>\w+?)(?:_(?P<start>\d+)-(?P<stop>\d+)|-(?P<chunk>\d+))?\.jsonl?(?:\.gz)?")
+TELLING_CHARACTERS = 5
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,9 @@ def in_folder(folder: Path, only: Task | None) -> dict[str, list[PredictionFile]
 
 def gaps(files: Sequence[PredictionFile], *, whole: bool) -> Iterator[str]:
     """What shows that one task's files lack rows or repeat them. Unless `whole`, a slice may start anywhere."""
-    for length, group in groupby(files, lambda file: file.length):
+    seen: dict[Any, Row] = {}
+    for _, group in groupby(files, lambda file: file.length):
         reached: float | None = 0 if whole else None
-        seen: dict[Any, Row] = {}
         for file in group:
             start, stop = file.covers
             if reached is not None and start > reached:
@@ -87,17 +88,6 @@ def gaps(files: Sequence[PredictionFile], *, whole: bool) -> Iterator[str]:
                 yield f"no file holds {what} {span}, before {file.path}"
             reached = stop
             yield from _row_gaps(file, seen)
-        yield from _copies([file for file in files if file.length == length])
-
-
-def _copies(files: Sequence[PredictionFile]) -> Iterator[str]:
-    """Files with the same rows as another. One answer throughout could be so by design."""
-    first: dict[str, Path] = {}
-    for file in files if len(files) > 1 else ():
-        rows = [(row.get("id"), read_prediction(row), str(read_label(row))) for row in read_rows(file.path)]
-        telling = len({label for _, _, label in rows}) > 1
-        if telling and (original := first.setdefault(digests.of_value(rows), file.path)) != file.path:
-            yield f"{file.path} is a copy of {original}"
 
 
 def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
@@ -107,9 +97,10 @@ def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
         count += 1
         if row.get("prompt_sha256"):
             our_ids.append(row.count("id", low=0) or 0)
-        key, place = _identity(row, file), replace(row, fields={})
-        if key is not None and seen.setdefault(key, place) is not place:
-            repeats.append(f"{row.where} repeats {seen[key].where}")
+        place = replace(row, fields={})
+        earlier = [other for key in _identities(row, file) if (other := seen.setdefault(key, place)) is not place]
+        if earlier:
+            repeats.append(f"{row.where} repeats {earlier[0].where}")
     if repeats:
         yield repeats[0] + (f", and {len(repeats) - 1} more rows stand twice" if repeats[1:] else "")
     if file.rows_named not in (None, count):
@@ -119,16 +110,16 @@ def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
         yield f"{file.path} lacks {skipped} of the examples from {min(our_ids)} to {max(our_ids)}"
 
 
-def _identity(row: Row, file: PredictionFile) -> Any:
-    """What makes two rows the same example, if anything does. RULER's `index` can repeat, so its prompt decides."""
+def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
+    """Each makes two rows the same example. RULER's `index` can repeat, so there the prompt decides."""
+    label, number = str(read_label(row)), row.get("id")
     if row.get("input"):
-        return digests.of_value([row.get("input"), row.get("context", "content"), read_label(row), row.get("id")])
-    number = row.get("id")
-    if number is None:
-        return None
-    # Some tools count each slice's rows from 0.
-    own_count = file.rows_named is not None and str(number).isdecimal() and int(number) < file.covers[0]
-    return (file.path if own_count or file.chunked else None), str(number)
+        yield digests.of_value([row.get("input"), row.get("context", "content"), label, number])
+    elif number is not None:
+        # Some tools count each slice's rows from 0, so across files it takes an answer that chance would not repeat.
+        yield file.path, str(number)
+        if len(label) >= TELLING_CHARACTERS:
+            yield file.length, str(number), label
 
 
 def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchrunner import log
 from benchrunner.data.definitions import Task
 from benchrunner.data.fields import escaped
-from benchrunner.data.text import read_text
 from benchrunner.errors import UsageError
-from benchrunner.reports import console
+from benchrunner.files.text import read_text
 
 RULER_KEYS = {"answer_prefix": "cue", "tokens_to_generate": "max_new_tokens"}
 
@@ -59,7 +59,7 @@ def _math_prefix(path: Path) -> str:
                 value=ast.JoinedStr([ast.Constant(str(before)), ast.FormattedValue(), ast.Constant(str(after))]),
             ):
                 return f"{escaped(before)}{{target}}{escaped(after)}"
-    console.warn(f"warning: math_find's {{prefix}} is worded by us. Upstream's would be read from {beside}")
+    log.warn(f"warning: math_find's {{prefix}} is worded by us. Upstream's would be read from {beside}")
     return "Find {target} in this list."
 
 

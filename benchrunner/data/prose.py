@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchrunner.data.rows import read_rows
 from benchrunner.data.tasks import DATA_SUFFIXES
-from benchrunner.data.text import read_text
 from benchrunner.errors import UsageError
+from benchrunner.files.text import read_text
 
 # Text that a tokenizer would read as part of a chat template.
 MARKER = re.compile(r"<[|\uff5c][^<>\n]{1,40}[|\uff5c]>|\[/?INST\]|</?s>|<(?:start|end)_of_turn>|<[be]os>")

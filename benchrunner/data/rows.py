@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from benchrunner.data.text import open_text
 from benchrunner.errors import UsageError
+from benchrunner.files.text import open_text
 
 MAX_ROW_CHARS = 1 << 28  # about 60 million tokens of English
 BLOCK_CHARS = 1 << 16

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchrunner import log
 from benchrunner.data import sources, tasks
 from benchrunner.data.definitions import Task
 from benchrunner.errors import UsageError
-from benchrunner.reports import console
 
 
 def select(words: Sequence[str], data: Path | None) -> list[Task]:
@@ -33,5 +33,5 @@ def _with_files(suite: str, members: list[Task], data: Path) -> list[Task]:
     if gated := [task.name for task in missing if task.threshold is not None]:
         raise UsageError(f"{data} has no file for {gated[0]}, which {suite} gates on. Add it, or name the tasks.")
     if missing:
-        console.warn(f"warning: only part of {suite} runs. {data} has no {', '.join(task.name for task in missing)}")
+        log.warn(f"warning: only part of {suite} runs. {data} has no {', '.join(task.name for task in missing)}")
     return [task for task in members if task not in missing]

@@ -6,7 +6,7 @@ from pathlib import Path
 from benchrunner.data.definitions import Task
 from benchrunner.data.tasks import DATA_SUFFIXES
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
+from benchrunner.models import hub
 
 HUB = Path("hub")  # --data hub
 # What may stand between a folder and RULER's <task>/validation.jsonl.

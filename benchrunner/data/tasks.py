@@ -11,8 +11,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from benchrunner.data.definitions import Task
-from benchrunner.data.text import read_text
-from benchrunner.errors import UsageError
+from benchrunner.errors import UsageError, first_problem
+from benchrunner.files.text import read_text
+from benchrunner.settings.fields import key_of
 from benchrunner.types import FILE_WORDING
 
 _PACKAGE = Path(__file__).parents[1]
@@ -39,17 +40,13 @@ def catalogue() -> Catalogue:
     return Catalogue({task.name: task for task in ordered}, suites)
 
 
-def key(word: str) -> str:
-    return word.lower().replace("-", "_")
-
-
 def expand(word: str) -> list[Task]:
     """The tasks that a word on the command line stands for."""
     known, path = catalogue(), Path(word)
-    if key(word) in known.tasks or key(word) in known.suites:
-        return [known.tasks[name] for name in known.suites.get(key(word), [key(word)])]
+    if key_of(word) in known.tasks or key_of(word) in known.suites:
+        return [known.tasks[name] for name in known.suites.get(key_of(word), [key_of(word)])]
     if part := re.fullmatch(r"(.+\.toml):([\w-]+)", word, re.IGNORECASE):
-        chosen = [task for task in expand(part[1]) if task.name == key(part[2])]
+        chosen = [task for task in expand(part[1]) if task.name == key_of(part[2])]
         if not chosen:
             raise UsageError(f"{part[1]} defines no task named {part[2]!r}.")
         return chosen
@@ -57,7 +54,7 @@ def expand(word: str) -> list[Task]:
         return _defined_in(path, built_in=False)
     if word.lower().endswith(DATA_SUFFIXES):
         return [Task(name=_name(path), source=word, data=path, prompts=FILE_WORDING)]
-    close = difflib.get_close_matches(key(word), [*known.tasks, *known.suites], n=1)
+    close = difflib.get_close_matches(key_of(word), [*known.tasks, *known.suites], n=1)
     hint = f"Did you mean {close[0]}?" if close else "`benchrunner tasks` lists passkey and the others."
     raise UsageError(f"There is no task or command named {word!r}. {hint}")
 
@@ -90,7 +87,7 @@ def _defined_in(path: Path, built_in: bool) -> list[Task]:
             values["generator"] = top["generator"] | own["generator"]
         if isinstance(values.get("data"), str):
             values["data"] = path.parent / Path(values["data"]).expanduser()
-        if not re.fullmatch(r"\w{1,80}", name := key(str(values["name"]))):
+        if not re.fullmatch(r"\w{1,80}", name := key_of(str(values["name"]))):
             raise UsageError(f"{path}: a task's name is made of letters, digits and underscores, unlike {name!r}.")
         source = name if built_in else str(path) if single else f"{path}:{name}"
         own_wording = {} if built_in else {"prompts": str(path), "suite": ""}
@@ -99,8 +96,10 @@ def _defined_in(path: Path, built_in: bool) -> list[Task]:
 
 
 def _lowered(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    lowered = {key(name): _lowered(value, path) if isinstance(value, dict) else value for name, value in table.items()}
-    lowered |= {name: key(value) for name, value in lowered.items() if name in KEYWORDS and isinstance(value, str)}
+    lowered = {
+        key_of(name): _lowered(value, path) if isinstance(value, dict) else value for name, value in table.items()
+    }
+    lowered |= {name: key_of(value) for name, value in lowered.items() if name in KEYWORDS and isinstance(value, str)}
     if len(lowered) < len(table):
         raise UsageError(f"{path} has one key in two spellings.")
     return lowered
@@ -110,7 +109,5 @@ def _task(values: dict[str, Any], path: Path) -> Task:
     try:
         return Task(**values)
     except ValidationError as error:
-        first = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        problem = "unknown key" if first["type"] == "extra_forbidden" else first["msg"].removeprefix("Value error, ")
-        where = ".".join(map(str, first["loc"]))
-        raise UsageError(f"{path}: {f'`{where}`: ' * bool(where)}{problem}.") from None
+        where, problem = first_problem(error)
+        raise UsageError(f"{path}: `{where}`: {problem}." if where else f"{path}: {problem}.") from None

@@ -1,21 +1,19 @@
 """The files that the original writes, or says it does."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from benchrunner.errors import RunError
-from benchrunner.files.atomic import replacing
+from benchrunner.files.atomic import write_rows
 from benchrunner.types import Record
 
 FIELDS = ("id", "prediction", "ground_truth", "input_lengths")
 
 
 def write_predictions(path: Path, records: Sequence[Record]) -> None:
-    with replacing(path) as file:
-        file.writelines(json.dumps({name: getattr(record, name) for name in FIELDS}) + "\n" for record in records)
+    write_rows(path, ({name: getattr(record, name) for name in FIELDS} for record in records))
 
 
 def write_logprobs(path: Path, records: Sequence[Record], budget: int, *, summed: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from benchrunner.errors import UsageError
+from benchrunner.errors import UsageError, first_problem
 
 
 class Arguments(BaseModel):
@@ -19,9 +19,8 @@ def parse(kind: type[A], engine: str, args: Mapping[str, Any]) -> A:
     try:
         return kind.model_validate(dict(args))
     except ValidationError as error:
-        problem = error.errors()[0]
-        name = problem["loc"][0]
-        if problem["type"] == "extra_forbidden":
+        name, problem = first_problem(error)
+        if problem == "unknown key":
             known = ", ".join(kind.model_fields) or "none"
             raise UsageError(f"The {engine} engine has no --engine-arg {name}. It takes: {known}.") from None
-        raise UsageError(f"--engine-arg {name}: {problem['msg']}.") from None
+        raise UsageError(f"--engine-arg {name}: {problem}.") from None

@@ -7,10 +7,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchrunner.engines import configs
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
+from benchrunner.models import configs, hub
 from benchrunner.types import Completion
 
 SAMPLING = frozenset(

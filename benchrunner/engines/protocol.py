@@ -1,14 +1,13 @@
 """What an engine is. It knows nothing of tasks or files."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Protocol
 
 from benchrunner.cluster.group import Group
-from benchrunner.types import Completion, Layout, Passage, Request, Sampling
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchrunner.settings.engine import EngineSettings as EngineSettings
+from benchrunner.types import Completion, Passage, Request
 
 
 class Launch(StrEnum):
@@ -22,42 +21,12 @@ class Launch(StrEnum):
 
 
 @dataclass(frozen=True)
-class EngineSettings:
-    name: str = "transformers"
-    model: str = DEFAULT_MODEL
-    tokenizer: str | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    dtype: str = "auto"
-    device: str = "auto"
-    batch_size: int | None = None
-    prefix_reuse: bool = True
-    base_url: str | None = None
-    concurrency: int = 1  # calls that may run at once, on threads
-    lora: str | None = None
-    attention_window: tuple[int, ...] = ()  # one for all layers, or a pattern that repeats over them
-    sink_tokens: int = 0
-    config: Mapping[str, Any] = field(default_factory=dict)  # overrides, by dotted name
-    float32_head: bool = False
-    sampling: Sampling = field(default_factory=Sampling)  # what a run's requests will carry
-    scoring: bool = False  # whether `logprobs` will be called
-    args: Mapping[str, Any] = field(default_factory=dict)
-    layout: Layout = field(default_factory=Layout)
-    longest: int | None = None  # the largest prompt plus output budget that will come; known by `load`
-    stall_timeout: float = 1800.0  # seconds that a wait outside the stall watch may take
-
-
-# Settings that an engine is given only if its facts list them, like the fields of Sampling, "pp" and "cp".
-OPTIONAL = ("base_url", "concurrency", "lora", "attention_window", "sink_tokens", "config", "float32_head")
-
-
-@dataclass(frozen=True)
 class Facts:
     """What is known before the weights load."""
 
     version: str
     max_length: int | None = None  # prompt plus output
-    supports: frozenset[str] = frozenset()  # see OPTIONAL; also "logprobs" if it has that method
+    supports: frozenset[str] = frozenset()  # the settings that it honours; also "logprobs" if it has that method
     dtype: str = "auto"
     device: str = "auto"
     revision: str | None = None

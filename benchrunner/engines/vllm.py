@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines import configs
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
-from benchrunner.types import Completion, Passage, Request, changed_fields
+from benchrunner.models import configs, hub
+from benchrunner.settings.fields import changed_fields, flag_of
+from benchrunner.types import Completion, Passage, Request
 
 
 class VllmEngine(Checkpoint):
@@ -27,7 +27,7 @@ class VllmEngine(Checkpoint):
         version = library_version("vllm", "vllm", self.settings)
         sampling = self.settings.sampling
         if sampling.beams > 1 and (other := changed_fields(sampling).keys() - {"beams", "stop_strings"}):
-            raise UsageError(f"vLLM's beam search cannot honour --{min(other).replace('_', '-')}.")
+            raise UsageError(f"vLLM's beam search cannot honour {flag_of(min(other))}.")
         return Facts(
             version=version,
             max_length=self.settings.args.get("max_model_len") or configs.window(self.config),
@@ -116,7 +116,7 @@ class VllmEngine(Checkpoint):
 
 def _join(group: Group) -> None:
     """Sets the variables that torchrun would. Each replica is a world of its own to vLLM."""
-    from benchrunner.engines.builtin.hardware import own_gpu
+    from benchrunner.engines.hardware import own_gpu
 
     gpu = own_gpu(group) or 0
     address, port, listener = group.rendezvous()

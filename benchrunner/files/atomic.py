@@ -2,10 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
+
+import jsonlines
 
 
 @contextmanager
@@ -43,3 +46,13 @@ def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         json.dump(value, file, indent=2, allow_nan=False)
         file.write("\n")
+
+
+def json_lines(file: TextIO) -> jsonlines.Writer:
+    """It writes ASCII, whichever JSON library is installed."""
+    return jsonlines.Writer(file, dumps=partial(json.dumps, allow_nan=False))
+
+
+def write_rows(path: Path, rows: Iterable[Any]) -> None:
+    with replacing(path) as file:
+        json_lines(file).write_all(rows)

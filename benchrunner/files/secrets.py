@@ -7,22 +7,25 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from benchrunner.errors import UsageError
 
 HIDDEN = "***"
 SHORTEST = 6  # hiding a shorter secret wherever it stands would hide ordinary words and numbers
-VARIABLE = "BENCHRUNNER_SECRET_"
+TELLING = 16
+VARIABLE = "BENCHRUNNER_HIDDEN_"
 
 _NAME = re.compile(
-    r"(?:^|[_.\s-])(?:key|api_?keys?|(?:access|secret|private)key|(?:access|api|auth|hf)?token|secrets?|password|passwd|"
-    r"pwd|passphrase|auth|authorization|bearer|cookie|credentials?)$",
+    r"(?:^|[_.\s-])(?:key|token|(?:api|access|secret|private)_?keys?|(?:access|api|auth|hf)_?tokens?|secrets?|passwords?|"
+    r"passwd|pwd|passphrase|auth|authorization|bearer|cookies?|credentials?)(?:_?\d+|_value)?$",
     re.IGNORECASE,
 )
 _CAMEL_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
-# A password may itself hold "@" or "/", so the user's part runs to the last "@".
-_URL_USER = re.compile(r"(?<=://)(?:[^/\s:]+:(?!\d+[/?])[^\s\"]*|[^/\s\"]+)(?=@)")
+# A password may itself hold "@" or "/", so the user's part runs to the last "@". An image's digest follows one too.
+_URL_USER = re.compile(r"(?<=://)(?:[^/\s:]{0,99}:(?!\d{2,5}[/?])[^\s\"]{1,999}|[^/\s\"]{1,999})(?=@(?!sha256:))")
+_HEADER = re.compile(r"([\w-]+): +(\S.*)")
+_OPTION = re.compile(r"(?<!\S)(--[\w-]+) +([^\s-]\S*)")
 _URL_QUERY = re.compile(r"(?<=[?&])([\w.-]+)=([^&\s'\"]+)")
 _AUTHORIZATION = re.compile(r"\b(Bearer |Basic (?=[\w+/]{12,}))([^\s'\",}\]]+)")
 _ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(\\?['\"]?(?:=|: ?)\\?['\"]?)(?=([^\s'\"\\,&{}\[\]]+))")
@@ -37,7 +40,10 @@ def is_secret(name: str) -> bool:
 def hidden_in(value: Any) -> Any:
     """A copy of a JSON value without its secrets. From then on, `scrub` hides them in any text too."""
     if isinstance(value, Mapping):
-        return {name: _hide(item) if is_secret(str(name)) else hidden_in(item) for name, item in value.items()}
+        marked = {name for name in value if is_secret(str(name))}
+        if is_secret(str(value.get("name"))):  # a header or a variable, as {"name": ..., "value": ...}
+            marked.add("value")
+        return {name: _hide(item) if name in marked else hidden_in(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
         # In a list of arguments or in a header's pair, a name is followed by its value.
         named = [
@@ -67,8 +73,10 @@ def scrub(text: str) -> str:
         value.strip() for name, value in os.environ.items() if name.startswith(VARIABLE) or _holds_secret(name)
     }
     for secret in sorted(_known | in_environment, key=len, reverse=True):
-        for spelling in (secret, json.dumps(secret)[1:-1]) if len(secret) >= SHORTEST else ():
+        for spelling in (secret, json.dumps(secret)[1:-1], quote(secret, safe="")) if len(secret) >= SHORTEST else ():
             text = text.replace(spelling, HIDDEN)
+        if len(secret) > TELLING and secret[:TELLING] in text:  # a server may quote only its start
+            text = re.sub(re.escape(secret[:TELLING]) + r"[^\s'\"]*", HIDDEN, text)
     return text
 
 
@@ -110,7 +118,11 @@ def _in_word(word: str) -> str:
         if isinstance(value, dict | list):
             hidden = hidden_in(value)
             return word if hidden == value else word[:start] + json.dumps(hidden)
-    return scrub(word)
+    if (header := _HEADER.fullmatch(word)) and is_secret(header[1]):
+        return f"{header[1]}: {_hide(header[2])}"
+    return scrub(
+        _OPTION.sub(lambda option: f"{option[1]} {_hide(option[2])}" if is_secret(option[1]) else option[0], word)
+    )
 
 
 def _hide(value: Any) -> str:

@@ -3,15 +3,14 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from benchrunner.errors import UsageError
+from benchrunner.settings.run import Switch
 from benchrunner.types import Answer, Example, Prompt, Span
 
 if TYPE_CHECKING:
-    from benchrunner.prompts.tokenizer import Tokenizer
-
-Switch = Literal["auto", "on", "off"]
+    from benchrunner.models.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,8 @@ class Builder:
 
     def _wrap(self, example: Example) -> tuple[str, int]:
         """The whole prompt, and where the example's text starts in it."""
-        joined = example.text + "\n" * bool(example.cue[:1].strip()) + example.cue
+        separator = "\n" if example.cue[:1].strip() else ""
+        joined = example.text + separator + example.cue
         if not self.chat:
             earlier = "".join(f"{turn.content}\n\n" for turn in example.history)
             return earlier + joined, len(earlier)

@@ -6,8 +6,8 @@ from typing import Any
 from benchrunner.data.definitions import Task
 from benchrunner.data.examples import read_answer
 from benchrunner.data.rows import Row
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.prompts.builder import Builder
-from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.types import Prompt, Span
 
 

@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Literal
 
 from benchrunner.errors import UsageError
+from benchrunner.settings.run import Side
 from benchrunner.types import Prompt, Span
-
-Side = Literal["error", "middle", "left", "right"]
 
 
 def truncate(prompt: Prompt, room: int, side: Side | Literal["start"], leading: int = 0) -> Prompt:

@@ -1,15 +1,27 @@
 """What the reports share: scores by length and depth, and their colours."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
-from benchrunner.runs.stored import StoredRun
+from benchrunner.store.stored import StoredRun
+from benchrunner.store.summary import Summary
 from benchrunner.types import Record
 
-Shown = Sequence[tuple[StoredRun, Mapping[str, Any]]]  # each run with its summary
 MAX_COLUMNS = 11
 PALE, DARK = (238, 243, 248), (127, 20, 20)
+
+
+@dataclass(frozen=True)
+class Shown:
+    summary: Summary
+    run: StoredRun | None  # None if it ended before it had a plan
+
+    @property
+    def records(self) -> Mapping[str, list[Record]]:
+        return self.run.records if self.run else {}
 
 
 def by_cell(records: Sequence[Record]) -> dict[tuple[int, float], list[float]]:
@@ -29,6 +41,10 @@ def shade(score: float) -> dict[str, str]:
     return {"paper": f"#{paper}", "ink": "#ffffff" if depth > 0.62 else "#000000"}
 
 
-def run_names(runs: Shown) -> list[str]:
-    names = [run.path.absolute().name for run, _ in runs]
-    return names if len(set(names)) == len(names) else [str(run.path) for run, _ in runs]
+def named(runs: Sequence[Shown]) -> list[tuple[str, Shown]]:
+    """By their folders' names, or by their paths where those are alike."""
+    folders = [Path(shown.summary) for shown in runs]
+    alike = len({folder.name for folder in folders}) < len(folders)
+    return [
+        (os.path.relpath(folder) if alike else folder.name, shown) for folder, shown in zip(folders, runs, strict=True)
+    ]

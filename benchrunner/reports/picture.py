@@ -1,26 +1,27 @@
 """The heatmaps as a PNG."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from benchrunner.errors import UsageError
-from benchrunner.reports.cells import Shown, by_cell, run_names, shade
+from benchrunner.reports.cells import Shown, by_cell, named, shade
+from benchrunner.store.summary import Summary
+from benchrunner.verdicts.gates import by_length
 
 
-def write(path: Path, runs: Shown, overall: Mapping[str, Any] | None) -> None:
+def write(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
 
     panels = []
-    for name, (run, summary) in zip(run_names(runs), runs, strict=True):
-        model = Path(run.manifest["settings"]["engine"]["model"]).name
-        for task, records in run.records.items():
+    for name, shown in named(runs):
+        if shown.run and len(runs) == 1:
+            name = Path(shown.run.manifest.settings.engine.model).name
+        for task, records in shown.records.items():
             cells: dict[tuple[int, float | None], list[float]] = dict(by_cell(records).items())
-            for record in records if not cells else ():
-                cells.setdefault((record.length, None), []).extend([record.score] * record.outcome.counts)
+            cells = cells or {(length, None): [r.score for r in own] for length, own in by_length(records).items()}
             if any(cells.values()):
-                panels.append((f"{name if len(runs) > 1 else model}, {task}: {summary['verdict']}", cells))
+                panels.append((f"{name}, {task}: {shown.summary.verdict}", cells))
     if not panels:
         raise UsageError("There are no scores to draw.")
     heights = [1.1 + 0.42 * len({length for length, _ in cells}) for _, cells in panels]

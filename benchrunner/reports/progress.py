@@ -2,11 +2,12 @@
 
 import time
 
-from benchrunner.reports import console
+from benchrunner import log
+from benchrunner.log import QUIET_S, clock
 from benchrunner.types import Record
 
 # Every example of a small run gets a line. A large one gets about this many, and at least one a minute.
-LINES, QUIET_S = 50, 60.0
+LINES = 50
 
 
 class Progress:
@@ -33,12 +34,7 @@ class Progress:
         self._printed = self.elapsed
         left = self.elapsed * max(self.cost - self.spent, 0) / self.spent
         depth = "" if record.depth is None else f", depth {record.depth:3.0f}%"
-        console.say(
+        log.say(
             f"[{self.done:{len(str(self.total))}}/{self.total}] {task} at {record.length:5}{depth}: "
             f"{record.outcome:<7}  ({self.right} right, {clock(self.elapsed)} elapsed, about {clock(left)} left)"
         )
-
-
-def clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"

@@ -1,20 +1,21 @@
 """What a run prints."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchrunner.engines.protocol import EngineSettings, Loaded
+from benchrunner.engines.protocol import EngineSettings
 from benchrunner.reports.cells import by_cell
-from benchrunner.runs.stored import StoredRun
+from benchrunner.store.stored import StoredRun
+from benchrunner.store.summary import Comparison, Conclusion, Score, Summary, TaskSummary
 from benchrunner.types import Layout, Record
 from benchrunner.verdicts import ruler
 from benchrunner.verdicts.diagnosis import sentences
 from benchrunner.verdicts.sameness import describe_step
 
 if TYPE_CHECKING:
-    from benchrunner.runs.plan import TaskPlan
+    from benchrunner.plans.items import TaskPlan
 
 MOST_FLIPS = 20
 COMPARED = {
@@ -63,84 +64,92 @@ def plan(smoke: bool, engine: EngineSettings, plans: Sequence["TaskPlan"]) -> st
     return "\n".join([*([SMOKE] if smoke else []), "Plan", table(rows, left=2)])
 
 
-def loaded(ranks: Sequence[Loaded]) -> str:
-    weights = max(rank.weight_bytes or 0 for rank in ranks)
-    return "The engine is ready" + (
-        f", with up to {weights / 2**20:,.0f} MiB of weights on a rank." if weights else "."
-    )
-
-
-def results(summary: Mapping[str, Any], run: StoredRun) -> str:
-    blocks = [_task(task, result, run.records[task]) for task, result in summary["tasks"].items()]
-    blocks += ["\n".join(ruler.sentences(found)) for found in summary["suites"].values()]
-    if "comparison" in summary:
-        blocks.append(comparison(summary["comparison"], run.path))
-    if summary["verdict"] == "fail" and any(result["diagnosis"]["kinds"] for result in summary["tasks"].values()):
+def results(summary: Summary, run: StoredRun) -> str:
+    blocks = [_task(task, result, run.records[task]) for task, result in summary.tasks.items()]
+    blocks += ["\n".join(ruler.sentences(found)) for found in summary.suites.values()]
+    if summary.comparison:
+        blocks.append(comparison(summary.comparison, run.path))
+    if summary.verdict == "fail" and any(
+        result.diagnosis and result.diagnosis.kinds for result in summary.tasks.values()
+    ):
         blocks.append(f"To get one failing request: benchrunner export {shlex.quote(str(run.path))}")
     return "\n" + "\n\n".join([*blocks, verdict(summary)])
 
 
-def scores(summary: Mapping[str, Any]) -> str:
+def scores(summary: Summary) -> str:
     rows = [["task", "length", "scorer", "n", "score", "95% interval", "nulls"]]
-    for task, whole in summary["tasks"].items():
-        parts = whole["by_length"] if len(whole["by_length"]) == 1 else {**whole["by_length"], "all": whole}
+    for task, whole in summary.tasks.items():
+        parts: dict[Any, Score] = dict(whole.by_length)
+        if len(parts) != 1:
+            parts["all"] = whole
         for length, part in parts.items():
-            shown = "-" if part["score"] is None else f"{part['score']:.2f}"
-            nulls = str(whole["nulls"]) if part is whole or len(parts) == 1 else ""
-            interval = "{:.1f} to {:.1f}".format(*part["interval"])
-            rows.append([task, length, whole["scorer"], str(part["n"]), shown, interval, nulls])
-    lines = [line for found in summary["suites"].values() for line in ruler.sentences(found)]
-    return "\n".join([table(rows, left=3), f"Rules: {summary['rules']}.", *lines, "", verdict(summary)])
+            shown = "-" if part.score is None else f"{part.score:.2f}"
+            nulls = str(whole.nulls) if part is whole or len(parts) == 1 else ""
+            interval = "{:.1f} to {:.1f}".format(*part.interval)
+            rows.append([task, str(length), whole.scorer, str(part.n), shown, interval, nulls])
+    lines = [line for found in summary.suites.values() for line in ruler.sentences(found)]
+    return "\n".join([table(rows, left=3), f"Rules: {summary.rules}.", *lines, "", verdict(summary)])
 
 
-def comparison(result: Mapping[str, Any], candidate: Path) -> str:
-    lines = [f"Against {result['baseline']}. Settings that differ: {', '.join(result['settings_changed']) or 'none'}"]
-    for task, whole in result["tasks"].items():
-        parts = {**whole["by_length"], "all": whole} | (
-            {"noise floor": whole["noise_floor"]} if whole["noise_floor"] else {}
-        )
+def comparison(result: Comparison, candidate: Path) -> str:
+    lines = [f"Against {result.baseline}. Settings that differ: {', '.join(result.settings_changed) or 'none'}"]
+    for task, whole in result.tasks.items():
+        parts = [*whole.by_length.items(), ("all", whole), ("noise floor", whole.noise_floor)]
         rows = [
-            [name, *("-" if part[key] is None else format(part[key], form) for key, (_, form) in COMPARED.items())]
-            for name, part in parts.items()
+            [
+                str(name),
+                *(
+                    "-" if getattr(part, key) is None else format(getattr(part, key), form)
+                    for key, (_, form) in COMPARED.items()
+                ),
+            ]
+            for name, part in parts
+            if part
         ]
         lines.append(table([[task, *(title for title, _ in COMPARED.values())], *rows], left=1))
         lines += [
-            f"  {'lost' if flip['change'] < 0 else 'gained'} example {flip['id']} at {flip['length']}: "
-            f"{flip['baseline'][:40]!r} -> {flip['candidate'][:40]!r}"
-            for flip in whole["flipped"][:MOST_FLIPS]
+            f"  {'lost' if flip.change < 0 else 'gained'} example {flip.id} at {flip.length}: "
+            f"{flip.baseline[:40]!r} -> {flip.candidate[:40]!r}"
+            for flip in whole.flipped[:MOST_FLIPS]
         ]
-        if len(whole["flipped"]) > MOST_FLIPS:
-            lines.append(f"  and {len(whole['flipped']) - MOST_FLIPS} more, which --json lists")
-        if worst := whole["worst"]:
-            lines.append(f"  Worst: example {worst['id']} at {worst['length']}: {describe_step(worst)}")
-    if any(whole["worst"] and whole["worst"]["fault"] for whole in result["tasks"].values()):
-        command = ["benchrunner", "export", str(candidate), "--baseline", result["baseline"]]
+        if len(whole.flipped) > MOST_FLIPS:
+            lines.append(f"  and {len(whole.flipped) - MOST_FLIPS} more, which --json lists")
+        if worst := whole.worst:
+            lines.append(f"  Worst: example {worst.id} at {worst.length}: {describe_step(worst)}")
+    if any(whole.worst and whole.worst.fault for whole in result.tasks.values()):
+        command = ["benchrunner", "export", str(candidate), "--baseline", result.baseline]
         lines.append(f"To get the worst request: {shlex.join(command)}")
     return "\n".join(lines)
 
 
-def verdict(summary: Mapping[str, Any], already_said: str | None = None) -> str:
-    lines = [f"  {reason}" for reason in summary["reasons"] if reason != already_said]
-    return "\n".join([f"Verdict: {summary['verdict'].upper()}" + (" (smoke test)" * summary.get("smoke", 0)), *lines])
+def verdict(result: Conclusion, already_said: str | None = None) -> str:
+    return "\n  ".join(
+        [f"Verdict: {headline(result)}", *(reason for reason in result.reasons if reason != already_said)]
+    )
 
 
-def score(result: Mapping[str, Any]) -> str:
-    if result["score"] is None:
+def headline(result: Conclusion) -> str:
+    return f"{result.verdict.upper()} (smoke test)" if getattr(result, "smoke", False) else result.verdict.upper()
+
+
+def score(result: Score) -> str:
+    if result.score is None:
         return "no score"
-    low, high = result["interval"]
-    return f"{result['score']:.2f}% of {result['n']} (95% interval {low:.1f} to {high:.1f})"
+    low, high = result.interval
+    return f"{result.score:.2f}% of {result.n} (95% interval {low:.1f} to {high:.1f})"
 
 
-def _task(task: str, result: Mapping[str, Any], records: Sequence[Record]) -> str:
+def _task(task: str, result: TaskSummary, records: Sequence[Record]) -> str:
     cells = by_cell(records)
     depths = sorted({depth for _, depth in cells})
     rows = [["length \\ depth" if depths else "length", *(f"{depth:.0f}%" for depth in depths), "score"]]
-    for length, part in result["by_length"].items():
-        groups = [cells.get((int(length), depth)) for depth in depths]
-        rows.append([length, *(f"{round(sum(g), 1):g}/{len(g)}" if g else "-" for g in groups), score(part)])
-    kinds = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in result["outcomes"].items())
-    lines = [table(rows), f"{task}: {score(result)}; {kinds}", *sentences(result["diagnosis"])]
-    lines.append(f"Scorer: {result['scorer']}. Prompts: {result['prompts']}.")
-    if (tokens := result["tokens"])["computed"]:
-        lines.append(f"Computed {tokens['computed']:,} of {tokens['prompt']:,} prompt tokens.")
+    for length, part in result.by_length.items():
+        groups = [cells.get((length, depth)) for depth in depths]
+        rows.append([str(length), *(f"{round(sum(g), 1):g}/{len(g)}" if g else "-" for g in groups), score(part)])
+    kinds = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in result.outcomes.items())
+    lines = [table(rows), f"{task}: {score(result)}; {kinds}"]
+    lines += sentences(result.diagnosis) if result.diagnosis else []
+    lines.append(f"Scorer: {result.scorer}. Prompts: {result.prompts}.")
+    if (tokens := result.tokens) and tokens.computed:
+        lines.append(f"Computed {tokens.computed:,} of {tokens.prompt:,} prompt tokens.")
     return "\n".join(lines)

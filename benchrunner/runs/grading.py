@@ -1,48 +1,36 @@
-"""Completion -> Record, after checking that the engine answered the question that it was given."""
+"""Completion -> Record, and how likely the engine finds the right answer."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
-from typing import Any
 
-from benchrunner.errors import RunError
+from benchrunner.engines.protocol import ScoringEngine
 from benchrunner.files.secrets import scrub
-from benchrunner.prompts.tokenizer import Tokenizer
-from benchrunner.runs.plan import Item, TaskPlan
+from benchrunner.plans.items import Item, TaskPlan
 from benchrunner.scoring.outcomes import Grade, grade
 from benchrunner.scoring.scorers import SCORERS
-from benchrunner.types import Completion, Outcome, Prompt, Record, Span, impossible_logprobs
+from benchrunner.session.replies import before_stop, fault, text_fault
+from benchrunner.types import Completion, Outcome, Passage, Prompt, Record, Request, impossible_logprobs
 
-SHORTEST_ECHO = 32  # characters
-SPECIAL_TOKENS = 64  # in a prompt's template, at most
-
-
-def agreed(results: Sequence[Any], count: int, label: str) -> list[Completion]:
-    """The first rank's completions, provided that no other rank of its replica has different ones."""
-    first = results[0]
-    if not isinstance(first, list | tuple) or len(first) != count or not all(isinstance(c, Completion) for c in first):
-        raise RunError(f"{label}: the engine did not return one Completion for each of its {count} request(s)")
-    for other in filter(None, results[1:]):
-        if [(tuple(c.ids), c.text) for c in other] != [(tuple(c.ids), c.text) for c in first]:
-            raise RunError(f"{label}: the ranks of one replica generated different tokens")
-    return list(first)
+TAIL_TOKENS = 8
 
 
 def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion, stops: Sequence[str]) -> Record:
     tokenizer = plan.builder.tokenizer
     ids = [int(token) for token in completion.ids]
     error = fault(len(prompt.ids), prompt.max_new_tokens, completion)
-    error = error or _text_fault(tokenizer, prompt, completion, stops)
+    error = error or text_fault(tokenizer, prompt, completion, stops)
     text, ends = "", None
     if error:
         result = Grade("", None, 0.0, Outcome.ERROR, False)
     else:
         whole = tokenizer.decode(ids) if completion.text is None else completion.text
-        text = _before_stop(whole, stops)
+        text = before_stop(whole, stops)
         out_of_budget = completion.finish == "length" and text == whole
         result = grade(SCORERS[plan.task.scorer], text, prompt.answer, out_of_budget=out_of_budget)
         if completion.logprobs:
-            ends = list(accumulate(map(len, completion.pieces))) or tokenizer.ends(ids, whole)
+            ends = _piece_ends(completion.pieces, whole) or tokenizer.ends(ids, whole)
     answer = completion.answer_logprobs
     return Record(
         id=item.id,
@@ -70,72 +58,35 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
     )
 
 
-def fault(sent: int, budget: int, completion: Completion) -> str | None:
-    if completion.error is not None:
-        return completion.error or "the engine reported an error"
-    if completion.prompt_tokens not in (None, sent):
-        return f"the engine counted {completion.prompt_tokens} prompt tokens, but was sent {sent}"
-    if len(completion.ids) > budget:
-        return _too_long(budget)
-    if completion.finish == "length" and 0 < len(completion.ids) < budget:
-        return f"the engine ran out of room after {len(completion.ids)} of {budget} new tokens"
-    if why := impossible_logprobs(completion.logprobs or ()):
-        return f"the engine's log-probabilities {why}"
-    if re.search(r"[\ud800-\udfff]", completion.text or ""):
-        return "the reply is not valid Unicode: it holds half of a surrogate pair"
-    return None
+def _piece_ends(pieces: Sequence[str], text: str) -> list[int]:
+    """A server's text may lack some of its tokens, such as special ones. Those then take up no room."""
+    ends, end = [], 0
+    for piece in pieces:
+        end += next(len(form) for form in (piece, f" {piece}", piece.strip(), "") if text.startswith(form, end))
+        ends.append(end)
+    return ends if end == len(text) else list(accumulate(map(len, pieces)))
 
 
-def _text_fault(tokenizer: Tokenizer, prompt: Prompt, completion: Completion, stops: Sequence[str]) -> str | None:
-    ids, text = list(completion.ids), completion.text
-    # An engine's text is tokenized again here, and need not split as it was generated.
-    if text and not ids and tokenizer.count(text) // 2 > prompt.max_new_tokens:
-        return _too_long(prompt.max_new_tokens)
-    if _echoes(tokenizer, prompt, tokenizer.decode(ids) if text is None else text):
-        return "the reply starts with a copy of the prompt, needle and all: the engine echoes it"
-    if text is not None and ids:
-        # Engines differ in whether their text has special tokens, and the token that ended the reply.
-        spellings = {
-            _squeezed(_before_stop(tokenizer.decode(own, special=special), stops))
-            for own in ((ids, ids[:-1]) if completion.finish == "stop" else (ids,))
-            for special in (False, True)
-        }
-        if _squeezed(_before_stop(text, stops)) not in spellings:
-            return f"the reply's text {text[:40]!r} disagrees with its ids, which spell {tokenizer.decode(ids)[:40]!r}"
-    return None
+def generate_and_score(
+    engine: ScoringEngine, requests: Sequence[Request], answers: Sequence[list[int]]
+) -> list[Completion]:
+    """Runs on the ranks, while the prompts are still cached. A reply that is the answer needs no second pass."""
+    done = engine.generate(requests)
+    wrong = [i for i, answer in enumerate(answers) if answer and list(done[i].ids[: len(answer)]) != answer]
+    passages = [Passage(requests[i].ids + answers[i], len(requests[i].ids)) for i in wrong]
+    scored = dict(zip(wrong, engine.logprobs(passages) if passages else (), strict=True))
+    return [
+        replace(one, answer_logprobs=tuple(scored.get(i) or (one.logprobs or ())[: len(answer)]) or None)
+        for i, (one, answer) in enumerate(zip(done, answers, strict=True))
+    ]
 
 
-def _echoes(tokenizer: Tokenizer, prompt: Prompt, reply: str) -> bool:
-    """Whether a reply opens with the prompt's start or with its end, far enough to hold a needle.
-
-    A model may well quote a needle, but not with all that lies between it and an edge of the prompt.
-    """
-    needles, ids, opening = prompt.needles or (prompt.context,), prompt.ids, _squeezed(reply)
-    first, last = min(needles), max(needles)
-    if first.start == first.stop:  # nothing is known of where the evidence is
-        first = last = Span(0, len(ids))
-    reach = len(reply.encode()) + SPECIAL_TOKENS  # the most tokens that the reply could spell
-    for special in (False, True):
-        if first.stop <= reach:
-            head = _squeezed(tokenizer.decode(ids[: first.stop], special=special))
-            if len(head) >= SHORTEST_ECHO and opening.startswith(head):
-                return True
-        if len(ids) - last.start <= reach:
-            ending = _squeezed(tokenizer.decode(ids[-reach:], special=special))
-            before, found, _ = opening.partition(_squeezed(tokenizer.decode(ids[last.start :], special=special)) or " ")
-            if len(found) >= SHORTEST_ECHO and ending.endswith(before + found):
-                return True
-    return False
-
-
-def _before_stop(text: str, stops: Sequence[str]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
-
-
-def _squeezed(text: str) -> str:
-    """Without what decoders write in their own ways: spaces, and the mark for part of a character."""
-    return "".join(text.split()).replace("\ufffd", "")
-
-
-def _too_long(budget: int) -> str:
-    return f"the reply is longer than its budget of {budget} tokens; the engine may echo the prompt"
+def answer_ids(plan: TaskPlan, prompt: Prompt) -> list[int]:
+    """The right reply as it would follow the prompt. Nothing, if it would not fit the budget."""
+    tokenizer = plan.builder.tokenizer
+    tail = tokenizer.decode(prompt.ids[-TAIL_TOKENS:], special=True)
+    space = " " if re.search(r"[A-Za-z0-9:]\Z", tail) else ""
+    reply = space + SCORERS[plan.task.scorer].right_reply(prompt.answer)
+    head, whole = tokenizer.encode(tail).ids, tokenizer.encode(tail + reply).ids
+    ids = whole[len(head) :] if whole[: len(head)] == head else tokenizer.encode(reply).ids
+    return ids.tolist() if len(ids) <= prompt.max_new_tokens else []

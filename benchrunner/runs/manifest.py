@@ -1,124 +1,89 @@
-"""manifest.json: what a run is."""
+"""Building a run's manifest from its settings and plans."""
 
 import json
-import os
 import platform
-import re
 import uuid
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
-from datetime import UTC, datetime
+from dataclasses import asdict, replace
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from benchrunner import __version__
-from benchrunner.cluster import launchers
-from benchrunner.cluster.world import World
 from benchrunner.files import digests, secrets
-from benchrunner.runs import identities, references
-from benchrunner.runs.folder import FORMAT
-from benchrunner.runs.plan import TaskPlan
-from benchrunner.runs.planning import EnginePlan
-from benchrunner.runs.settings import Gates, RunSettings
-from benchrunner.types import changed_fields
+from benchrunner.plans.items import TaskPlan
+from benchrunner.session.session import Session
+from benchrunner.settings.fields import in_identity
+from benchrunner.settings.run import RunSettings
+from benchrunner.store import identity
+from benchrunner.store.manifest import FORMAT, Limits, Manifest, PlannedTask
+from benchrunner.verdicts import judging, reference_file
+from benchrunner.version import __version__
 
 PACKAGES = ("torch", "transformers", "tokenizers", "mpi4py")
 
 
-def default_folder(settings: RunSettings, ranks: int) -> Path:
-    """Named after all that the user chose and that affects answers. Gates and the replica count are no part of it."""
-    asked = settings.parallelism
-    engine = changed_fields(settings.engine) | {
-        "sampling": changed_fields(settings.engine.sampling),
-        "concurrency": None,
-    }
-    engine = secrets.hidden_in(engine)
-    tp = asked.tp or (1 if settings.engine.base_url else ranks // (asked.pp * asked.cp))
-    chosen = [sorted(settings.tasks), settings.smoke, engine, tp, asked.pp, asked.cp]
-    digest = digests.of_value([*chosen, changed_fields(settings.data)])
-    tasks = (
-        "+".join(Path(task).stem[:40] for task in settings.tasks)
-        if len(settings.tasks) <= 3
-        else f"{len(settings.tasks)}-tasks"
-    )
-    name = re.sub(r"[^\w.+-]", "_", f"{Path(settings.engine.model).absolute().name[:80]}-{tasks}")
-    return Path("results") / f"{name}-{digest[:8]}"
-
-
-def stamp(command: Sequence[str]) -> dict[str, Any]:
-    """What tells one attempt's manifest and summary from another's."""
-    return {
-        "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": ["benchrunner", *secrets.hidden_in_command(command)],
-        "job": launchers.job_id(os.environ),
-    }
-
-
-def build(settings: RunSettings, engine: EnginePlan, plans: Sequence[TaskPlan], world: World) -> dict[str, Any]:
-    stored = asdict(settings) | {"engine": asdict(engine.settings)}
-    del stored["command"]
-    stored = secrets.hidden_in(json.loads(json.dumps(stored, default=str)))
-    return {
-        "format": FORMAT,
-        "run_id": uuid.uuid4().hex,
-        "smoke": settings.smoke,
-        "layout": asdict(engine.settings.layout),
-        "settings": stored,
-        "identity": identities.of_run(settings, engine, plans),
-        "gates": stored["gates"] | {"tests": statistical_tests(settings.gates, plans)},
-        "limits": {"max_length": engine.facts.max_length, "takes_chat": engine.facts.takes_chat},
-        "asked_dtype": settings.engine.dtype,
-        "tasks": {plan.task.name: _task(settings, plan) for plan in plans},
-        "versions": _versions() | {"mpi": world.library},
-        "launcher": world.launcher.name,
-        "hosts": [
+def build(settings: RunSettings, session: Session, plans: Sequence[TaskPlan]) -> Manifest:
+    world, tasks = session.ranks.world, {plan.task.name: planned_task(settings, plan) for plan in plans}
+    resolved = json.loads(json.dumps(asdict(replace(settings, engine=session.settings)), default=str))
+    return Manifest(
+        format=FORMAT,
+        run_id=uuid.uuid4().hex,
+        **dict(session.stamp),
+        smoke=settings.smoke,
+        layout=session.settings.layout,
+        settings=secrets.hidden_in(resolved),
+        identity=_identity(settings, session, plans),
+        gates=judging.counted(settings.gates, tasks.values()),
+        limits=Limits(max_length=session.facts.max_length, takes_chat=session.facts.takes_chat),
+        asked_dtype=settings.engine.dtype,
+        tasks=tasks,
+        versions=_versions() | {"mpi": world.library},
+        launcher=world.launcher.name,
+        hosts=[
             {"rank": rank, "host": place.process.host, "threads": place.threads}
             for rank, place in enumerate(world.places)
         ],
-    }
-
-
-def statistical_tests(gates: Gates, plans: Sequence[TaskPlan]) -> int:
-    """How many chances a run has to fail by bad luck."""
-    others = bool(gates.reference) + bool(gates.baseline and not gates.same)
-    return sum(
-        len(plan.lengths) * (others + bool(gates.confidence and gates.threshold_for(plan.task.threshold) is not None))
-        for plan in plans
     )
 
 
-def find_references(settings: RunSettings, plan: TaskPlan) -> dict[str, Any]:
-    path, spec = settings.gates.reference, {"dtype": settings.engine.dtype, **settings.gates.reference_spec}
-    return (
-        {str(n): references.find(path, settings.engine.model, spec, plan.task.name, n) for n in plan.lengths}
-        if path
-        else {}
-    )
-
-
-def _task(settings: RunSettings, plan: TaskPlan) -> dict[str, Any]:
-    return {
-        "scorer": plan.task.scorer,
-        "threshold": settings.gates.threshold_for(plan.task.threshold),
-        "examples": len(plan.items),
-        "source": plan.task.source,
-        "suite": plan.task.suite,
-        "files": [{"path": str(path), "sha256": digests.of_file(path)} for path in plan.files],
-        "lengths": plan.lengths,
-        "by_length": {
-            str(length): count for length, count in sorted(Counter(item.length for item in plan.items).items())
+def planned_task(settings: RunSettings, plan: TaskPlan) -> PlannedTask:
+    task, file = plan.task, settings.gates.reference
+    spec = {"dtype": settings.engine.dtype, **settings.gates.reference_spec}
+    return PlannedTask(
+        scorer=task.scorer,
+        threshold=settings.gates.threshold_for(task.threshold),
+        examples=len(plan.items),
+        source=task.source,
+        suite=task.suite,
+        files=[{"path": str(path), "sha256": digests.of_file(path)} for path in plan.files],
+        lengths=plan.lengths,
+        by_length=dict(sorted(Counter(item.length for item in plan.items).items())),
+        references={
+            n: reference_file.find(file, settings.engine.model, spec, task.name, n) for n in plan.lengths if file
         },
-        "prompt_hashes": {},
-        "references": find_references(settings, plan),
-        "cut_lengths": {str(asked): got for asked, got in plan.cut_lengths.items()},
-        "chat": plan.builder.chat,
-        "prompts": plan.task.prompts,
-        "cue": plan.task.cue,
-        "leading_ids": plan.builder.leading_ids,
+        cut_lengths=plan.cut_lengths,
+        chat=plan.builder.chat,
+        prompts=task.prompts,
+        cue=task.cue,
+        leading_ids=plan.builder.leading_ids,
+    )
+
+
+def _identity(settings: RunSettings, session: Session, plans: Sequence[TaskPlan]) -> dict[str, Any]:
+    """All that affects answers, causes before their effects."""
+    data, chat = settings.data, any(plan.builder.chat for plan in plans)
+    fields = session.identity | {
+        "chat_template": digests.of_value(session.tokenizer.chat_template) if chat else None,
+        **in_identity(data),
+        **{name: getattr(data, name) for name in ("seed", "start", "truncate")},  # format 1 stores even their defaults
+        "tasks": sorted(plan.task.name for plan in plans),
     }
+    for plan in plans:
+        own = {"version": plan.task.version, "definition": plan.task.identity}
+        own |= {"max_new_tokens": plan.builder.max_new_tokens, **plan.identity}
+        fields |= {f"{plan.task.name}.{name}": value for name, value in own.items()}
+    return identity.as_stored(fields)
 
 
 def _versions() -> dict[str, str]:

@@ -2,130 +2,131 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
 
-from benchrunner.data import predictions
+from benchrunner.data import predictions, tasks
+from benchrunner.data.definitions import Task
 from benchrunner.data.predictions import PredictionFile
 from benchrunner.data.rows import Row, read_rows
 from benchrunner.errors import UsageError
-from benchrunner.runs import summary
-from benchrunner.runs.comparison import Baseline
-from benchrunner.runs.folder import FORMAT
-from benchrunner.runs.settings import Gates
-from benchrunner.runs.stored import StoredRun, written_summary
 from benchrunner.scoring.matching import tidied
-from benchrunner.scoring.scorers import Rules, Scorer, scorer_for
+from benchrunner.scoring.scorers import Scorer, check_name, scorer_for
+from benchrunner.settings.fields import key_of
+from benchrunner.settings.run import Gates, ScoreSettings
+from benchrunner.store.manifest import FORMAT, CountedGates, PlannedTask
+from benchrunner.store.records import path_in
+from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
+from benchrunner.store.summary import Summary
 from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
-from benchrunner.verdicts import gates
-from benchrunner.verdicts.accounting import Planned, account
-from benchrunner.verdicts.intervals import measure
+from benchrunner.verdicts import accounting, gates, judging, summary
+from benchrunner.verdicts.baseline import Baseline
 
 
-@dataclass(frozen=True)
-class Asked:
-    rules: Rules
-    threshold: float | Literal["none"] | None = None
-    scorer: str | None = None
-    model_name: str | None = None
-    whole_folder: bool = False  # its files then stand for all of each task
+def score(path: Path, asked: ScoreSettings) -> Summary:
+    """A run folder or one of its files, or else another tool's file or folder."""
+    check_name(asked.scorer)
+    if not path.exists():
+        raise UsageError(f"{path} does not exist.")
+    folder = path if path.is_dir() else path.parent
+    run = StoredRun.read(folder) if (folder / MANIFEST).exists() and (path == folder or _is_ours(path)) else None
+    own = next((name for name in run.records if path_in(folder, name) == path), None) if run else None
+    if run and (path == folder or own):
+        return _of_run(run, key_of(asked.task) if asked.task else own, asked)
+    named = None if asked.task is None else predictions.named(key_of(asked.task)) or tasks.load(asked.task)
+    if path.is_dir():
+        return _of_files(predictions.in_folder(path, named), asked, whole=True)
+    plain = Task(name="predictions", source=str(path)) if asked.scorer else None
+    file = predictions.describe(path, named) or predictions.describe(path, plain)
+    if not file:
+        raise UsageError(f"The name {path.name} does not say which task it holds. Give --task or --scorer.")
+    return _of_files({file.name: [file]}, asked, whole=False)
 
 
-def of_run(run: StoredRun, only: str | None, asked: Asked) -> dict[str, Any]:
+def _is_ours(path: Path) -> bool:
+    return path.suffix == ".jsonl" and all(row.get("prompt_sha256") for row in islice(read_rows(path), 1))
+
+
+def _of_run(stored: StoredRun, only: str | None, asked: ScoreSettings) -> Summary:
     """By the run's own gates, unless a threshold is given."""
-    if only and only not in run.records:
-        raise UsageError(f"{run.path} has no {only}. It has {', '.join(run.records)}.")
-    stored, run, baseline = run, _rescored(run, only, asked), None
-    if run.manifest["gates"]["baseline"]:
+    if only and only not in stored.records:
+        raise UsageError(f"{stored.path} has no {only}. It has {', '.join(stored.records)}.")
+    run, baseline = _rescored(stored, only, asked), None
+    if run.manifest.gates.baseline:
         baseline = Baseline.used_by(stored)
-        baseline.check_independent(stored)
-        baseline = replace(baseline, run=_rescored(baseline.run, None, asked))
-        baseline.check_prompts(run)
-    written = written_summary(run.path) or {}
-    stopped = written.get("verdict") == Verdict.INTERRUPTED
-    result = summary.summarize(run, baseline, [Finding(Verdict.INTERRUPTED, "the run was interrupted")] * stopped)
-    for task, records in run.records.items():
-        result["tasks"][task] |= _per_example(records)
-    return result | {"rules": asked.rules}
+        baseline.check(stored)
+        baseline.run = _rescored(baseline.run, None, asked)
+    written = read_summary(run.path)
+    stopped = (
+        [Finding(written.verdict, "the run was interrupted")] if written and written.verdict == "interrupted" else []
+    )
+    result = summary.summarize(run, baseline, stopped)
+    scored = {task: own.changed(**_per_example(run.records[task])) for task, own in result.tasks.items()}
+    return result.changed(tasks=scored, rules=asked.rules)
 
 
-def _rescored(run: StoredRun, only: str | None, asked: Asked) -> StoredRun:
-    tasks, records = {}, {}
+def _rescored(run: StoredRun, only: str | None, asked: ScoreSettings) -> StoredRun:
+    planned, records = {}, {}
     for task in [only] if only else run.records:
-        planned = run.manifest["tasks"][task]
-        threshold = Gates("task" if asked.threshold is None else asked.threshold).threshold_for(planned["threshold"])
-        tasks[task] = planned | {"scorer": asked.scorer or planned["scorer"], "threshold": threshold}
-        scorer = scorer_for(tasks[task]["scorer"], asked.rules, asked.model_name or "")
+        own = run.manifest.tasks[task]
+        name, threshold = asked.scorer or own.scorer, Gates(threshold=asked.threshold).threshold_for(own.threshold)
+        planned[task], scorer = (
+            own.changed(scorer=name, threshold=threshold),
+            scorer_for(name, asked.rules, asked.model_name or ""),
+        )
         try:
             records[task] = [_with_score(record, scorer) for record in run.records[task]]
         except ValueError as error:
-            raise UsageError(f"{run.path}: an answer of {task} {error}, as {tasks[task]['scorer']} needs.") from None
-    return StoredRun(run.path, run.manifest | {"tasks": tasks}, records)
+            raise UsageError(f"{run.path}: an answer of {task} {error}, as {name} needs.") from None
+    return StoredRun(run.path, run.manifest.changed(tasks=planned), records)
 
 
 def _with_score(record: Record, scorer: Scorer) -> Record:
     score = scorer.score(record.prediction, record.ground_truth)
     if score == record.score or not record.outcome.counts:
         return record
-    return replace(
-        record, score=score, outcome=Outcome.RIGHT if score >= 1 else Outcome.PARTIAL if score else Outcome.WRONG
-    )
+    return replace(record, score=score, outcome=Outcome.of(score))
 
 
-def of_files(groups: Mapping[str, Sequence[PredictionFile]], asked: Asked) -> dict[str, Any]:
-    """Another tool's files say nothing of what was planned, so they have no gate unless one is given."""
-    tasks = {}
-    findings: list[Finding] = []
+def _of_files(groups: Mapping[str, Sequence[PredictionFile]], asked: ScoreSettings, whole: bool) -> Summary:
+    """Another tool's files say little of what was planned, so they have no gate unless one is given."""
+    results, findings, threshold = {}, [], Gates(threshold=asked.threshold).threshold_for(None)
     for name, files in groups.items():
         scorer = asked.scorer or files[0].task.scorer
-        records: list[Record] = []
-        for file in files:
-            records += _records(file, scorer, asked)
+        read = (record for file in files for record in _records(file, scorer, asked))
+        records = [replace(record, id=number) for number, record in enumerate(read)]
+        counts = Counter(record.length for record in records)
+        planned = PlannedTask(
+            scorer=scorer,
+            threshold=threshold,
+            examples=len(records),
+            lengths=sorted(counts),
+            by_length=counts,
+            prompts=FILE_WORDING,
+        )
         # Without a gate, what there is can still be measured.
-        severity = Verdict.INVALID if isinstance(asked.threshold, float) else Verdict.MEASURED
-        findings += [Finding(severity, f"{name}: {gap}") for gap in predictions.gaps(files, whole=asked.whole_folder)]
-        by_length = gates.by_length(records)
-        findings += gates.remarks(name, records)
-        findings += account(
-            name, Planned(range(len(records)), Counter(r.length for r in records)), _numbered(records)
-        ).problems
-        if failed := sum(record.outcome == Outcome.ERROR for record in records):
-            findings.append(Finding(Verdict.INVALID, f"{name}: the engine failed on {failed} examples"))
-        if isinstance(asked.threshold, float):
-            findings += [
-                gates.threshold_gate(where, [r.score for r in group], asked.threshold, gates.Levels())
-                for length, group in by_length.items()
-                for where in [f"{name} at {length} tokens" if length else name]
-            ]
-        tasks[name] = {
-            **asdict(measure([record.score for record in records if record.outcome.counts])),
-            "by_length": {str(n): asdict(measure([r.score for r in group])) for n, group in by_length.items() if n},
-            "scorer": scorer,
-            "prompts": FILE_WORDING,
-            "files": [str(file.path) for file in files],
-            **_per_example(records),
-        }
-    of_ruler = {name: tasks[name] for name, files in groups.items() if files[0].task.suite == "ruler"}
+        severity = Verdict.MEASURED if threshold is None else Verdict.INVALID
+        findings += [Finding(severity, f"{name}: {gap}") for gap in predictions.gaps(files, whole=whole)]
+        account = accounting.account(planned, records)
+        if account.missing:
+            account.problems.append(f"the engine failed on {len(account.missing)} examples")
+        findings += judging.problems({name: account}) + gates.remarks(name, records)
+        findings += judging.judge_task(name, planned, CountedGates(), records)
+        paths = [str(file.path) for file in files]
+        results[name] = summary.scores(planned, records).changed(files=paths, **_per_example(records))
     # Only RULER's own files are known to hold replies to its prompts.
-    own = {name: result for name, result in of_ruler.items() if _is_rulers(name, groups[name])}
-    return {
-        "format": FORMAT,
-        **gates.conclude(findings),
-        "rules": asked.rules,
-        "tasks": tasks,
-        "suites": summary.suites(own),
-    }
-
-
-def _numbered(records: Sequence[Record]) -> list[Record]:
-    return [replace(record, id=number) for number, record in enumerate(records)]
+    suites = summary.suites({name: results[name] for name, files in groups.items() if _is_rulers(name, files)})
+    return Summary(format=FORMAT, **dict(gates.conclude(findings)), rules=asked.rules, tasks=results, suites=suites)
 
 
 def _is_rulers(name: str, files: Sequence[PredictionFile]) -> bool:
-    return name == files[0].task.name and not any(file.path.name.lower().startswith("preds_") for file in files)
+    named_as_ours = any(file.path.name.lower().startswith("preds_") for file in files)
+    return files[0].task.suite == "ruler" and name == files[0].task.name and not named_as_ours
 
 
-def _records(file: PredictionFile, name: str, asked: Asked) -> Iterator[Record]:
+def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[Record]:
     scorer, index = scorer_for(name, asked.rules, asked.model_name or file.home.name), -1
     for index, row in enumerate(read_rows(file.path)):
         prediction, label = predictions.read_prediction(row), predictions.read_label(row)

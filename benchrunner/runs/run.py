@@ -1,43 +1,43 @@
 """One attempt at a run: plan, resume, generate, judge."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-import psutil
-
-from benchrunner.errors import BenchrunnerError, Interrupted, RunError, UsageError, explain
-from benchrunner.files.secrets import scrub
-from benchrunner.reports import console, html, terminal
-from benchrunner.runs import manifest, planning, resuming
-from benchrunner.runs.comparison import Baseline
-from benchrunner.runs.crew import Crew
-from benchrunner.runs.folder import FORMAT, REPORT, RunFolder
-from benchrunner.runs.generation import Generation
-from benchrunner.runs.loading import Loader
-from benchrunner.runs.settings import RunSettings
-from benchrunner.runs.stored import StoredRun
-from benchrunner.runs.summary import certain_failures, summarize
+from benchrunner import log
+from benchrunner.errors import RunError, UsageError
+from benchrunner.plans.tasks import plan_tasks
+from benchrunner.reports import html, terminal
+from benchrunner.reports.cells import Shown
+from benchrunner.runs import manifest, request, resuming
+from benchrunner.runs.loop import Loop
+from benchrunner.session.session import Session
+from benchrunner.settings.run import LATEST, RunSettings
+from benchrunner.store.folder import REPORT, RunFolder
+from benchrunner.store.manifest import FORMAT, Manifest
+from benchrunner.store.stored import StoredRun
+from benchrunner.store.summary import Examples, Summary, Timing
 from benchrunner.types import Finding, Record, Verdict
+from benchrunner.verdicts import drift, gates
+from benchrunner.verdicts.baseline import Baseline
+from benchrunner.verdicts.judging import certain_failures
+from benchrunner.verdicts.summary import summarize
 
-MOST_JUDGEMENTS = 100
+MOST_JUDGEMENTS = 100  # under --fail-fast. Each reads every record
 
 
-def run(settings: RunSettings, crew: Crew) -> dict[str, Any]:
-    """Returns the summary. Only bad usage raises: any other end is a verdict."""
-    crew.stall_s = settings.stall_timeout
-    path = settings.out or manifest.default_folder(settings, crew.world.size)
+def run(settings: RunSettings, session: Session) -> Summary:
+    """Only bad usage raises: any other end is a verdict."""
+    path = request.folder_of(settings, session.ranks.world.size)
     refuse_own_baseline(settings, [path])
     with RunFolder(path) as folder:
-        attempt = Attempt(settings, folder, crew)
+        attempt = Run(settings, folder, session)
 
         def work() -> None:
-            attempt.prepare(
-                Loader(planning.plan_engine(settings.engine, settings.parallelism, crew.world.size, crew.stall_s), crew)
-            )
+            session.open(settings.engine, settings.parallelism, settings.stall_timeout)
+            attempt.prepare()
             attempt.generate()
 
         return attempt.conclude(work)
@@ -51,151 +51,130 @@ def refuse_own_baseline(settings: RunSettings, written: Sequence[Path]) -> None:
             raise UsageError(f"{path} cannot be its own baseline. Give another --out.")
 
 
-def as_finding(error: BenchrunnerError, flag: str = "") -> Finding:
-    if isinstance(error, Interrupted):
-        return Finding(Verdict.INTERRUPTED, f"{error}; the same command{flag} resumes")
-    return Finding(Verdict.INVALID, scrub(str(error)))
+class Run:
+    manifest: Manifest  # once there is a loop
 
-
-class Attempt:
-    def __init__(self, settings: RunSettings, folder: RunFolder, crew: Crew) -> None:
-        self.settings, self.folder, self.crew = settings, folder, crew
-        # Until there is a plan, this is all that a summary can say.
-        self.manifest: dict[str, Any] = {"format": FORMAT, "smoke": settings.smoke, "layout": None, "tasks": {}}
-        self.stamp = manifest.stamp(settings.command)
-        self.generation: Generation | None = None
+    def __init__(self, settings: RunSettings, folder: RunFolder, session: Session) -> None:
+        self.settings, self.folder, self.session = settings, folder, session
+        self.loop: Loop | None = None
         self.baseline: Baseline | None = None
         self.resumed = 0
         self.cut_short = False  # by a fault, a signal or --fail-fast
 
-    def prepare(self, loader: Loader) -> None:
+    @property
+    def stored(self) -> StoredRun:
+        records = {task: [r for _, r in sorted(self.folder.records[task].items())] for task in self.manifest.tasks}
+        return StoredRun(self.folder.path, self.manifest, records)
+
+    def prepare(self) -> None:
         """All that comes before the weights load."""
-        settings, engine, self.loader = self.settings, loader.engine, loader
-        plans = planning.plan_tasks(settings, engine.tokenizer, engine.facts, self.crew.check)
-        console.say(terminal.plan(settings.smoke, engine.settings, plans))
-        planned = manifest.build(settings, engine, plans, self.crew.world) | self.stamp
-        baseline = Baseline.read(planned["gates"]) if settings.gates.baseline else None
-        if baseline:
-            baseline.check_usable(planned["tasks"])
-            resuming.check_baseline(
-                baseline, StoredRun(self.folder.path, planned, {p.task.name: [] for p in plans}), plans
-            )
-        self.resumed = resuming.resume(self.folder, planned, plans, settings)
-        self.manifest, self.baseline = planned, baseline
-        if baseline:
-            baseline.check_independent(self.stored)
-            baseline.check_prompts(self.stored)
-            planned["yardsticks"] = baseline.whereabouts(self.folder.path)
+        settings, session = self.settings, self.session
+        plans = plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)
+        log.say(terminal.plan(settings.smoke, session.settings, plans))
+        self.manifest = manifest.build(settings, session, plans)
+        if settings.gates.baseline:
+            self.baseline = Baseline(settings.gates)
+            resuming.check_baseline(self.baseline, StoredRun(self.folder.path, self.manifest, {}), plans)
+            self.manifest.yardsticks = self.baseline.whereabouts(self.folder.path)
+        self.resumed = resuming.resume(self.folder, self.manifest, plans, settings)
+        if self.baseline:
+            self.baseline.check(self.stored)
+        self.loop = Loop(settings, session, plans, self.folder)
         self._note_prompts()
-        self.folder.begin(planned)
-        self.generation = Generation(settings, engine, plans, self.folder, self.crew)
+        self.folder.begin(self.manifest)
         # Finished examples count too: an engine may choose its RoPE factors by this size.
-        loader.reserve(max(item.tokens + item.budget for plan in plans for item in plan.items))
+        session.reserve(max(item.tokens + item.budget for plan in plans for item in plan.items))
 
     def generate(self) -> None:
-        if self.generation is None or not self.generation.items:
-            console.say(f"This run is already complete: its {self.resumed} records are reused and no model is loaded.")
+        if self.loop is None or not self.loop.items:
+            log.say(f"This run is already complete: its {self.resumed} records are reused and no model is loaded.")
             return
-        self._check_comparable(self.stored.records)
+        start = self.stored
+        self._check_comparable(start, start.records)
         if self._failure_is_certain():
             return
         if self.resumed:
-            console.say(f"Resuming: {self.resumed} examples are done and {len(self.generation.items)} remain.")
-        for host, rank in zip(self.manifest["hosts"], self.loader.load(), strict=True):
+            log.say(f"Resuming: {self.resumed} examples are done and {len(self.loop.items)} remain.")
+        for host, rank in zip(self.manifest.hosts, self.session.load(), strict=True):
             host |= {name: value for name, value in asdict(rank).items() if value is not None}
         self.folder.write_manifest(self.manifest)
-        # Judging reads every record, so a large run is judged only so many times.
-        progress, judge_from, worse = self.generation.progress, 0.0, False
-        for records in self.generation.run():
-            self._check_comparable(records)
+        progress, judge_from, worse = self.loop.progress, 0.0, False
+        for records in self.loop.run():
+            self._check_comparable(start, records)
             worse = worse or self.settings.gates.same or any(r.score < 1 for own in records.values() for r in own)
             if worse and progress.done >= judge_from:
                 judge_from, worse = progress.done + progress.total / MOST_JUDGEMENTS, False
                 if self._failure_is_certain():
                     return
 
-    def _check_comparable(self, records: dict[str, list[Record]]) -> None:
-        """One reply that cannot be compared leaves nothing to gain from the rest."""
-        if self.baseline is None:
-            return
-        self.baseline.check_prompts(
-            StoredRun(self.folder.path, self.manifest, {t: [] for t in self.manifest["tasks"]} | records)
-        )
-        for task, own in records.items() if self.baseline.same else ():
-            for record in own:
-                if why := self.baseline.why_unusable(task, record):
-                    raise RunError(f"--same cannot compare {task} example {record.id}: {why}")
+    def conclude(self, work: Callable[[], None]) -> Summary:
+        def finish() -> None:
+            work()
+            self.folder.tidy()
+            self._write()
+
+        if ending := self.session.attempt(finish, self.folder.log_error):
+            self._end_early(ending)
+        else:
+            log.say(terminal.results(self.summary, self.stored))
+        log.say(f"Run folder: {self.folder.path}")
+        return self.summary
+
+    def _check_comparable(self, run: StoredRun, records: Mapping[str, Sequence[Record]]) -> None:
+        """After one reply that cannot be compared, nothing is gained by running the rest."""
+        for task, old, new in self.baseline.counterparts(run, records) if self.baseline else ():
+            if self.settings.gates.same and (why := drift.why_incomparable(old, new)):
+                raise RunError(f"--same cannot compare {task} example {new.id}: {why}")
+
+    def _failure_is_certain(self) -> bool:
+        if self.settings.gates.fail_fast:
+            stored = self.stored
+            self.cut_short = bool(
+                certain_failures(stored, self.baseline.paired_with(stored) if self.baseline else None)
+            )
+        return self.cut_short
 
     def _note_prompts(self) -> None:
         """The manifest vouches for each record's prompt, so that no other run's records can take their place."""
-        for task, planned in self.manifest["tasks"].items():
-            own = sorted(self.folder.records[task].items())
-            planned["prompt_hashes"] = {str(number): record.prompt_sha256 for number, record in own}
+        for task, records in self.stored.records.items():
+            self.manifest.tasks[task].prompt_hashes = {record.id: record.prompt_sha256 for record in records}
 
-    def conclude(self, work: Callable[[], None]) -> dict[str, Any]:
-        try:
-            work()
-            self.folder.tidy()
-            summary = self._write()
-        except UsageError:
-            raise
-        except Exception as caught:
-            summary = self._end_early(caught)
-        else:
-            console.say(terminal.results(summary, self.stored))
-        console.say(f"Run folder: {self.folder.path}")
-        return summary
-
-    @property
-    def stored(self) -> StoredRun:
-        records = {task: [r for _, r in sorted(self.folder.records[task].items())] for task in self.manifest["tasks"]}
-        return StoredRun(self.folder.path, self.manifest, records)
-
-    def _failure_is_certain(self) -> bool:
-        self.cut_short = self.settings.gates.fail_fast and bool(certain_failures(self.stored, self.baseline))
-        return self.cut_short
-
-    def _end_early(self, caught: Exception) -> dict[str, Any]:
-        error, self.cut_short = explain(caught), True
-        if isinstance(caught, OSError) and caught.strerror:
-            error = RunError(f"rank 0 cannot use {caught.filename or self.folder.path}: {caught.strerror}")
-        finding = as_finding(error, "" if "weights" in self.manifest.get("identity", ["weights"]) else " with --resume")
-        console.warn(f"benchrunner: {finding.reason}")
-        if finding.verdict == Verdict.INVALID:
-            self.folder.log_error(error)
+    def _end_early(self, ending: Finding) -> None:
+        self.cut_short = True
+        if ending.verdict == Verdict.INTERRUPTED and self.loop and "weights" not in self.manifest.identity:
+            ending = Finding(ending.verdict, f"{ending.reason} with --resume")
+        log.warn(f"benchrunner: {ending.reason}")
         # Written before waiting for anything: Open MPI's kill follows its signal within a second.
         with suppress(OSError, RunError):
-            self.folder.write_summary(self._summary(finding))
-        if self.generation:
-            self.generation.collect_stragglers()
+            self.folder.write_summary(self._summarize(ending))
+        if self.loop:
+            self.loop.collect_stragglers()
         with suppress(OSError, RunError):
-            self._write(finding)
-        summary = self._summary(finding)
-        console.say(terminal.verdict(summary, already_said=finding.reason))
-        return summary
+            self._write(ending)
+        log.say(terminal.verdict(self.summary, already_said=ending.reason))
 
-    def _write(self, *findings: Finding) -> dict[str, Any]:
-        if self.generation:
+    def _write(self, *findings: Finding) -> None:
+        summary = self._summarize(*findings)
+        if self.loop:
             self._note_prompts()
             self.folder.write_manifest(self.manifest)
-        summary = self._summary(*findings)
         self.folder.write_summary(summary)
         try:
-            html.write(self.folder.path / REPORT, [(self.stored, summary)])
+            html.write(self.folder.path / REPORT, [Shown(summary, self.stored if self.loop else None)])
         except OSError as error:  # the verdict stands without it
-            console.warn(
-                f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later."
-            )
-        return summary
+            log.warn(f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later.")
 
-    def _summary(self, *findings: Finding) -> dict[str, Any]:
-        progress = self.generation.progress if self.generation else None
-        ready = progress.started if progress and progress.started else time.time()
-        return summarize(self.stored, self.baseline, findings) | {
-            **self.stamp,
-            "examples": {"generated": progress.done if progress else 0, "resumed": self.resumed},
-            "timing": {
-                "startup_s": max(ready - psutil.Process().create_time(), 0.0),
-                "generate_s": progress.elapsed if progress else 0.0,
-            },
-        }
+    def _summarize(self, *findings: Finding) -> Summary:
+        if self.loop:
+            summary, progress = summarize(self.stored, self.baseline, findings), self.loop.progress
+            done, ready, elapsed = progress.done, progress.started or time.time(), progress.elapsed
+        else:  # it ended before it had a plan
+            summary = Summary(format=FORMAT, **dict(gates.conclude(findings)), layout=None, tasks={}, suites={})
+            summary = summary.changed(smoke=self.settings.smoke, rules=LATEST, folder=self.folder.path.absolute())
+            done, ready, elapsed = 0, time.time(), 0.0
+        self.summary = summary.changed(
+            **dict(self.session.stamp),
+            examples=Examples(generated=done, resumed=self.resumed),
+            timing=Timing(startup_s=max(ready - self.session.began, 0.0), generate_s=elapsed),
+        )
+        return self.summary

@@ -15,42 +15,42 @@ _CHINESE_PUNCTUATION = re.compile(
 )
 
 
-def first_integer(prediction: str, references: list[str]) -> bool:
+def first_integer(prediction: str, answers: list[str]) -> bool:
     found = re.search("[0-9]+", prediction)
-    return found is not None and found[0] == references[0]
+    return found is not None and found[0] == answers[0]
 
 
 def words(text: str) -> list[str]:
     return re.sub("""[:"'.,?!{}]""", " ", text).split()
 
 
-def listed_word(prediction: str, references: list[str]) -> bool:
-    return references[0] in words(prediction)
+def listed_word(prediction: str, answers: list[str]) -> bool:
+    return answers[0] in words(prediction)
 
 
-def last_integer(prediction: str, references: list[str]) -> bool:
+def last_integer(prediction: str, answers: list[str]) -> bool:
     try:
-        return int(re.sub("""[`.'":]""", " ", prediction).split()[-1]) == int(references[0])
+        return int(re.sub("""[`.'":]""", " ", prediction).split()[-1]) == int(answers[0])
     except (IndexError, ValueError):
         return False
 
 
-def first_number(prediction: str, references: list[str]) -> bool:
+def first_number(prediction: str, answers: list[str]) -> bool:
     found = re.search(r"\d+(\.\d+)?", prediction)
-    return found is not None and Decimal(found[0]) == Decimal(references[0])
+    return found is not None and Decimal(found[0]) == Decimal(answers[0])
 
 
-def leading_numbers(prediction: str, references: list[str], skip: int = 0) -> float:
+def leading_numbers(prediction: str, answers: list[str], skip: int = 0) -> float:
     given = map(Decimal, re.findall("[0-9]+", prediction)[skip:])
-    return sum(takewhile(bool, map(eq, given, map(Decimal, references)))) / len(references)
+    return sum(takewhile(bool, map(eq, given, map(Decimal, answers)))) / len(answers)
 
 
-def name(prediction: str, references: list[str]) -> bool:
-    return any(reference.upper() in prediction.strip().upper() for reference in references)
+def name(prediction: str, answers: list[str]) -> bool:
+    return any(wanted.upper() in prediction.strip().upper() for wanted in answers)
 
 
-def name_june(prediction: str, references: list[str]) -> bool:
-    return references[0] in map(str.upper, words(prediction))
+def name_june(prediction: str, answers: list[str]) -> bool:
+    return answers[0] in map(str.upper, words(prediction))
 
 
 def _f1(given: Sequence[str], wanted: Sequence[str]) -> float:
@@ -61,27 +61,27 @@ def _f1(given: Sequence[str], wanted: Sequence[str]) -> float:
     return 2 * precision * recall / (precision + recall)
 
 
-def word_f1(prediction: str, references: list[str]) -> float:
+def word_f1(prediction: str, answers: list[str]) -> float:
     def tokens(text: str) -> list[str]:
         return re.sub(r"\b(a|an|the)\b", " ", _PUNCTUATION.sub("", text.lower())).split()
 
-    return max(_f1(tokens(prediction), tokens(reference)) for reference in references)
+    return max(_f1(tokens(prediction), tokens(wanted)) for wanted in answers)
 
 
-def character_f1(prediction: str, references: list[str]) -> float:
+def character_f1(prediction: str, answers: list[str]) -> float:
     def tokens(text: str) -> str:
         return "".join(_CHINESE_PUNCTUATION.sub("", _PUNCTUATION.sub("", text.lower())).split())
 
-    return max(_f1(tokens(prediction), tokens(reference)) for reference in references)
+    return max(_f1(tokens(prediction), tokens(wanted)) for wanted in answers)
 
 
-def rouge_lsum(prediction: str, references: list[str]) -> float:
+def rouge_lsum(prediction: str, answers: list[str]) -> float:
     from rouge_score.rouge_scorer import RougeScorer
     from rouge_score.tokenizers import DefaultTokenizer
 
     # Left to choose its tokenizer, it logs a line and thereby takes over the root logger.
     rouge = RougeScorer(["rougeLsum"], tokenizer=DefaultTokenizer(use_stemmer=False))
-    return max(rouge.score(reference, prediction)["rougeLsum"].fmeasure for reference in references)
+    return max(rouge.score(wanted, prediction)["rougeLsum"].fmeasure for wanted in answers)
 
 
 def _lone_letter(text: str, letters: str) -> str | None:

@@ -21,10 +21,10 @@ def first(answer: Answer) -> list[str]:
 
 
 def _first_matching(answer: Answer, pattern: str, kind: str) -> list[str]:
-    references = first(answer)
-    if not re.fullmatch(pattern, references[0]):
+    answers = first(answer)
+    if not re.fullmatch(pattern, answers[0]):
         raise ValueError(f"is not {kind}")
-    return references
+    return answers
 
 
 def digits(answer: Answer) -> list[str]:

@@ -13,13 +13,13 @@ def tidied(prediction: str) -> str:
     return re.sub(r"[\x00-\x1f]", "\n", prediction.strip()).strip()
 
 
-def share_found(prediction: str, references: list[str]) -> float:
+def share_found(prediction: str, answers: list[str]) -> float:
     text = tidied(prediction).lower()
-    return sum(reference.lower() in text for reference in references) / len(references)
+    return sum(wanted.lower() in text for wanted in answers) / len(answers)
 
 
-def any_found(prediction: str, references: list[str]) -> bool:
-    return share_found(prediction, references) > 0
+def any_found(prediction: str, answers: list[str]) -> bool:
+    return share_found(prediction, answers) > 0
 
 
 def prefixed_similarity(prediction: str, label: list[str]) -> float:
@@ -33,17 +33,21 @@ def _folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def whole_word(prediction: str, references: list[str]) -> bool:
+def whole_word(prediction: str, answers: list[str]) -> bool:
     text = _folded(prediction)
-    return any(re.search(_alone(wanted), text) for wanted in map(_folded, references) if wanted)
+    return any(re.search(_alone(wanted), text) for wanted in map(_folded, answers) if wanted)
 
 
 def _alone(text: str) -> str:
     """3 is not in 13, 3.5, 1,300 or -3."""
-    before = rf"(?<!{_JOINS})" * bool(re.match(_JOINS, text[0])) + r"(?<!\d[.,])(?<!(?<!\w)-)" * text[0].isdigit()
-    after = rf"(?!{_JOINS})" * bool(re.match(_JOINS, text[-1])) + r"(?![.,]\d)" * text[-1].isdigit()
+    before = rf"(?<!{_JOINS})" if re.match(_JOINS, text[0]) else ""
+    after = rf"(?!{_JOINS})" if re.match(_JOINS, text[-1]) else ""
+    if text[0].isdigit():
+        before += r"(?<!\d[.,])(?<!(?<!\w)-)"
+    if text[-1].isdigit():
+        after += r"(?![.,]\d)"
     return before + re.escape(text) + after
 
 
-def exact(prediction: str, references: list[str]) -> bool:
-    return prediction.strip() in map(str.strip, references)
+def exact(prediction: str, answers: list[str]) -> bool:
+    return prediction.strip() in map(str.strip, answers)

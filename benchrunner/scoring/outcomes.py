@@ -24,15 +24,15 @@ class Grade:
 
 def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) -> Grade:
     prediction, thinking, unclosed = _without_thinking(reply)
-    references, right = scorer.references(answer), scorer.right_reply(answer)
+    answers, right = scorer.answers(answer), scorer.right_reply(answer)
     score = scorer.score(prediction, answer) if prediction.strip() else 0.0
     if score > 0:
-        outcome = Outcome.RIGHT if score >= 1 else Outcome.PARTIAL
+        outcome = Outcome.of(score)
     elif not prediction.strip():
         outcome = Outcome.CUT_OFF if unclosed or (out_of_budget and (thinking or not reply)) else Outcome.EMPTY
     elif out_of_budget and _loops(prediction.strip()) and not right.startswith(prediction.strip()):
         outcome = Outcome.REPEATING
-    elif out_of_budget and not scorer.attempted(prediction, references):
+    elif out_of_budget and not scorer.attempted(prediction, answers):
         outcome = Outcome.CUT_OFF
     else:
         outcome = Outcome.WRONG

@@ -5,38 +5,36 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Literal
 
+from benchrunner.errors import UsageError
 from benchrunner.scoring import infinitebench, labels, matching
+from benchrunner.settings.run import LATEST, Rules
 from benchrunner.types import Answer
-
-Rules = Literal["2024-09", "2024-06"]
-LATEST: Rules = "2024-09"
 
 
 @dataclass(frozen=True)
 class Scorer:
-    references: Callable[[Answer], list[str]]
+    answers: Callable[[Answer], list[str]]
     rule: Callable[[str, list[str]], float]
     # Whether a reply holds a whole attempt at the answer, so that a larger budget would not have saved it.
-    attempted: Callable[[str, list[str]], bool] = lambda prediction, references: False
+    attempted: Callable[[str, list[str]], bool] = lambda prediction, answers: False
     spell: Callable[[list[str]], str] = itemgetter(0)
 
     def score(self, prediction: str, answer: Answer) -> float:
-        return float(self.rule(prediction, self.references(answer)))
+        return float(self.rule(prediction, self.answers(answer)))
 
     def right_reply(self, answer: Answer) -> str:
-        return self.spell(self.references(answer))
+        return self.spell(self.answers(answer))
 
 
-def _integer_attempted(prediction: str, references: list[str]) -> bool:
+def _integer_attempted(prediction: str, answers: list[str]) -> bool:
     found = re.search("[0-9]+", prediction)
-    return found is not None and not (found.end() == len(prediction) and references[0].startswith(found[0]))
+    return found is not None and not (found.end() == len(prediction) and answers[0].startswith(found[0]))
 
 
-def _word_attempted(prediction: str, references: list[str]) -> bool:
+def _word_attempted(prediction: str, answers: list[str]) -> bool:
     words = infinitebench.words(prediction)
-    return any(2 * len(word) >= len(references[0]) and not references[0].startswith(word) for word in words)
+    return any(2 * len(word) >= len(answers[0]) and not answers[0].startswith(word) for word in words)
 
 
 def _letter_attempted(prediction: str, label: list[str]) -> bool:
@@ -77,3 +75,8 @@ def scorer_for(name: str, rules: Rules = LATEST, model_name: str = "") -> Scorer
     if name == "leading_numbers" and model_name == "gpt4":  # upstream's prompt for it asks for the first operand too
         return replace(scorer, rule=partial(infinitebench.leading_numbers, skip=1))
     return replace(scorer, rule=_JUNE[name]) if rules == "2024-06" and name in _JUNE else scorer
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and name not in SCORERS:
+        raise UsageError(f"There is no scorer {name!r}. The scorers are {', '.join(SCORERS)}.")

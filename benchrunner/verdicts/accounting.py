@@ -1,47 +1,66 @@
 """The rule that a pass accounts for every planned example. No gate sees records that have not been through here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from benchrunner.types import Finding, Outcome, Record, Verdict
+from benchrunner.errors import UsageError
+from benchrunner.store.manifest import PlannedTask
+from benchrunner.store.stored import StoredRun
+from benchrunner.types import Outcome, Record
 
-
-@dataclass(frozen=True)
-class Planned:
-    """What one task's records must be."""
-
-    ids: range
-    by_length: Mapping[int, int]
-    prompts: Mapping[int, str] = field(default_factory=dict)  # hashes by id, of the prompts that have been sent
+MOST_ALIKE = 0.05  # the share of generated prompts that can equal another by chance
 
 
 @dataclass(frozen=True)
 class Account:
-    problems: list[Finding]  # no further example can mend these
+    problems: list[str]  # no further example can mend these
     missing: list[int]
 
 
-def account(task: str, planned: Planned, records: Sequence[Record]) -> Account:
+def account(planned: PlannedTask, records: Sequence[Record], first_id: int = 0, generated: bool = False) -> Account:
     """`records` are all that were found, repeated ones too. One that the engine failed counts as missing."""
+    ids = range(first_id, first_id + planned.examples)
     answered = [record for record in records if record.outcome != Outcome.ERROR]
-    problems = [Finding(Verdict.INVALID, f"{task}: {problem}") for problem in _problems(planned, answered)]
+    problems = list(_problems(planned, ids, answered))
+    repeats = len(answered) - len({record.prompt_sha256 for record in answered})
+    if generated and not (planned.prompt_hashes or problems) and repeats > MOST_ALIKE * len(answered):
+        problems.append(f"{repeats} records repeat another's prompt")
     present = {record.id for record in answered}
-    return Account(problems, [number for number in planned.ids if number not in present])
+    return Account(problems, [number for number in ids if number not in present])
 
 
-def some(ids: Iterable[object]) -> str:
-    shown = list(map(str, ids))
-    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
+def accounts(run: StoredRun) -> dict[str, Account]:
+    identity = run.manifest.identity
+    return {
+        task: account(planned, run.records[task], identity["start"], f"{task}.lengths" in identity)
+        for task, planned in run.manifest.tasks.items()
+    }
 
 
-def _problems(planned: Planned, records: Sequence[Record]) -> Iterator[str]:
+def first_gap(run: StoredRun) -> str | None:
+    """Why its records are not exactly the planned ones, each seen and answered by the model."""
+    for task, own in accounts(run).items():
+        if own.problems:
+            return f"{task}: {own.problems[0]}"
+        if own.missing:
+            return f"{task} has no valid record of example {_some(own.missing)}"
+    return None
+
+
+def whole(run: StoredRun) -> StoredRun:
+    if gap := first_gap(run):
+        raise UsageError(f"{run.path} is incomplete: {gap}.")
+    return run
+
+
+def _problems(planned: PlannedTask, ids: range, records: Sequence[Record]) -> Iterator[str]:
     if repeated := [number for number, count in Counter(record.id for record in records).items() if count > 1]:
-        yield f"there are several records of example {some(repeated)}"
-    if unplanned := [record.id for record in records if record.id not in planned.ids]:
-        yield f"the records of example {some(unplanned)} were never planned"
-    if foreign := [r.id for r in records if planned.prompts.get(r.id, r.prompt_sha256) != r.prompt_sha256]:
-        yield f"the records of example {some(foreign)} answer other prompts than those planned"
+        yield f"there are several records of example {_some(repeated)}"
+    if unplanned := [record.id for record in records if record.id not in ids]:
+        yield f"the records of example {_some(unplanned)} were never planned"
+    if foreign := [r.id for r in records if planned.prompt_hashes.get(r.id, r.prompt_sha256) != r.prompt_sha256]:
+        yield f"the records of example {_some(foreign)} answer other prompts than those planned"
     if not (repeated or unplanned or foreign):
         for length, count in Counter(record.length for record in records).items():
             if count > (due := planned.by_length.get(length, 0)):
@@ -49,3 +68,8 @@ def _problems(planned: Planned, records: Sequence[Record]) -> Iterator[str]:
     if lost := sum(record.outcome == Outcome.EVIDENCE_LOST for record in records):
         cut = sum(record.truncated > 0 for record in records)
         yield f"truncation cut {cut} of {len(records)} prompts and removed the needle from {lost}"
+
+
+def _some(ids: Iterable[int]) -> str:
+    shown = list(map(str, ids))
+    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 from statistics import fmean
-from typing import Any
 
+from benchrunner.store.summary import Diagnosis
 from benchrunner.types import Record
 from benchrunner.verdicts.gates import ROUNDING, by_length
 
@@ -13,21 +13,21 @@ RULER_BAR = 85.6  # for a task without a threshold
 FEWEST_ON_EACH_SIDE = 2
 
 
-def diagnose(records: Sequence[Record], threshold: float | None) -> dict[str, Any]:
+def diagnose(records: Sequence[Record], threshold: float | None) -> Diagnosis:
     groups, bar = by_length(records), threshold or RULER_BAR
     good = list(takewhile(lambda n: 100 * fmean(r.score for r in groups[n]) >= bar - ROUNDING, groups))
     first_bad = next((length for length in groups if length not in good), None)
     misses = [record for group in groups.values() for record in group if record.score < 1]
     there = [record for record in misses if record.length == first_bad]
-    return {
-        "bar": bar,
-        "effective_length": good[-1] if good else None,
-        "first_failing_length": first_bad,
-        "failing_depths": sorted({record.depth for record in there if record.depth is not None}),
-        "kinds": dict(Counter(record.outcome for record in misses).most_common()),
-        "example": there[0].id if there else None,
-        "window": _window([record for group in groups.values() for record in group]),
-    }
+    return Diagnosis(
+        bar=bar,
+        effective_length=good[-1] if good else None,
+        first_failing_length=first_bad,
+        failing_depths=sorted({record.depth for record in there if record.depth is not None}),
+        kinds=dict(Counter(record.outcome.value for record in misses).most_common()),
+        example=there[0].id if there else None,
+        window=_window([record for group in groups.values() for record in group]),
+    )
 
 
 def _window(records: Sequence[Record]) -> list[int] | None:
@@ -41,20 +41,20 @@ def _window(records: Sequence[Record]) -> list[int] | None:
     return [found, missed] if found < missed else None
 
 
-def sentences(diagnosis: dict[str, Any]) -> list[str]:
-    effective, failing, bar = diagnosis["effective_length"], diagnosis["first_failing_length"], diagnosis["bar"]
+def sentences(diagnosis: Diagnosis) -> list[str]:
+    effective, failing, bar = diagnosis.effective_length, diagnosis.first_failing_length, diagnosis.bar
     if failing is None:
         return [f"Effective length: at least {effective} tokens, the longest tested."] if effective else []
-    depths = ", ".join(f"{depth:.0f}%" for depth in diagnosis["failing_depths"][:12])
+    depths = ", ".join(f"{depth:.0f}%" for depth in diagnosis.failing_depths[:12])
     lines = [
         f"Effective length: {f'{effective} tokens' if effective else f'below {failing}'}. "
         f"The first length under {bar:g}% is {failing}" + (f", at depth {depths}." if depths else ".")
     ]
-    if window := diagnosis["window"]:
+    if window := diagnosis.window:
         lines.append(
             f"The misses fit an engine that sees only its last tokens: every needle within {window[0]} of the end was "
             f"found, and none from {window[1]} on. Look for a sliding window, truncation or an evicted cache."
         )
-    if diagnosis["kinds"].get("repeating"):
-        lines.append(f"{diagnosis['kinds']['repeating']} replies loop: that is degenerate output, not a wrong answer.")
+    if diagnosis.kinds.get("repeating"):
+        lines.append(f"{diagnosis.kinds['repeating']} replies loop: that is degenerate output, not a wrong answer.")
     return lines

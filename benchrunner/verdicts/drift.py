@@ -6,22 +6,42 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from benchrunner.types import Record, impossible_logprobs
+from benchrunner.types import Record, Sampling, impossible_logprobs
 
 CLAMP = 1e-4  # probabilities are held this far from 0 and 1
 # A float32 softmax over a whole vocabulary is off by up to this in log-probability, whatever the logits. Near
 # probability 1, log-odds would magnify that a thousandfold.
 SOFTMAX_ERROR = 1e-5
 SURELY_BELOW_ONE = -1e-3
+LARGEST_LOGIT = 40.0  # a repetition penalty is a factor on the logit
+LEAST_TIED = math.log(0.01)  # the likeliest token is not this unlikely where a reply might well end
 
 
 @dataclass(frozen=True)
 class Decoding:
     """How two runs chose and ended their replies."""
 
-    greedy: bool = True  # both took the likeliest token, with no penalty
+    temperature: float = 0.0  # the higher of the two
+    penalty: float = 0.0  # the most that penalties move a logit, apart from the frequency penalty
+    frequency_penalty: float = 0.0
     stop_strings: bool = False  # engines differ in how many of a stop string's tokens they report
-    end_tokens: tuple[bool, bool] = (False, False)  # whether each is known to report the token that ends a reply
+    end_tokens: tuple[bool, ...] = (False, False)  # whether each is known to report the token that ends a reply
+
+    @classmethod
+    def of(cls, options: Sequence[Sampling], records: Sequence[Sequence[Record]]) -> "Decoding":
+        stop_strings = any(own.stop_strings for own in options)
+        return cls(
+            temperature=max(own.temperature for own in options),
+            penalty=max(
+                abs(own.presence_penalty) + LARGEST_LOGIT * abs(math.log(own.repetition_penalty)) for own in options
+            ),
+            frequency_penalty=max(abs(own.frequency_penalty) for own in options),
+            stop_strings=stop_strings,
+            end_tokens=tuple(not stop_strings and _reports_end_tokens(own) for own in records),
+        )
+
+    def penalty_at(self, step: int) -> float:
+        return self.penalty + step * self.frequency_penalty
 
 
 @dataclass(frozen=True)
@@ -29,6 +49,7 @@ class Drift:
     """One example in the baseline and in the candidate."""
 
     records: tuple[Record, Record]
+    decoding: Decoding
     gaps: tuple[float, ...] = ()  # in log-odds, for each step at which both took the same token
     parting: float | None = None  # if they part after those: the least gap that could make them
     unchecked: bool = False  # a probability that would show whether that parting was a near tie is missing
@@ -58,25 +79,34 @@ def gap(one: float, other: float) -> float:
 
 def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
     pair = (first, second)
-    for name, record, counterpart in (("baseline", first, second), ("candidate", second, first)):
-        if why := why_unusable(record) or _normalized(record, counterpart):
-            return Drift(pair, unusable=f"the {name}'s reply {why}")
+    if why := why_incomparable(first, second):
+        return Drift(pair, decoding, unusable=why)
     one, other = first.output_logprobs or [], second.output_logprobs or []
     gaps, steps = tuple(map(gap, one, other)), _parting_steps(first, second, decoding)
     if not steps:
-        return Drift(pair, gaps)
+        return Drift(pair, decoding, gaps)
 
-    def parting(step: int) -> float:
-        return _parting_gap([log_odds(own[step]) for own in (one, other) if step < len(own)], decoding.greedy)
+    def taken(step: int) -> list[float]:
+        """The log-probability that each run gave its own token. A reply that has stopped has none."""
+        return [own[step] for own in (one, other) if step < len(own)]
 
-    step = min(steps, key=parting)
-    stopped = [side for side, own in enumerate((one, other)) if step >= len(own)]
+    parting, step = min((_parting_gap(taken(step), step, decoding), step) for step in steps)
+    stopped = next((side for side, own in enumerate((one, other)) if step >= len(own)), None)
     broken = None
-    if first.text.strip() and not second.text.strip() and decoding.greedy:
+    if first.text.strip() and not second.text.strip():
         broken = "the candidate's reply is empty"
-    elif stopped and decoding.end_tokens[stopped[0]]:
-        broken = "the candidate's reply runs on" if stopped == [0] else "the candidate's reply stops early"
-    return Drift(pair, gaps[:step], parting(step), bool(stopped) or len(steps) > 2, broken)
+    elif stopped is not None:
+        no_tie = not decoding.temperature and taken(step)[0] + decoding.penalty_at(step) < LEAST_TIED
+        if decoding.end_tokens[stopped] or no_tie:
+            broken = "the candidate's reply stops early" if stopped else "the candidate's reply runs on"
+    return Drift(pair, decoding, gaps[:step], parting, stopped is not None or len(steps) > 2, broken)
+
+
+def why_incomparable(first: Record, second: Record) -> str | None:
+    for name, record, counterpart in (("baseline", first, second), ("candidate", second, first)):
+        if why := why_unusable(record) or _normalized(record, counterpart):
+            return f"the {name}'s reply {why}"
+    return None
 
 
 def why_unusable(record: Record) -> str | None:
@@ -94,7 +124,7 @@ def why_unusable(record: Record) -> str | None:
     return None
 
 
-def reports_end_tokens(records: Iterable[Record]) -> bool:
+def _reports_end_tokens(records: Iterable[Record]) -> bool:
     """Whether some reply's last token adds no text."""
     return any([0, *ends][-2] >= len(record.text) for record in records if (ends := _ends(record)))
 
@@ -112,14 +142,15 @@ def _normalized(record: Record, other: Record) -> str | None:
     return None
 
 
-def _parting_gap(odds: Sequence[float], greedy: bool) -> float:
-    """`odds` are those that each run gave its own token. A reply that has stopped has none."""
-    if len(odds) < 2:
+def _parting_gap(taken: Sequence[float], step: int, decoding: Decoding) -> float:
+    """The least by which two runs must disagree, in log-odds, to take these tokens."""
+    odds, penalty = list(map(log_odds, taken)), decoding.penalty_at(step)
+    if len(taken) < 2:
         # A greedy run that stopped gave the other's token at most one half.
-        return max(*odds, 0.0) if greedy and odds else 0.0
-    one, other = odds
+        return 0.0 if decoding.temperature else max(odds[0] - penalty, 0.0)
     # Each run gives the other's token at most what its own leaves over. If greedy, also at most what its own has.
-    return max(one + other, abs(one - other) if greedy else 0.0)
+    apart = abs(taken[0] - taken[1]) - penalty if penalty else abs(odds[0] - odds[1])
+    return max(sum(odds), 0.0 if decoding.temperature else apart, 0.0)
 
 
 def _parting_steps(first: Record, second: Record, decoding: Decoding) -> Sequence[int]:
@@ -132,22 +163,22 @@ def _parting_steps(first: Record, second: Record, decoding: Decoding) -> Sequenc
     if steps:
         return [min(step, shorter, longer - 1) for step in steps]
     # With the same text, one more token is an end token that only one engine reports.
-    alike = first.text.lstrip() == second.text.lstrip() and (longer == shorter + 1 or decoding.stop_strings)
+    alike = first.text.strip() == second.text.strip() and (longer == shorter + 1 or decoding.stop_strings)
     return [] if alike or longer == shorter else [shorter]
 
 
 def _parting_in_text(first: Record, second: Record, shorter: int) -> Sequence[int]:
-    """Leading spaces are left out: some decoders drop the first token's."""
-    texts = [record.text.lstrip() for record in (first, second)]
+    """Spaces at the edges are left out: some decoders drop the first token's, and some servers strip their text."""
+    texts = [record.text.strip() for record in (first, second)]
     shared = min([*_first_difference(*texts), *map(len, texts)])
     ends = [
-        [min(max(end - len(record.text) + len(text), 0), len(text)) for end in _ends(record)]
+        [min(max(end - record.text.index(text), 0), len(text)) for end in _ends(record)]
         for record, text in zip((first, second), texts, strict=True)
     ]
     # Engines split a character that takes several tokens in their own ways.
     split_apart = _first_difference(*ends) if texts[0][:shared].isascii() else []
     if texts[0] == texts[1]:
-        return split_apart
+        return split_apart if len(ends[0]) != len(ends[1]) else []
     # A reply's tokens that lie within the shared text. An end token has no text, and is not among them.
     known = [
         len([start for start, end in pairwise([0, *own]) if end <= shared and start < len(text)])

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from benchrunner.store.summary import Conclusion, GateResult
 from benchrunner.types import Finding, Outcome, Record, Verdict
 from benchrunner.verdicts.intervals import examples_needed, lower_bound, upper_bound
 
@@ -28,20 +28,18 @@ class Levels:
         return self.passing / max(self.tests, 1)
 
 
-def conclude(findings: Iterable[Finding]) -> dict[str, Any]:
+def conclude(findings: Iterable[Finding]) -> Conclusion:
     """The verdict, its `reasons`, and all `gates`, the deciding ones first. Gates say nothing of a broken run."""
     order, broken = list(Verdict), (Verdict.INVALID, Verdict.INTERRUPTED)
     ranked = sorted(findings, key=lambda finding: -order.index(finding.verdict))
     verdict = ranked[0].verdict if ranked else Verdict.MEASURED
     if verdict in broken:
         ranked = [finding for finding in ranked if finding.verdict in broken]
-    return {
-        "verdict": verdict,
-        "reasons": [finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
-        "gates": [
-            {"gate": f.gate or f.reason.partition(":")[0], "verdict": f.verdict, "reason": f.reason} for f in ranked
-        ],
-    }
+    return Conclusion(
+        verdict=verdict,
+        reasons=[finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
+        gates=[GateResult(f.gate or f.reason.partition(":")[0], f.verdict, f.reason) for f in ranked],
+    )
 
 
 def would_take(examples: int | None) -> str:
@@ -71,27 +69,15 @@ def remarks(task: str, records: Sequence[Record]) -> list[Finding]:
         said.append(f"{repeats} of {len(records)} prompts repeat an earlier one")
     for length, group in by_length(records).items():
         longest = max(sum(record.input_lengths) for record in group)
-        if 0 < 2 * longest < length:
-            said.append(f"the prompts at {length} tokens have at most {longest}, and the rest is kept for the reply")
+        if 0 < longest < 2 / 3 * length:
+            said.append(f"the prompts at {length} tokens have at most {longest}. A length includes the reply's budget")
     return [Finding(Verdict.MEASURED, f"{task}: {remark}") for remark in said]
-
-
-def untested_lengths(task: str, cut_lengths: Mapping[int, int]) -> list[Finding]:
-    """A gate at a requested length cannot be met by shorter prompts."""
-    return [
-        Finding(Verdict.INVALID, f"{task} at {asked} tokens was not tested: its prompts were cut to {got}")
-        for asked, got in cut_lengths.items()
-    ]
 
 
 def threshold_gate(where: str, scores: Sequence[float], threshold: float, levels: Levels, misses: str = "") -> Finding:
     score, gate = 100 * math.fsum(scores) / len(scores), f"{where}: threshold"
-    seen, goal, misses = (
-        f"{where}: {score:.2f}% of {len(scores)}",
-        f"the {threshold:g}% threshold",
-        misses and f" ({misses})",
-    )
-
+    seen, goal = f"{where}: {score:.2f}% of {len(scores)}", f"the {threshold:g}% threshold"
+    misses = f" ({misses})" if misses else ""
     if threshold <= 0:
         return Finding(Verdict.MEASURED, f"{seen}; a threshold of 0 cannot fail, so it is no gate", gate)
 

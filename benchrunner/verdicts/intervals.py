@@ -3,18 +3,11 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from benchrunner.store.summary import Score
 from benchrunner.verdicts import betting
 
 MOST_EXAMPLES = 1_000_000
-
-
-@dataclass(frozen=True)
-class Score:
-    score: float | None  # None without examples
-    n: int
-    interval: tuple[float, float]  # two-sided, 95%
 
 
 def lower_bound(scores: Sequence[float], alpha: float, times: float = 1) -> float:
@@ -58,4 +51,4 @@ def examples_needed(n: int, decides: Callable[[float], bool]) -> int | None:
 
 def measure(scores: Sequence[float]) -> Score:
     score = 100 * math.fsum(scores) / len(scores) if scores else None
-    return Score(score, len(scores), (lower_bound(scores, 0.025), upper_bound(scores, 0.025)))
+    return Score(score=score, n=len(scores), interval=(lower_bound(scores, 0.025), upper_bound(scores, 0.025)))

@@ -26,6 +26,8 @@ def margin_gate(where: str, changes: Sequence[float], margin: float, levels: Lev
         f"{len(changes)} examples"
     )
     gate = f"{where}: margin"
+    if margin >= 100:
+        return Finding(Verdict.MEASURED, f"{seen}; a margin of 100 cannot fail, so it is no gate", gate)
     if low >= -margin:
         return Finding(Verdict.PASS, f"{seen}; the lower bound {low:+.2f} is within the margin of {margin:g}", gate)
     if high < -margin:

@@ -5,19 +5,20 @@ from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
+from benchrunner.store.summary import TaskSummary
 from benchrunner.verdicts.diagnosis import RULER_BAR
 
 TASKS = 13
 PUBLISHED_LENGTHS = [4096 << doublings for doublings in range(6)]
 
 
-def figures(results: Mapping[str, Mapping[str, Any]], upstream_prompts: bool) -> dict[str, Any]:
+def figures(results: Mapping[str, TaskSummary], upstream_prompts: bool) -> dict[str, Any]:
     """From the summary's entries for RULER's tasks. A mean is a `score` only if it can stand beside a paper's."""
     scores: dict[int, dict[str, float]] = {}
     for task, result in results.items():
-        for length, part in (result["by_length"] or {"0": result}).items():
-            if part["n"]:
-                scores.setdefault(int(length), {})[task] = round(part["score"], 2)
+        for length, part in (result.by_length or {0: result}).items():
+            if part.score is not None:
+                scores.setdefault(length, {})[task] = round(part.score, 2)
     means = {length: fmean(scores[length].values()) for length in sorted(scores)}
     # Across lengths, only means of the same tasks can be set side by side.
     alike = len({frozenset(own) for own in scores.values()}) == 1 and 0 not in means
@@ -45,17 +46,11 @@ def sentences(found: Mapping[str, Any]) -> list[str]:
     lines, wording = [], "" if found["upstream_prompts"] else ", on prompts that are not RULER's own"
     for length, part in found["by_length"].items():
         name = f"Mean of {part['tasks']} of RULER's {TASKS} tasks" if part["score"] is None else "RULER score"
-        where = f" at {length} tokens" * (length != "0")
+        where = "" if length == "0" else f" at {length} tokens"
         lines.append(f"{name}{where}{wording}: {part['mean']:.2f}")
     if found["avg"] is not None and len(lines) > 1:
         lengths, effective = list(found["by_length"]), found["effective_length"]
-        reach = (
-            f"below {lengths[0]}"
-            if not effective
-            else f"at least {effective}"
-            if str(effective) == lengths[-1]
-            else effective
-        )
+        reach = f"at least {effective}" if str(effective) == lengths[-1] else effective or f"below {lengths[0]}"
         other = "" if found["published_lengths"] else " Published averages are over 4K to 128K."
         lines.append(
             f"Over these {len(lengths)} lengths: effective length {reach}, average {found['avg']:.1f}, weighted "

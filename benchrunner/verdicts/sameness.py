@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
+from benchrunner.store.summary import Step, Token
 from benchrunner.types import Finding, Record, Verdict
-from benchrunner.verdicts.drift import Drift, piece
+from benchrunner.verdicts.drift import Decoding, Drift, log_odds, piece
 
 # On the mean drift, by the coarser dtype of two runs. docs/signoff.md has the measurements behind these numbers.
 TOLERANCES = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.15}
@@ -18,7 +18,9 @@ FEWEST = 5  # examples for a mean over examples, and steps for a mean over one e
 # The other limits, in tolerances. Rounding has rare large spikes, so a stretch gets an allowance on top of its steps'.
 EXAMPLE_LIMIT, STEP_LIMIT, STRETCH_ALLOWANCE, PARTING_LIMIT = 4, 3, 15, 10
 CONFIDENT_GAP = 4.0  # two runs that are each 88% sure of another token. No tolerance excuses that
-IMPROBABLE = 1e-6
+IMPROBABLE = 1e-4
+COLDEST = 0.2  # below this temperature, rounding decides a parting more often than chance does
+LARGEST_VOCABULARY = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,19 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
         share = f"{len(faulty)} of {planned} examples differ by more than rounding"
         faults.append(f"{share}. In example {example.records[0].id}, {fault(example, tolerance.local)}")
         faults.append(describe_step(worst_step(example)))
+    if drifts and drifts[0].decoding.temperature and not pending:
+        faults += filter(None, [_improbable_sampling(drifts, NOISE_FACTOR * tolerance.mean)])
     if faults:
         return finding(Verdict.FAIL, "; ".join(faults))
-    compared = pending + sum(bool(drift.gaps) for drift in drifts)
+    compared = pending + sum(bool(drift.gaps and drift.records[1].text.strip()) for drift in drifts)
     if compared < FEWEST:
-        which = "examples" if compared == planned else f"of {planned} examples start with the same token, which"
+        which = (
+            "examples"
+            if compared == planned
+            else f"of {planned} examples have text and start with the same token, which"
+        )
         return finding(Verdict.INCONCLUSIVE, f"{compared} {which} are too few for drift. It takes {FEWEST}")
-    if (unchecked := sum(drift.unchecked for drift in drifts)) > max(1, planned / 4):
+    if (unchecked := sum(drift.unchecked for drift in drifts)) > max(1, planned / 10):
         reason = f"{unchecked} of {planned} replies stop or part where an engine gave no probability to judge that by"
         return finding(Verdict.INCONCLUSIVE, reason)
     parted = sum(drift.parting is not None for drift in drifts)
@@ -89,25 +97,27 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
     return finding(Verdict.PASS, f"{seen} within {limit}{explained}")
 
 
-def sampling_gate(where: str, drifts: Sequence[Drift]) -> list[Finding]:
-    """For sampled runs at a temperature of at most 1, which never makes the likeliest token less likely.
+def _improbable_sampling(drifts: Sequence[Drift], slack: float) -> str | None:
+    """Any one sampled reply may leave a likely token by chance. Many that do so show a broken sampler."""
+    from scipy.special import expit, pdtrc
 
-    Any one reply may leave a likely token by chance. Many that do so show a broken sampler.
-    """
-    from scipy.special import pdtrc
+    def chance_to_leave(logprob: float, step: int, decoding: Decoding) -> float:
+        """At most. Above a temperature of 1, it is greatest if the rest is spread over the whole vocabulary."""
+        temperature = max(decoding.temperature, COLDEST)
+        lead = log_odds(logprob) - slack - decoding.penalty_at(step)
+        return expit(max(1 - 1 / temperature, 0) * math.log(LARGEST_VOCABULARY) - lead / temperature)
 
     for side, name in ((0, "candidate"), (1, "baseline")):
         left, expected = 0, 0.0
         for drift in drifts:
             parted = drift.parting is not None
             logprobs = (drift.records[side].output_logprobs or [])[: len(drift.gaps) + parted]
-            likely = {step: chance for step, logprob in enumerate(logprobs) if (chance := math.exp(logprob)) > 0.5}
-            expected += math.fsum(max(1 - chance, 1e-6) for chance in likely.values())
+            likely = {step: logprob for step, logprob in enumerate(logprobs) if logprob > math.log(0.5)}
+            expected += math.fsum(chance_to_leave(value, step, drift.decoding) for step, value in likely.items())
             left += parted and len(drift.gaps) in likely
         if left and pdtrc(left - 1, expected) < IMPROBABLE:
-            reason = f"{left} of the {name}'s replies leave a likely token, where chance explains {expected:.1f}"
-            return [Finding(Verdict.FAIL, f"{where}: {reason}", f"{where}: same sampling")]
-    return []
+            return f"{left} of the {name}'s replies leave a likely token, where chance explains {expected:.2g}"
+    return None
 
 
 def fault(drift: Drift, tolerance: float) -> str | None:
@@ -117,27 +127,27 @@ def fault(drift: Drift, tolerance: float) -> str | None:
 
 def severity(drift: Drift, tolerance: float) -> tuple[float, float]:
     """First as a share of the limit that it comes nearest to."""
-    return max(ratio for ratio, _ in _against_limits(drift, tolerance)), drift.mean or 0.0
+    return min(max(ratio for ratio, _ in _against_limits(drift, tolerance)), 1e9), drift.mean or 0.0
 
 
-def worst_step(drift: Drift) -> dict[str, Any]:
+def worst_step(drift: Drift) -> Step:
     steps = drift.gaps if drift.parting is None else (*drift.gaps, math.inf if drift.broken else drift.parting)
     step = max(range(len(steps)), key=steps.__getitem__, default=0)
     baseline, candidate = (_token(record, step) for record in drift.records)
-    return {"step": step, "baseline": baseline, "candidate": candidate}
+    return Step(step=step, baseline=baseline, candidate=candidate)
 
 
-def describe_step(found: dict[str, Any]) -> str:
-    def shown(token: dict[str, Any] | None) -> str:
+def describe_step(found: Step) -> str:
+    def shown(token: Token | None) -> str:
         if token is None:
             return "no token"
-        names = [repr(token["text"])] if token["text"] else []
-        names += [] if token["id"] is None else [f"token {token['id']}"]
-        name = " = ".join(names) or ("its end token" if token["text"] == "" else "a token")
-        return f"{name} with probability {token['probability']:.6g}"
+        names = [repr(token.text)] if token.text else []
+        names += [] if token.id is None else [f"token {token.id}"]
+        name = " = ".join(names) or ("its end token" if token.text == "" else "a token")
+        return f"{name} with probability {token.probability:.6g}"
 
-    baseline, candidate = shown(found["baseline"]), shown(found["candidate"])
-    return f"at step {found['step']} the baseline has {baseline} and the candidate {candidate}"
+    baseline, candidate = shown(found.baseline), shown(found.candidate)
+    return f"at step {found.step} the baseline has {baseline} and the candidate {candidate}"
 
 
 def _against_limits(drift: Drift, tolerance: float) -> Iterator[tuple[float, str]]:
@@ -169,9 +179,9 @@ def _worst_stretch(gaps: Sequence[float], allowed: float) -> Stretch:
     return best
 
 
-def _token(record: Record, step: int) -> dict[str, Any] | None:
+def _token(record: Record, step: int) -> Token | None:
     logprobs = record.output_logprobs or []
     if step >= len(logprobs) or not logprobs[step] < 1:
         return None
     token = record.output_ids[step] if step < len(record.output_ids) else None
-    return {"id": token, "text": piece(record, step), "probability": math.exp(logprobs[step])}
+    return Token(id=token, text=piece(record, step), probability=math.exp(logprobs[step]))

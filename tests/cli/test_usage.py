@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from benchrunner.cli import values
+from benchrunner.settings import values
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,8 @@ def test_bad_usage_gets_one_message_and_exit_2(scripted, flags, message):
 
 
 def test_values_read_as_people_write_them():
-    assert values.lengths("512, 4K,1.5k,1m,MAX") == (512, 4096, 1536, 1048576, "max")
-    assert [values.threshold(text) for text in ("0.99%", "99", "0", "None")] == [0.99, 99, 0, "none"]
+    assert values.lengths("512, 4K,1.5k,1m,MAX", "") == (512, 4096, 1536, 1048576, "max")
+    assert [values.threshold(text, "") for text in ("0.99%", "99", "0", "None")] == [0.99, 99, 0, "none"]
     assert values.pairs(["a=1", "b=True", "c=x=y", "d=[1]"], "") == {"a": 1, "b": True, "c": "x=y", "d": [1]}
 
 

@@ -9,9 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchrunner.cluster import sbatch
+from benchrunner.settings.slurm import SlurmSettings
 from tests.support import ROOT
 
-ALLOCATION = sbatch.Allocation(1, 1, None, None, "10", None, {}, ())
+ASKED = SlurmSettings(time="10", max_requeues=2)
 
 
 def run_script(folder, command, srun_code=0, env=None):
@@ -25,9 +26,7 @@ def run_script(folder, command, srun_code=0, env=None):
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
         (folder / name).chmod(0o755)
     env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"} | (env or {})
-    code = subprocess.run(
-        ["bash", "-c", sbatch.script(ALLOCATION, [], command, folder, 2)], env=env, timeout=20
-    ).returncode
+    code = subprocess.run(["bash", "-c", sbatch.script(ASKED, 1, [], command, folder)], env=env, timeout=20).returncode
     return code, (folder / "requeued").exists()
 
 

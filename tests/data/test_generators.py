@@ -14,10 +14,10 @@ from benchrunner.data.haystacks import haystack
 from benchrunner.data.materials import Materials
 from benchrunner.engines.protocol import Facts
 from benchrunner.errors import UsageError
+from benchrunner.plans.tasks import plan_tasks
 from benchrunner.prompts import fitting
-from benchrunner.runs.planning import plan_tasks
-from benchrunner.runs.settings import DataSettings, RunSettings
 from benchrunner.scoring.scorers import SCORERS
+from benchrunner.settings.run import DataSettings, RunSettings
 from tests import corpora, solvers
 
 GENERATED = [name for name, task in tasks.catalogue().tasks.items() if task.generator]
@@ -53,7 +53,7 @@ def test_every_generated_prompt_fits_and_has_one_answer(plan, tokenizers, name, 
     assert length - 350 < len(prompt.ids) + prompt.max_new_tokens <= length
     text = tokenizers[kind].decode(prompt.ids)
     solved, right = solvers.solve(text), scorer.right_reply(prompt.answer)
-    assert sorted(scorer.references(solved)) == sorted(scorer.references(prompt.answer))
+    assert sorted(scorer.answers(solved)) == sorted(scorer.answers(prompt.answer))
     assert [scorer.score(reply, prompt.answer) for reply in (solvers.reply(text), right, "")] == [1, 1, 0]
     assert tokenizers[kind].count(right) <= prompt.max_new_tokens
     assert (prompt.depth is None) == (prompt.needle_depth is None) == (name in ("cwe", "fwe", "math_calc"))

@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.data.grid import Grid, even_depths
+from benchrunner.data.grid import Grid
+from benchrunner.settings.run import even_depths
 
 
 def cells(lengths, depths, samples):

@@ -111,14 +111,14 @@ def test_a_flag_that_would_change_answers_is_never_ignored(dropin, options, name
 )
 def test_sampling_flags_keep_their_meaning(tiny_model, options, sampling):
     args = flags.parser().parse_args(["--task", "passkey", "--engine_dir", str(tiny_model), *options.split()])
-    assert translate(args, ()).settings.engine.sampling == sampling
+    assert translate(args).settings.engine.sampling == sampling
 
 
 def test_only_the_architectures_that_the_original_wraps_get_a_chat_template(tmp_path):
     model = str(tiny.save_model(tmp_path, "qwen2"))
     parse = flags.parser().parse_args
     chats = [
-        translate(parse(["--task", "passkey", "--engine_dir", model, *more]), ()).settings.data.chat
+        translate(parse(["--task", "passkey", "--engine_dir", model, *more])).settings.data.chat
         for more in ([], ["--no_prompt_template"])
     ]
     assert chats == ["on", "off"]

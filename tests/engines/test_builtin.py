@@ -8,11 +8,12 @@ from safetensors.torch import load_file, save_file
 
 from benchrunner.cluster.launchers import Launcher
 from benchrunner.cluster.world import World
-from benchrunner.engines import configs, registry
+from benchrunner.engines import registry
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.decoding import Ending
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import RunError, UsageError
+from benchrunner.models import configs
 from benchrunner.types import Layout, Request, Sampling
 from tests import tiny
 

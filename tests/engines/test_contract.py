@@ -14,7 +14,7 @@ from benchrunner.cluster.launchers import Launcher
 from benchrunner.cluster.world import World
 from benchrunner.engines import registry
 from benchrunner.engines.protocol import EngineSettings
-from benchrunner.prompts.tokenizer import Tokenizer
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.types import Passage
 from tests import tiny
 from tests.support import ROOT, manifest, rows

@@ -8,7 +8,8 @@ import torch
 
 from benchrunner.cluster.launchers import Launcher
 from benchrunner.cluster.world import World
-from benchrunner.engines.builtin import hardware, kernels, parallel
+from benchrunner.engines import hardware
+from benchrunner.engines.builtin import kernels, parallel
 from benchrunner.types import Request, Sampling
 from tests import tiny
 from tests.engines.test_builtin import OTHER_MODELS, PROMPTS, assert_like_plain, load, one_by_one

@@ -7,8 +7,8 @@ import pytest
 
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
-from benchrunner.runs import layouts
-from benchrunner.runs.settings import Parallelism
+from benchrunner.session import layouts
+from benchrunner.settings.engine import Parallelism
 from benchrunner.types import Layout
 from tests import tiny
 from tests.support import STANDINS, manifest, mpirun, rows, summary

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
-from benchrunner.files import digests, hub
+from benchrunner.files import digests
 from benchrunner.files.atomic import replacing
+from benchrunner.models import hub
 from tests import tiny
 
 

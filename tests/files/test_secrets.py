@@ -25,6 +25,10 @@ ARGUMENTS = [
     'headers=[["X-Api-Key", "SECRET"], "Authorization: Bearer SECRET2"]',
     'credentials={"user": "me", "pin": ["SECRET"]}',
     'nested="{\\"password\\": \\"SECRET\\"}"',
+    'headers=["Authorization: Token SECRET", "Cookie: sid=SECRET2", {"name": "x-api-key", "value": "SECRET3"}]',
+    'body={"accessTokens": ["SECR"], "passwords": "SECR", "apiKey2": "SECR", "secretValue": "SECR"}',
+    "start=serve --api-key SECRET",
+    "cache=redis://:a/SECRET@host",
     "url=https://me:SECRET/@host/v1?sig=SECRET2",
 ]
 
@@ -37,7 +41,7 @@ def test_no_secret_reaches_a_folder_or_a_job_script(scripted, cli, argument):
         cli("slurm", "--script", "job.sbatch", "--", *manifest("run")["command"][1:6], "--engine-arg", argument).code
         == 0
     )
-    assert "SECR" not in everything_stored().replace("BENCHRUNNER_SECRET_", "")
+    assert "SECR" not in everything_stored()
 
 
 def test_a_job_takes_its_secrets_from_its_environment(cli, stub, tiny_model, monkeypatch):
@@ -46,8 +50,8 @@ def test_a_job_takes_its_secrets_from_its_environment(cli, stub, tiny_model, mon
     words = ["passkey", "--engine", "openai", "--model", str(tiny_model), "--lengths", "256", "--stop", "1"]
     words += ["--base-url", url, '--engine-arg=extra_body={"apiKey": "SECRET2"}']
     stored, variables = secrets.moved_to_environment(words)
-    assert "SECRET" not in " ".join(stored).replace("BENCHRUNNER_SECRET_", "")
-    assert cli(*stored).refused("BENCHRUNNER_SECRET_1", "not set")
+    assert "SECRET" not in " ".join(stored)
+    assert cli(*stored).refused("BENCHRUNNER_HIDDEN_1", "not set")
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert cli(*stored).code == 0 and server.requests[0]["apiKey"] == "SECRET2" and "SECRET" not in everything_stored()
@@ -79,6 +83,7 @@ def test_text_that_marks_a_secret_loses_it(text):
 
 def test_ordinary_text_and_settings_stay_as_they_are():
     texts = ["The pass key: 71432", "--config takes KEY=VALUE.", "max_tokens=12", "http://localhost:8000/v1/a@b"]
+    texts.append("docker://ubuntu:noble@sha256:0123")
     assert list(map(secrets.scrub, texts)) == texts
     settings = {"max_tokens": 5, "tokenizer": "a", "keyframes": [1, 2], "stop": json.dumps({"a": 1}, indent=1)}
     assert secrets.hidden_in(settings) == settings

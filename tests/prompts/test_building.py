@@ -8,9 +8,9 @@ from benchrunner.data import tasks
 from benchrunner.data.grid import Cell
 from benchrunner.data.haystacks import haystack
 from benchrunner.errors import UsageError
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.prompts import fitting
 from benchrunner.prompts.builder import Builder
-from benchrunner.prompts.tokenizer import Tokenizer
 from benchrunner.prompts.truncation import truncate
 from benchrunner.scoring.scorers import SCORERS
 from tests import tiny

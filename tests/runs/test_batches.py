@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.runs.batches import batches
-from benchrunner.runs.plan import Item
+from benchrunner.plans.batches import batches
+from benchrunner.plans.items import Item
 from tests.support import manifest, rows, summary
 
 

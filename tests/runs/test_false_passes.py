@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from benchrunner.runs import summary as summaries
 from benchrunner.types import Completion
+from benchrunner.verdicts import judging
 from tests.scripted import Scripted
 from tests.support import ROOT, SCRIPTED, manifest, rows, summary, write_rows
 
@@ -97,6 +97,7 @@ def test_a_server_that_gives_only_text_is_held_to_the_same(cli, stub, tiny_model
 
     def other_tokens(reply):
         reply["choices"][0]["logprobs"]["tokens"][0] = "x"
+        reply["usage"]["completion_tokens"] += 1  # for an end token that is not listed
 
     assert [run("trusted"), run("again"), run("early", stop_early), run("other", other_tokens)] == [0, 0, 1, 3]
     assert [cli("compare", "trusted", new, "--same").code for new in ("again", "early")] == [0, 1]
@@ -218,7 +219,7 @@ def test_a_budget_cannot_stand_in_for_the_length(passkey, scripted, cli, tiny_mo
     write_rows(Path("claimed.jsonl"), [row | {"length": 1024, "max_new_tokens": 850} for row in rows("short.jsonl")])
     assert scripted("--data", "claimed.jsonl").refused("says 1024")
     write_rows(Path("silent.jsonl"), [row | {"length": None} for row in rows("short.jsonl")])
-    assert "kept for the reply" in scripted("--data", "silent.jsonl", "--max-new-tokens", 850).out
+    assert "includes the reply's budget" in scripted("--data", "silent.jsonl", "--max-new-tokens", 850).out
 
 
 def without(records, at, _):
@@ -304,7 +305,7 @@ def test_resuming_takes_no_record_of_another_prompt_and_runs_a_disputed_one_agai
 def test_compare_does_not_pass_a_length_without_examples(scripted, cli):
     for out in ("trusted", "run"):
         scripted("--out", out, "--stop", 1)
-    assert cli("compare", "trusted", "run", "--margin", 100).code == 4
+    assert cli("compare", "trusted", "run", "--margin", 99).code == 4
 
 
 def numbered(ids):
@@ -322,7 +323,9 @@ def of_ruler(ids):
         ({"preds_passkey_2-4": numbered([2, 3])}, "rows 0 to 1"),
         ({"preds_passkey_0-4": numbered([0, 1, 0, 1])}, "repeats"),
         ({"preds_passkey_0-2": numbered([0, 1, 2])}, "has 3 rows"),
-        ({"preds_passkey_0-2": numbered([0, 1]), "preds_passkey_2-4": numbered([0, 1])}, "is a copy"),
+        ({"preds_passkey_0-2": numbered([0, 1]), "preds_passkey_2-4": numbered([0, 1])}, "repeats"),
+        ({"preds_passkey_0-2": numbered([0, 1]), "preds_passkey_2-4": numbered([1, 2])}, "repeats"),
+        ({"4096/pred/vt": of_ruler([0]), "8192/pred/vt": of_ruler([0])}, "repeats"),
         ({"preds_passkey": numbered([0, 1, 1])}, "repeats"),
         ({"4096/pred/vt-0": of_ruler([0]), "4096/pred/vt-2": of_ruler([2])}, "chunk 1"),
         ({"4096/pred/vt-0": of_ruler([0, 1]), "4096/pred/vt-1": of_ruler([1, 2])}, "repeats"),
@@ -365,7 +368,7 @@ def test_a_huge_grid_costs_only_its_slice_and_an_absurd_one_is_refused(scripted)
 def test_fail_fast_judges_a_large_run_a_bounded_number_of_times(scripted, monkeypatch):
     judged = []
     monkeypatch.setattr(
-        "benchrunner.runs.run.certain_failures", lambda *args: judged.append(1) or summaries.certain_failures(*args)
+        "benchrunner.runs.run.certain_failures", lambda *args: judged.append(1) or judging.certain_failures(*args)
     )
     monkeypatch.setattr("benchrunner.runs.run.MOST_JUDGEMENTS", 10)
     assert scripted("--lengths", 256, "--samples", 20, "--fail-fast", "--threshold", 15, reply="no").code == 1

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchrunner.runs import records
+from benchrunner.store import records
 from tests.support import mpirun, rows, summary, until
 
 GRID = ("passkey", "--lengths", 256, "--out", "run")

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from benchrunner.errors import RunError, UsageError
-from benchrunner.runs import lock
-from benchrunner.runs.lock import Lock
+from benchrunner.store import lock
+from benchrunner.store.lock import Lock
 
 PATH = Path(".lock")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchrunner.runs import lock
+from benchrunner.store import lock
 from tests.support import BIN, SCRIPTED, Launched, rows, summary, until
 
 OLD = Path("run/summary.json")
@@ -26,6 +26,14 @@ def test_a_refused_command_sets_it_aside_and_keeps_the_records(scripted, cli, sc
     unnamed = ("passkey", *script_flags, "--lengths", 256)
     assert cli(*unnamed).code == 0 and cli(*unnamed, *flags).code == 2
     assert not list(Path("results").glob("*/summary.json"))
+
+
+def test_the_default_folder_is_found_whatever_the_order_of_the_words(cli, script_flags):
+    flags = (*script_flags, "--lengths", 256, "--stop", 2)
+    for refused in (["--threshold", 200], ["-x", "--json"], ["--concurrency", 0]):
+        assert cli("passkey", *flags).code == cli("passkey", *flags, "--json", "number_string").code == 0
+        assert cli("run", *refused, "passkey", *flags, "--json", "number_string").code == 2
+        assert ["+" in str(path) for path in Path("results").glob("*/summary.json")] == [False]
 
 
 def test_so_does_a_refused_launcher_a_full_disk_and_a_job_that_was_never_queued(scripted, cli, monkeypatch):
@@ -67,7 +75,7 @@ def test_commands_that_would_not_write_there_leave_it_alone(scripted, cli):
     scripted("--dry-run"), scripted("--dry-run", "--threshold", 0.99), scripted("--help")
     cli("score", "run", "--threshold", 0.99), cli("report", "run", "--out", "run"), cli("compare", "run", "none")
     cli("slurm", "--", "passkey", "--out", "run")
-    holder = "from benchrunner.runs.lock import *; lock = Lock(Path('run/.lock')); print(flush=True); input()"
+    holder = "from benchrunner.store.lock import *; lock = Lock(Path('run/.lock')); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", holder], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         assert scripted().refused("Another run") and scripted("--threshold", 0.99).code == 2

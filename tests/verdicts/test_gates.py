@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.runs.references import Entry
-from benchrunner.verdicts import betting, gates, paired, reference
+from benchrunner.verdicts import betting, gates, paired, reference_gate
 from benchrunner.verdicts.gates import Levels
+from benchrunner.verdicts.reference_file import Entry
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_betting_bounds_hold_the_mean_and_tighten_with_data(values):
 )
 def test_tensorrt_llms_test_vectors(entry, n, threshold, theta):
     entry = Entry(**entry).model_dump()
-    assert (reference.limit(entry, n, entry["alpha"]), reference.theta(entry, n)) == pytest.approx(
+    assert (reference_gate.limit(entry, n, entry["alpha"]), reference_gate.theta(entry, n)) == pytest.approx(
         (threshold, theta), abs=1e-4
     )
 
@@ -74,4 +74,7 @@ def test_mcnemar_takes_a_million_flips():
 def test_a_limit_that_no_score_can_miss_is_no_pass():
     assert gates.threshold_gate("", [0.0] * 20, 0, Levels()).verdict == "measured"
     for entry, n in (({"accuracy": 100}, 1), ({"accuracy": 0}, 400), ({"accuracy": 99, "higher_is_better": False}, 20)):
-        assert reference.reference_gate("", [1.0] * n, Entry(**entry).model_dump(), Levels()).verdict == "inconclusive"
+        assert (
+            reference_gate.reference_gate("", [1.0] * n, Entry(**entry).model_dump(), Levels()).verdict
+            == "inconclusive"
+        )

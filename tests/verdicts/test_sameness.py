@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchrunner.runs.grading import _piece_ends
 from benchrunner.types import Outcome, Record
 from benchrunner.verdicts import drift, sameness
 from benchrunner.verdicts.drift import Decoding
 from benchrunner.verdicts.sameness import Tolerance
 
 RECORD = Record(0, "a", "a", [9], 1.0, 16, 0, "", [], Outcome.RIGHT)
-GREEDY, SAMPLED = Decoding(), Decoding(greedy=False)
+GREEDY, SAMPLED = Decoding(), Decoding(temperature=1)
 WITH_END_TOKENS = Decoding(end_tokens=(True, True))
 
 
@@ -82,9 +83,34 @@ def test_sampled_replies_may_part_unless_one_distribution_cannot_hold_both():
     assert [verdict(likely, rare, SAMPLED), verdict(likely, rare, GREEDY)] == ["pass", "fail"]
     assert verdict(likely, said("a|x", 0.9, 0.9), SAMPLED) == "fail"
     always = [drift.measure(likely, rare, SAMPLED)] * 40
-    assert [finding.verdict for finding in sameness.sampling_gate("", always)] == ["fail"]
+    assert sameness.same_gate("", always, 40, Tolerance.of(0.15, "")).verdict == "fail"
     at_once = [drift.measure(said("a", 0.3), said("b", 0.3), SAMPLED)] * 20
     assert sameness.same_gate("", at_once, 20, Tolerance.of(0.15, "")).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("decoding", "junk"), [(Decoding(penalty=2), 1), (Decoding(temperature=0.01), 1), (Decoding(temperature=1.1), 20)]
+)
+def test_penalties_and_temperature_excuse_only_what_they_can_cause(decoding, junk):
+    right, wrong = said(" |1|2", 0.99, 0.99, 0.99), said(" |!|!", 0.99, 2e-5, 2e-5)
+    drifts = [drift.measure(right, wrong if number < junk else right, decoding) for number in range(20)]
+    assert sameness.same_gate("", drifts, 20, Tolerance.of(0.15, "")).verdict == "fail"
+    assert verdict(said("a|b", 0.9, 0.7), said("a|x", 0.9, 0.15), Decoding(penalty=2)) == "pass"
+
+
+def test_empty_replies_and_junk_after_the_end_are_no_pass():
+    assert verdict(said("a|", 0.4, 0.9), said("", 0.4), SAMPLED) == "fail"
+    assert verdict(said("a", 0.99, ids=False), said("a|!", 0.99, 2e-5, ids=False)) == "fail"
+    both_empty = [drift.measure(said("", 0.9), said("", 0.9), GREEDY)] * 20
+    assert sameness.same_gate("", both_empty, 20, Tolerance.of(0.15, "")).verdict == "inconclusive"
+
+
+def test_a_server_that_strips_its_text_has_not_parted():
+    tokens = said(" |1|.|\n|", *[0.99] * 5)
+    stripped = replace(
+        tokens, prediction="1.", output_ids=[], output_ends=_piece_ends([" ", "1", ".", "\n", "</s>"], "1.")
+    )
+    assert drift.measure(tokens, stripped, GREEDY).parting is None
 
 
 def test_a_short_bad_stretch_fails_a_long_reply_and_is_named():
@@ -116,7 +142,7 @@ def test_rounding_noise_and_near_ties_never_fail(dtype, temperature, examples, s
         rng = np.random.default_rng(seed)
         drifts = [simulated(rng, tolerance / 4, temperature) for _ in range(examples)]
         finding = sameness.same_gate("", drifts, examples, Tolerance.of(tolerance, ""))
-        assert finding.verdict == "pass" and not (temperature and sameness.sampling_gate("", drifts)), finding
+        assert finding.verdict == "pass", finding
         means.append(sameness.mean_drift(drifts))
         parted += sum(each.parting is not None for each in drifts)
     assert np.mean(means) > tolerance / 4

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchrunner.data.definitions import ExtremesSpec, SumsSpec
 from benchrunner.data.fields import render
-from benchrunner.data.generators.base import Draw, hide, indexed, spans
+from benchrunner.data.generators.base import Recipe, hide, indexed, spans
 from benchrunner.data.templates import fill
 from benchrunner.types import Example, Span
 
@@ -15,14 +15,14 @@ FEWEST_TERMS = 4
 class Extremes:
     """The seven numbers that can be asked for each stand once. The rest come in pairs, one each side of the median."""
 
-    def __init__(self, spec: ExtremesSpec, draw: Draw) -> None:
-        self.spec, self.draw, rng = spec, draw, draw.rng
+    def __init__(self, spec: ExtremesSpec, recipe: Recipe) -> None:
+        self.spec, self.recipe, rng = spec, recipe, recipe.rng
         self.low, self.median, self.high = rng.randint(5, 25), rng.randint(35, 65), rng.randint(75, 95)
         below, above = rng.sample(range(self.low), 3), rng.sample(range(self.high, 100), 3)
         self.planted = sorted([*below, self.median, *above])
         self.rank = rng.choice(RANKS)
         self.planted.insert(0, self.planted.pop(RANKS.index(self.rank)))
-        self.depths = draw.depths(len(RANKS))
+        self.depths = recipe.depths(len(RANKS))
         self.item = indexed(self._pairs())
 
     def example(self, items: int) -> Example:
@@ -30,10 +30,10 @@ class Extremes:
         context, target = f"[{''.join(parts)[1:-1]}]", f"the {self.rank} number"
         values = {"context": context, "target": target, "input": render(self.spec.question, {"target": target})}
         evidence = [*spans(parts, places[:1]), Span(0, len(context))]
-        return fill(self.draw.task, values, self.planted[0], evidence)
+        return fill(self.recipe.task, values, self.planted[0], evidence)
 
     def _pairs(self) -> Iterator[str]:
-        rng = self.draw.rng
+        rng = self.recipe.rng
         while True:
             pair = [rng.randrange(self.low, self.median), rng.randrange(self.median + 1, self.high)]
             yield "".join(f" {number}," for number in rng.sample(pair, 2))
@@ -42,8 +42,8 @@ class Extremes:
 class Sums:
     """Every total lies in 0..99, as in InfiniteBench, whose scorer reads no minus sign."""
 
-    def __init__(self, spec: SumsSpec, draw: Draw) -> None:
-        self.spec, self.draw = spec, draw
+    def __init__(self, spec: SumsSpec, recipe: Recipe) -> None:
+        self.spec, self.recipe = spec, recipe
         self.totals: list[int] = []
 
     def item(self, index: int) -> str:
@@ -54,11 +54,11 @@ class Sums:
         places = range(1, items + FEWEST_TERMS)
         context = str(self._total(0)) + "".join(map(self._term, places))
         values = {"context": context, "input": self.spec.question}
-        return fill(self.draw.task, values, [self._total(i) for i in places], [Span(0, len(context))])
+        return fill(self.recipe.task, values, [self._total(i) for i in places], [Span(0, len(context))])
 
     def _total(self, index: int) -> int:
         while len(self.totals) <= index:
-            self.totals.append(self.draw.rng.randrange(100))
+            self.totals.append(self.recipe.rng.randrange(100))
         return self.totals[index]
 
     def _term(self, index: int) -> str:

@@ -23,7 +23,9 @@ class Haystack(Protocol):
 
 
 @dataclass(frozen=True)
-class Draw:
+class Recipe:
+    """All that one example is made from."""
+
     task: Task
     seed: int
     cell: Cell

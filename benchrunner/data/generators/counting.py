@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator
 
 from benchrunner.data.definitions import CommonWordsSpec, ZipfSpec
-from benchrunner.data.generators.base import Draw, distinct, indexed, word_list
+from benchrunner.data.generators.base import Recipe, distinct, indexed, word_list
 from benchrunner.data.templates import fill
 from benchrunner.types import Example, Span
 
@@ -18,10 +18,10 @@ def _shuffled(words: list[str], seed: int) -> list[str]:
 
 
 class CommonWords:
-    def __init__(self, spec: CommonWordsSpec, draw: Draw) -> None:
-        self.spec, self.draw, self.order = spec, draw, draw.rng.getrandbits(32)
-        _, self.often, self.seldom = max(tier for tier in spec.frequencies if tier[0] <= draw.cell.length)
-        words = _shuffled(list(word_list("nouns")), draw.rng.getrandbits(32))
+    def __init__(self, spec: CommonWordsSpec, recipe: Recipe) -> None:
+        self.spec, self.recipe, self.order = spec, recipe, recipe.rng.getrandbits(32)
+        _, self.often, self.seldom = max(tier for tier in spec.frequencies if tier[0] <= recipe.cell.length)
+        words = _shuffled(list(word_list("nouns")), recipe.rng.getrandbits(32))
         self.common, self.others = words[: spec.common], words[spec.common :]
 
     def item(self, index: int) -> str:
@@ -32,7 +32,7 @@ class CommonWords:
         words = self.common * self.often + [self._other(i) for i in range(items)] * self.seldom
         context = "".join(f"{number}. {word}\n" for number, word in enumerate(_shuffled(words, self.order), 1))
         values = {"context": context, "input": self.spec.question}
-        return fill(self.draw.task, values, self.common, [Span(0, len(context))])
+        return fill(self.recipe.task, values, self.common, [Span(0, len(context))])
 
     def _other(self, index: int) -> str:
         """When the list runs out, its words are joined."""
@@ -41,8 +41,8 @@ class CommonWords:
 
 
 class Zipf:
-    def __init__(self, spec: ZipfSpec, draw: Draw) -> None:
-        self.spec, self.draw, self.order = spec, draw, draw.rng.getrandbits(32)
+    def __init__(self, spec: ZipfSpec, recipe: Recipe) -> None:
+        self.spec, self.recipe, self.order = spec, recipe, recipe.rng.getrandbits(32)
         self.answer = distinct(self._made_up, ASKED)
         self.item = indexed(self._stream())
 
@@ -50,10 +50,10 @@ class Zipf:
         words = [f" {word}" for word in self.answer] * HEAD_START + [self.item(i) for i in range(items)]
         context = "".join(_shuffled(words, self.order))[1:]
         values = {"context": context, "input": self.spec.question}
-        return fill(self.draw.task, values, self.answer, [Span(0, len(context))])
+        return fill(self.recipe.task, values, self.answer, [Span(0, len(context))])
 
     def _made_up(self) -> str:
-        return "".join(self.draw.rng.choices("abcdefghijklmnopqrstuvwxyz", k=6))
+        return "".join(self.recipe.rng.choices("abcdefghijklmnopqrstuvwxyz", k=6))
 
     def _stream(self) -> Iterator[str]:
         """Rank r is due at every multiple of r^alpha, so at any size the counts follow the law and never rise."""

@@ -4,20 +4,20 @@ import random
 from collections.abc import Iterator
 
 from benchrunner.data.definitions import DocumentsSpec
-from benchrunner.data.generators.base import Draw, hide, indexed, spans
+from benchrunner.data.generators.base import Recipe, hide, indexed, spans
 from benchrunner.data.templates import fill
 from benchrunner.files import digests
 from benchrunner.types import Example
 
 
 class Documents:
-    def __init__(self, spec: DocumentsSpec, draw: Draw) -> None:
-        self.draw, self.corpus = draw, draw.materials.questions(spec.dataset)
+    def __init__(self, spec: DocumentsSpec, recipe: Recipe) -> None:
+        self.recipe, self.corpus = recipe, recipe.materials.questions(spec.dataset)
         # Every length asks the same questions, so that scores differ by length alone.
-        first = digests.seed_of(draw.task.name, draw.seed, float(draw.cell.depth))
-        self.question = self.corpus.questions[(first + draw.cell.sample) % len(self.corpus.questions)]
-        self.depths = draw.depths(len(self.question.passages))
-        self.decoy = indexed(self._decoys(random.Random(draw.rng.getrandbits(64))))
+        first = digests.seed_of(recipe.task.name, recipe.seed, float(recipe.cell.depth))
+        self.question = self.corpus.questions[(first + recipe.cell.sample) % len(self.corpus.questions)]
+        self.depths = recipe.depths(len(self.question.passages))
+        self.decoy = indexed(self._decoys(random.Random(recipe.rng.getrandbits(64))))
 
     def item(self, index: int) -> str:
         return _numbered(len(self.depths) + index + 1, self.decoy(index))
@@ -26,7 +26,7 @@ class Documents:
         passages, places = hide(self.question.passages, self.depths, [self.decoy(i) for i in range(items)])
         parts = [_numbered(number, passage) for number, passage in enumerate(passages, 1)]
         values = {"context": "".join(parts), "input": self.question.text, "query": self.question.text}
-        return fill(self.draw.task, values, list(self.question.answers), spans(parts, places))
+        return fill(self.recipe.task, values, list(self.question.answers), spans(parts, places))
 
     def _decoys(self, rng: random.Random) -> Iterator[str]:
         """All the others, in random order, and round again if the length asks for more."""

@@ -7,7 +7,17 @@ from itertools import count
 
 from benchrunner.data.definitions import KeyedSpec, NeedleSpec, PairsSpec
 from benchrunner.data.fields import render
-from benchrunner.data.generators.base import Draw, cycle, digits, distinct, hide, indexed, random_uuid, spans, word_list
+from benchrunner.data.generators.base import (
+    Recipe,
+    cycle,
+    digits,
+    distinct,
+    hide,
+    indexed,
+    random_uuid,
+    spans,
+    word_list,
+)
 from benchrunner.data.templates import fill
 from benchrunner.types import Example, Span
 
@@ -15,16 +25,16 @@ KEYED_DIGITS = 7
 
 
 class Needle:
-    def __init__(self, spec: NeedleSpec, draw: Draw) -> None:
-        self.spec, self.draw = spec, draw
-        self.value = (digits if spec.value == "digits" else _digit_runs)(draw.rng, spec.digits)
-        self.item = cycle(draw.materials.prose(spec.digits) if draw.materials.haystack else [spec.filler])
+    def __init__(self, spec: NeedleSpec, recipe: Recipe) -> None:
+        self.spec, self.recipe = spec, recipe
+        self.value = (digits if spec.value == "digits" else _digit_runs)(recipe.rng, spec.digits)
+        self.item = cycle(recipe.materials.prose(spec.digits) if recipe.materials.haystack else [spec.filler])
 
     def example(self, items: int) -> Example:
         needle = render(self.spec.needle, {"value": self.value})
-        parts, places = hide([needle], [self.draw.cell.depth], [self.item(i) for i in range(items)])
+        parts, places = hide([needle], [self.recipe.cell.depth], [self.item(i) for i in range(items)])
         values = {"context": "".join(parts), "input": self.spec.question}
-        return fill(self.draw.task, values, self.value, spans(parts, places))
+        return fill(self.recipe.task, values, self.value, spans(parts, places))
 
 
 def _digit_runs(rng: random.Random, size: int) -> str:
@@ -37,32 +47,34 @@ def _digit_runs(rng: random.Random, size: int) -> str:
 
 
 class Pairs:
-    def __init__(self, spec: PairsSpec, draw: Draw) -> None:
-        self.spec, self.draw = spec, draw
-        self.key, self.value = random_uuid(draw.rng), random_uuid(draw.rng)
-        self.item = indexed(f'"{random_uuid(draw.rng)}": "{random_uuid(draw.rng)}",\n' for _ in count())
+    def __init__(self, spec: PairsSpec, recipe: Recipe) -> None:
+        self.spec, self.recipe = spec, recipe
+        self.key, self.value = random_uuid(recipe.rng), random_uuid(recipe.rng)
+        self.item = indexed(f'"{random_uuid(recipe.rng)}": "{random_uuid(recipe.rng)}",\n' for _ in count())
 
     def example(self, items: int) -> Example:
-        before = round(items * self.draw.cell.depth / 100)
+        before = round(items * self.recipe.cell.depth / 100)
         lines = [self.item(i) for i in range(items)]
         head, needle = "{\n" + "".join(lines[:before]), f'"{self.key}": "{self.value}"'
         context = (head + needle + ",\n" + "".join(lines[before:])).removesuffix(",\n") + "\n}\n"
         values = {"context": context, "input": render(self.spec.question, {"key": self.key})}
-        return fill(self.draw.task, values, self.value, [Span(len(head), len(head) + len(needle))])
+        return fill(self.recipe.task, values, self.value, [Span(len(head), len(head) + len(needle))])
 
 
 class Keyed:
-    def __init__(self, spec: KeyedSpec, draw: Draw) -> None:
-        self.spec, self.draw = spec, draw
-        self.new_key = partial(_word_pair if spec.key == "words" else random_uuid, draw.rng)
-        self.new_value = partial(random_uuid if spec.value == "uuid" else partial(digits, count=KEYED_DIGITS), draw.rng)
+    def __init__(self, spec: KeyedSpec, recipe: Recipe) -> None:
+        self.spec, self.recipe = spec, recipe
+        self.new_key = partial(_word_pair if spec.key == "words" else random_uuid, recipe.rng)
+        self.new_value = partial(
+            random_uuid if spec.value == "uuid" else partial(digits, count=KEYED_DIGITS), recipe.rng
+        )
         self.keys = distinct(self.new_key, max(spec.keys, spec.queries))
         self.values = distinct(self.new_value, len(self.keys) * spec.values)
-        self.depths = draw.depths(len(self.values))
+        self.depths = recipe.depths(len(self.values))
         if spec.haystack == "needles":
             self.item = indexed(self._decoys())
         elif spec.haystack == "prose":
-            self.item = cycle(draw.materials.prose(KEYED_DIGITS))
+            self.item = cycle(recipe.materials.prose(KEYED_DIGITS))
         else:
             self.item = cycle([spec.filler])
 
@@ -74,8 +86,8 @@ class Keyed:
         query = f"{', '.join(others)} and {last}" if others else last
         question = render(spec.question, {"query": query, "noun": spec.value})
         values = {"context": "".join(parts), "input": question, "query": query}
-        values["type_needle_v"] = spec.value + "s" * (asked > 1)
-        return fill(self.draw.task, values, self.values[:asked], spans(parts, places[:asked]))
+        values["type_needle_v"] = f"{spec.value}s" if asked > 1 else spec.value
+        return fill(self.recipe.task, values, self.values[:asked], spans(parts, places[:asked]))
 
     def _needle(self, key: str, value: str) -> str:
         return render(self.spec.needle, {"key": key, "value": value, "noun": self.spec.value})

@@ -6,17 +6,17 @@ import torch
 import transformers
 from pydantic import PositiveFloat, PositiveInt
 
-from benchrunner import __version__
 from benchrunner.cluster.group import Group
-from benchrunner.engines import arguments, configs
-from benchrunner.engines.builtin import decoding, hardware, shares
+from benchrunner.engines import arguments, hardware
+from benchrunner.engines.builtin import decoding, shares
 from benchrunner.engines.builtin.rope import LENGTH_DEPENDENT
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
+from benchrunner.models import configs, hub
 from benchrunner.types import Completion, Passage, Request
+from benchrunner.version import __version__
 
 PREFILL_CHUNK = {"cpu": 512, "cuda": 4096}
 UNREAD_STEPS = {"cpu": 1, "cuda": 8}

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benchrunner.engines.builtin.shares import Share
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
+from benchrunner.models import hub
 
 EVERYTHING = slice(None)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

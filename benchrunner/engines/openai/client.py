@@ -79,7 +79,7 @@ class Client:
             if response.is_success and isinstance(content, dict):
                 return content
             # Scrubbed before it is shortened, or the start of a key would be left.
-            problem = f"HTTP {response.status_code}: {scrub(_message(content) or response.text)[:500]}"
+            problem = f"HTTP {response.status_code}: {scrub((_message(content) or response.text)[:8000])[:500]}"
             if response.status_code in (401, 403):
                 raise Unauthorized(f"{scrub(str(url))} answered {problem}. Check OPENAI_API_KEY.")
             if response.status_code not in (408, 429) and response.status_code < 500:

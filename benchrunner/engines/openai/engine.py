@@ -8,14 +8,15 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines import arguments, configs
+from benchrunner.engines import arguments
 from benchrunner.engines.openai import probe
 from benchrunner.engines.openai.client import Client, Refused, Unauthorized
 from benchrunner.engines.openai.turns import Turns
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files import secrets
-from benchrunner.prompts.tokenizer import Tokenizer
+from benchrunner.models import configs
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.types import Completion, Passage, Request
 
 OURS = ("model", "prompt", "messages", "stream", "echo", "n", "max_tokens", "max_completion_tokens")
@@ -155,7 +156,7 @@ class OpenAIEngine:
         logprobs = probe.generated_logprobs(reply)
         pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
         ids = _ids(steps, pieces)
-        if not ids and len(pieces) == made and not _spelt_by(pieces, text or ""):
+        if made is not None and not ids and not _could_spell(pieces, made, text or ""):
             return Completion(error="the server's text disagrees with the tokens that it reports")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Completion(
@@ -177,7 +178,9 @@ def _ids(steps: Sequence[dict[str, Any]], pieces: Sequence[str]) -> tuple[int, .
     return tuple(int(number[1]) for number in numbers if number) if all(numbers) else ()
 
 
-def _spelt_by(pieces: Sequence[str], text: str) -> bool:
+def _could_spell(pieces: Sequence[str], made: int, text: str) -> bool:
     """Servers write spaces, special tokens and parts of characters in their own ways, so only ASCII words count."""
+    if not pieces or len(pieces) < made - 1:  # the end token may be counted but not listed
+        return len(text.split()) <= 2 * made + 8
     spelt = iter("".join(pieces))
     return all(character in spelt for character in re.sub(r"[^A-Za-z0-9]", "", text))

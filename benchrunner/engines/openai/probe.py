@@ -7,7 +7,7 @@ from typing import Any, Literal
 from benchrunner.engines.openai import dialects
 from benchrunner.engines.openai.client import Client, Refused
 from benchrunner.errors import UsageError
-from benchrunner.prompts.tokenizer import Tokenizer
+from benchrunner.models.tokenizer import Tokenizer
 
 Input = Literal["ids", "text", "chat"]
 TEXT = "The road climbs the hill"

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import cycle
 
 from benchrunner.errors import UsageError
-from benchrunner.prompts.tokenizer import Tokenizer
+from benchrunner.models.tokenizer import Tokenizer
 
 MARK = "MESSAGE"
 Messages = list[dict[str, str]]

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchrunner.data.text import read_text
 from benchrunner.errors import UsageError
+from benchrunner.files.text import read_text
 from benchrunner.types import Layout
 
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines import configs
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.files import hub
+from benchrunner.models import configs, hub
 from benchrunner.types import Completion, Layout, Passage, Request
 
 

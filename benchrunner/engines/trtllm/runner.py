@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines import configs
 from benchrunner.engines.checkpoint import SAMPLING, completion, library_version
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.built import Built
 from benchrunner.errors import UsageError
-from benchrunner.files import digests, hub
+from benchrunner.files import digests
+from benchrunner.models import configs, hub
 from benchrunner.types import Completion, Passage, Request
 
 OWN_ARGS = ("use_py_session", "virtual_tokens")

@@ -1,0 +1,140 @@
+"""The Python API. Keywords are the command line's flags. A failed gate is a result, and bad usage raises UsageError."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal, overload
+
+from benchrunner.errors import RunError, UsageError
+from benchrunner.files.secrets import scrub
+from benchrunner.runs import request, rescoring
+from benchrunner.session.launch import launched
+from benchrunner.session.local import local_session
+from benchrunner.session.session import Session
+from benchrunner.settings import values
+from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, check_settings
+from benchrunner.settings.engine import EngineSettings
+from benchrunner.settings.fields import Given, declared, flag_of, read, refuse_unknown
+from benchrunner.settings.run import ComparisonSettings, RunSettings, ScoreSettings
+from benchrunner.store.folder import retire_verdict
+from benchrunner.store.manifest import FORMAT
+from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
+from benchrunner.types import Finding, Verdict
+from benchrunner.verdicts import gates, summary
+
+Place = str | os.PathLike[str]
+
+
+@overload
+def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: Literal[False] = False, **flags: Any) -> Summary: ...
+@overload
+def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: Literal[True], **flags: Any) -> DryRun: ...
+def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool = False, **flags: Any) -> Summary | DryRun:
+    """Runs tasks on a model, scores them and gives a verdict. `ranks` above 1 starts that many through mpirun.
+
+    `threshold=None` only measures, and leaving it out gives the task's own.
+    """
+    given = _given(flags, request.RUN_SETTINGS)
+    names = [name for task in tasks for name in values.texts(task, "A task's name")]
+    if not dry_run and (folder := request.intended_folder(names, given, ranks)):
+        retire_verdict(folder)
+    with _checked(given, request.RUN_SETTINGS):
+        if not names:
+            raise UsageError('Name a task, as in run("passkey").')
+        settings = request.run_settings(names, given)
+        try:
+            return _on_ranks(
+                work_of(settings, dry_run), ranks, ["run", *names, *_as_flags(given, request.RUN_SETTINGS)]
+            )
+        except RunError as error:  # the ranks died before they could say so
+            if dry_run:
+                raise
+            return Summary(format=FORMAT, **_invalid(error), folder=request.folder_of(settings, ranks).absolute())
+
+
+def check(name: str = "all", *, ranks: int = 1, **flags: Any) -> CheckSummary:
+    """Runs "parity", "golden", "perplexity" or "sampler", or all that need no file."""
+    groups = [CHECKS[name], *ENGINE_AND_REFERENCE] if name in CHECKS else ENGINE_AND_REFERENCE
+    with _checked(given := _given(flags, groups), groups):
+        settings = check_settings(values.choice("all", *CHECKS)(name, "check"), given)
+        try:
+            return _on_ranks(work_of(settings), ranks, ["check", name, *_as_flags(given, groups)])
+        except RunError as error:
+            return CheckSummary(**_invalid(error))
+
+
+def compare(baseline: Place, candidate: Place, **flags: Any) -> Compared:
+    """Compares two runs of the same prompts, example by example. Each is a folder, or what `run` returned."""
+    with _checked(given := _given(flags | {"baseline": baseline}, [ComparisonSettings]), [ComparisonSettings]):
+        return summary.compare(read(ComparisonSettings, given), values.path(candidate, "The candidate"))
+
+
+def score(path: Place, **flags: Any) -> Summary:
+    """Scores a run again, or another tool's file or folder of predictions."""
+    with _checked(given := _given(flags, [ScoreSettings]), [ScoreSettings]):
+        return rescoring.score(values.path(path, "The path"), read(ScoreSettings, given))
+
+
+def load(folder: Place) -> Summary:
+    """The summary of a stored run or sign-off. It is `invalid` if there is none, or if records have since gone."""
+    return summary.standing(values.path(folder, "The folder"))
+
+
+def work_of(settings: RunSettings | CheckSettings, dry_run: bool = False) -> Callable[[Session], Any]:
+    """What a session must do for these settings. The command line brings a session of its own."""
+    return partial(_work, settings, dry_run)
+
+
+def _work(settings: RunSettings | CheckSettings, dry_run: bool, session: Session) -> Any:
+    if isinstance(settings, CheckSettings):
+        from benchrunner.checks.suite import run_checks
+
+        return run_checks(settings, session)
+    from benchrunner.runs.dry_run import preview
+    from benchrunner.runs.run import run
+
+    return preview(settings, session) if dry_run else run(settings, session)
+
+
+def _on_ranks(work: Callable[[Session], Any], ranks: int, command: list[str]) -> Any:
+    if values.whole(1)(ranks, "ranks") > 1:
+        return launched(work, ranks, command)
+    with local_session(command) as session:
+        return work(session)
+
+
+def _given(flags: Given, groups: Sequence[Any]) -> dict[str, Any]:
+    """None leaves a setting at its default, but turns a threshold off. An unset model must not become a smoke test."""
+    keys = {setting.flag: key for key, (_, setting) in declared(*groups).items() if setting.flag}
+    meanings = {"threshold": "none", "model": ""}
+    given = {keys.get(name, name): meanings.get(name) if value is None else value for name, value in flags.items()}
+    return {key: value for key, value in given.items() if value is not None or key not in declared(*groups)}
+
+
+@contextmanager
+def _checked(given: Given, groups: Sequence[Any]) -> Iterator[None]:
+    try:
+        refuse_unknown(given, declared(*groups))
+        yield
+    except UsageError as error:
+        raise UsageError(scrub(str(error))) from None
+
+
+def _as_flags(given: Given, groups: Sequence[Any]) -> Iterator[str]:
+    """For the record: the flags that would do the same."""
+    for key, (_, setting) in declared(*groups).items():
+        flag, value = flag_of(setting.flag or key), given.get(key)
+        if isinstance(value, bool):
+            if value != getattr(EngineSettings, key, False):
+                yield flag if value else f"--no-{flag[2:]}"
+        elif isinstance(value, Mapping):
+            yield from (f"{flag}={name}={json.dumps(item, default=str)}" for name, item in value.items())
+        elif value is not None:
+            items = values.texts(value, flag) if setting.repeats else [values.text(value, flag)]
+            yield from (f"{flag}={item}" for item in items)
+
+
+def _invalid(error: RunError) -> dict[str, Any]:
+    return dict(gates.conclude([Finding(Verdict.INVALID, scrub(str(error)))]))

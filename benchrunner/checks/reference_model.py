@@ -1,0 +1,185 @@
+"""The reference model: plain transformers on one device. It shares none of our loading, sharding or cache code."""
+
+import gc
+import inspect
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from benchrunner import log
+from benchrunner.engines.hardware import choose_cuda_kernels
+from benchrunner.engines.protocol import EngineSettings
+from benchrunner.errors import UsageError
+from benchrunner.files import digests
+from benchrunner.files.atomic import replacing
+from benchrunner.models import configs, hub
+from benchrunner.settings.checks import ReferenceModelSettings
+
+ROWS, CANDIDATES = 256, 256
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """A greedy continuation, as the likeliest tokens at each step. Column 0 is the one that was taken."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+
+
+class RepeatedHeads(TorchFunctionMode):
+    """Gives attention a key-value head for each query head.
+
+    CUDA has no fused float32 kernel for grouped heads, and the plain one holds length x length scores.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.nn.functional.scaled_dot_product_attention and kwargs.pop("enable_gqa", False):
+            query, key, value, *rest = args
+            group = query.shape[1] // key.shape[1]
+            args = (query, key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), *rest)
+        return func(*args, **kwargs)
+
+
+class ReferenceModel:
+    """Loads its model only for an answer that the saved file lacks."""
+
+    def __init__(
+        self, asked: ReferenceModelSettings, engine: EngineSettings, threads: int, check: Callable[[], None]
+    ) -> None:
+        self.asked, self.threads, self.check = asked, threads, check
+        self.source = replace(engine, model=asked.model, revision=None, config={}) if asked.model else engine
+        self._answers: dict[str, Any] = {}
+        if asked.cache and asked.cache.exists():
+            try:
+                with np.load(asked.cache, allow_pickle=False) as saved:
+                    self._answers = dict(saved)
+            except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
+                raise UsageError(f"--reference-cache {asked.cache} is not a saved reference.") from None
+
+    def logprobs(self, ids: list[int]) -> np.ndarray:
+        """Of ids[1:]."""
+
+        def compute() -> torch.Tensor:
+            inputs, parts = torch.tensor([ids], device=self._model.device), []
+            for start, logits in self._logits(inputs):
+                targets = inputs[0, start + 1 : start + 1 + len(logits), None]
+                parts.append(logits.float().log_softmax(-1)[: len(targets)].gather(1, targets)[:, 0])
+            return torch.cat(parts)
+
+        return self._answer(["logprobs", ids], compute)
+
+    def continuation(self, ids: list[int], steps: int) -> Continuation:
+        def compute() -> torch.Tensor:
+            inputs = torch.tensor([ids], device=self._model.device)
+            options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+            output = self._model.generate(
+                inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=steps, **options
+            )
+            ranked = torch.cat(output.logits).double().log_softmax(-1).sort(descending=True, stable=True)
+            return torch.stack([ranked.indices[:, :CANDIDATES].double(), ranked.values[:, :CANDIDATES]])
+
+        tokens, logprobs = self._answer(["continuation", ids, steps], compute)
+        return Continuation(tokens.astype(int), logprobs)
+
+    def close(self) -> None:
+        if self.__dict__.pop("_model", None) is None:
+            return
+        gc.collect()
+        torch.cuda.empty_cache()
+        if self.asked.cache:
+            self.asked.cache.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.asked.cache) as file:
+                np.savez(file.buffer, **self._answers)
+
+    @cached_property
+    def _folder(self) -> Path:
+        source = self.source
+        if not self.asked.model and (source.lora or source.attention_window):
+            raise UsageError(
+                "The reference has no adapter or window of its own. Name a like model with --reference-model."
+            )
+        try:
+            return hub.locate(source.model, source.revision, weights=True)
+        except UsageError as error:
+            raise UsageError(f"{error} The reference needs a checkpoint: name it with --reference-model.") from error
+
+    @cached_property
+    def _identity(self) -> list[Any]:
+        return [hub.identity(self._folder), self.asked.dtype, dict(self.source.config)]
+
+    @cached_property
+    def _model(self) -> Any:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        torch.set_num_threads(self.threads)
+        choose_cuda_kernels()
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            self._folder,
+            config=configs.load_config(self._folder, self.source),
+            dtype=getattr(torch, self.asked.dtype),
+            trust_remote_code=self.source.trust_remote_code,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:
+            raise UsageError(f"The reference {self.source.model} lacks {min(report['missing_keys'])}.")
+        model.generation_config = transformers.GenerationConfig()
+        roomy = torch.cuda.is_available() and 1.5 * model.get_memory_footprint() < torch.cuda.mem_get_info()[0]
+        device = "cuda" if roomy and self.source.device != "cpu" else "cpu"
+        log.say(f"Running the reference: {self.source.model} in {self.asked.dtype} on {device}")
+        return model.to(device).eval()
+
+    def _answer(self, question: list[Any], compute: Callable[[], torch.Tensor]) -> np.ndarray:
+        self.check()
+        key = digests.of_value([self._identity, question])
+        if key not in self._answers:
+            self._model  # noqa: B018 (loaded outside inference mode)
+            try:
+                with torch.inference_mode(), RepeatedHeads():
+                    answer = compute().double().cpu().numpy()
+            except torch.OutOfMemoryError:
+                raise UsageError(
+                    f"The reference does not fit the GPU in {self.asked.dtype} at this length. Use shorter --lengths, "
+                    "--reference-dtype bfloat16, or a --reference-cache that was made with --device cpu."
+                ) from None
+            if np.isnan(answer).any():
+                raise UsageError(f"The reference overflows in {self.asked.dtype}. Use --reference-dtype float32.")
+            self._answers[key] = answer
+        return self._answers[key]
+
+    def _logits(self, inputs: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+        """One uncached pass through the layers; then the model's own head, on a few positions at a time."""
+        model, size = self._model, inputs.shape[1]
+        if "logits_to_keep" not in inspect.signature(model.forward).parameters:
+            yield 0, model(inputs).logits[0]
+            return
+        with _computed_once(model.base_model):
+            for start in range(0, size - 1, ROWS):
+                rows = torch.arange(start, min(start + ROWS, size - 1), device=inputs.device)
+                yield start, model(inputs, use_cache=False, logits_to_keep=rows).logits[0]
+
+
+@contextmanager
+def _computed_once(module: Any) -> Iterator[None]:
+    forward = module.forward
+    outputs: list[Any] = []
+
+    def remembered(*args: Any, **kwargs: Any) -> Any:
+        if not outputs:
+            outputs.append(forward(*args, **kwargs))
+        return outputs[0]
+
+    module.forward = remembered
+    try:
+        yield
+    finally:
+        del module.forward

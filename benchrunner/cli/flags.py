@@ -1,0 +1,70 @@
+"""Making a command's flags from the settings."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from benchrunner.session.session import Session
+from benchrunner.settings import values
+from benchrunner.settings.fields import declared, flag_of
+from benchrunner.settings.run import RunSettings
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on standard output.")]
+
+
+@dataclass(frozen=True)
+class Action:
+    """A command that has been read. Nothing has run yet, so `slurm` can check one before it is queued."""
+
+    execute: Callable[[Session], Any]  # gives a result, an exit code or nothing
+    as_json: bool = False
+    starts: Any = None  # the settings of the engine that it starts: they have `engine` and `parallelism`
+    takes_tp: bool = False
+    writes: RunSettings | None = None  # what its folder is named after
+
+
+Command = Callable[..., Action]
+
+
+def with_flags(*groups: Any, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Gives a command a flag for each setting of `groups`. Its parameter `given` gets those that the user gave."""
+    settings = {key: setting for key, (_, setting) in declared(*groups).items() if key not in without}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def parsed(**arguments: Any) -> Action:
+            given = {key: value for key in settings if (value := arguments.pop(key)) is not None}
+            for key, value in given.items():
+                settings[key].parse(value, flag_of(settings[key].flag or key))
+            return command(given=given, **arguments)
+
+        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "given"]
+        every = [*own, *(flag for group in groups for flag in _flags(group) if flag.name in settings)]
+        every = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in every]
+        parsed.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+        parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
+        return parsed
+
+    return decorate
+
+
+def _flags(group: Any) -> Iterator[inspect.Parameter]:
+    defaults = {field.name: field.default for field in fields(group)}
+    for key, (name, setting) in declared(group).items():
+        default, flag = defaults[name], flag_of(setting.flag or key)
+        is_switch, note = setting.parse is values.switch, " Repeatable." if setting.repeats else ""
+        if default and isinstance(default, str | int | float) and not (is_switch or key == "threshold"):
+            note = f" Default: {default}."
+        option = typer.Option(
+            f"{flag}/--no-{flag[2:]}" if default is True else flag,
+            help=setting.help + note,
+            metavar=setting.metavar or getattr(setting.parse, "metavar", None),
+        )
+        kind = bool if is_switch else list[str] if setting.repeats else str
+        yield inspect.Parameter(
+            key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+        )

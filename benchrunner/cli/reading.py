@@ -1,0 +1,71 @@
+"""The commands that read runs and predictions."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchrunner import api, log
+from benchrunner.cli.flags import Action, Json, with_flags
+from benchrunner.reports import terminal
+from benchrunner.session.session import Session
+from benchrunner.settings.fields import Given, read
+from benchrunner.settings.run import ComparisonSettings, Gates, ScoreSettings
+from benchrunner.store.stored import StoredRun
+from benchrunner.store.summary import Compared, Summary
+
+
+@with_flags(ComparisonSettings, without=("baseline",))
+def compare(baseline: Path, candidate: Path, given: Given, as_json: Json = False) -> Action:
+    """Compare two runs of the same prompts, example by example."""
+
+    def execute(_: Session) -> Compared:
+        result = api.compare(baseline, candidate, **given)
+        log.say(f"{terminal.comparison(result, candidate)}\n\n{terminal.verdict(result)}")
+        return result
+
+    return Action(execute, as_json)
+
+
+@with_flags(ScoreSettings)
+def score(path: Annotated[Path, typer.Argument(metavar="FILE|DIR|RUN")], given: Given, as_json: Json = False) -> Action:
+    """Score a run again, or anyone's predictions in InfiniteBench's, TensorRT-LLM's or RULER's format."""
+
+    def execute(_: Session) -> Summary:
+        result = api.score(path, **given)
+        log.say(terminal.scores(result))
+        return result
+
+    return Action(execute, as_json)
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
+    out: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help=".html, .png, .md, .csv or .xml (JUnit). Repeatable.")
+    ] = None,
+) -> Action:
+    """Report on one run or a sign-off, or set several runs side by side."""
+    from benchrunner.reports import files
+
+    return Action(lambda _: files.write(runs, out or ()))
+
+
+def record_reference(
+    run: Path,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="Added to, if it exists.")] = Path(
+        "results/references.yaml"
+    ),
+    reference_spec: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="The model, dtype, quant_algo... Repeatable.")
+    ] = None,
+) -> Action:
+    """Record a run's scores as references for --reference."""
+    from benchrunner.verdicts import reference_file
+
+    spec = read(Gates, {"reference": out, "reference_spec": reference_spec or ()}).reference_spec
+
+    def execute(_: Session) -> None:
+        log.say(f"Recorded {reference_file.record(StoredRun.read(run), out, spec)} reference(s) in {out}")
+
+    return Action(execute)

@@ -1,0 +1,87 @@
+"""The commands that start an engine."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchrunner import api, log
+from benchrunner.cli.flags import Action, Command, Json, with_flags
+from benchrunner.runs import request
+from benchrunner.session.session import Session
+from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, GoldenSettings, check_settings
+from benchrunner.settings.fields import Given
+from benchrunner.settings.run import FolderSettings
+from benchrunner.store.summary import CheckSummary
+
+
+@with_flags(*request.RUN_SETTINGS)
+def run(
+    names: Annotated[
+        list[str], typer.Argument(metavar="TASK...", help="Such as passkey, a suite, or your own .toml or .jsonl file.")
+    ],
+    given: Given,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the plan and one prompt. Loads no weights and writes nothing.")
+    ] = False,
+    as_json: Json = False,
+) -> Action:
+    """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
+    settings = request.run_settings(names, given)
+    return Action(api.work_of(settings, dry_run), as_json, settings, takes_tp=True)
+
+
+@with_flags(FolderSettings)
+def signoff(file: Annotated[Path, typer.Argument(metavar="PLAN.toml")], given: Given, as_json: Json = False) -> Action:
+    """Run a checked-in plan of tasks, checks and gates on one load of the model, to one verdict."""
+    from benchrunner.signoff.plan_file import read_plan
+
+    plan = read_plan(file, given)
+
+    def execute(session: Session) -> CheckSummary:
+        from benchrunner.signoff.signoff import sign_off
+
+        return sign_off(plan, session)
+
+    return Action(execute, as_json, plan.shared, writes=plan.shared)
+
+
+def eval_long_context(ctx: typer.Context) -> Action:
+    """A drop-in for TensorRT-LLM's eval_long_context.py, with its flags and its output files."""
+    from benchrunner.dropin import flags
+    from benchrunner.dropin.evaluate import evaluate
+    from benchrunner.dropin.translate import translate
+
+    if {"-h", "--help"} & set(ctx.args):
+        return Action(lambda _: log.say(flags.parser().format_help()))
+    args = flags.parser().parse_args(ctx.args)
+    translation = translate(args)
+    return Action(partial(evaluate, args, translation), starts=translation.settings, writes=translation.settings)
+
+
+def _check(settings: CheckSettings, as_json: bool) -> Action:
+    return Action(api.work_of(settings), as_json, settings, takes_tp=True)
+
+
+def check_command(name: str) -> Command:
+    @with_flags(*([CHECKS[name]] if name in CHECKS else []), *ENGINE_AND_REFERENCE)
+    def command(given: Given, as_json: Json = False) -> Action:
+        return _check(check_settings(name, given), as_json)
+
+    return command
+
+
+@with_flags(GoldenSettings, *ENGINE_AND_REFERENCE, without=("file",))
+def golden(
+    given: Given, file: Annotated[Path | None, typer.Argument(help="The file to replay.")] = None, as_json: Json = False
+) -> Action:
+    return _check(check_settings("golden", {**given, "file": file} if file else given), as_json)
+
+
+checks = typer.Typer(help="Does the engine compute the right numbers? Alone, it runs every check that needs no file.")
+for check, kind in CHECKS.items():
+    checks.command(check, help=kind.__doc__)(golden if kind is GoldenSettings else check_command(check))
+checks.command("all", help="Parity, perplexity on a short built-in text, and the sampler. `all` may be left out.")(
+    check_command("all")
+)

@@ -1,0 +1,37 @@
+"""Plain lines on the standard streams, flushed at once: under a launcher nothing is a terminal."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+_results: TextIO | None = None
+
+
+def keep_stdout_for_results() -> None:
+    """From here on only `result` reaches standard output. All else, an engine's C code too, goes to standard error."""
+    global _results
+    with suppress(OSError):  # a stream without a descriptor
+        if _results is None and sys.stdout.fileno() == 1:
+            sys.stdout.flush()
+            _results = os.fdopen(os.dup(1), "w", encoding="utf-8")
+            os.dup2(2, 1)
+    _results = _results or sys.stdout
+    sys.stdout = sys.stderr
+
+
+def write(level: int, text: str) -> None:
+    _write(text, sys.stderr if level >= logging.WARNING else sys.stdout)
+
+
+def result(text: str) -> None:
+    _write(text, _results or sys.stdout)
+
+
+def _write(text: str, stream: TextIO) -> None:
+    # A closed pipe or a full log disk must not end a run whose records are safe.
+    with suppress(OSError):
+        encoding = stream.encoding or "utf-8"
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()

@@ -1,0 +1,121 @@
+"""The model's tokenizer and chat template, behind the few operations that prompts need."""
+
+import json
+import re
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+from benchrunner.errors import UsageError
+from benchrunner.files import digests
+from benchrunner.models import hub
+
+# Some chat templates print today's date, which would change every prompt overnight.
+TEMPLATE_DATE = datetime(2025, 1, 1)
+# Shows how a tokenizer normalizes and splits text.
+PROBE = 'It\'s  A key:\t1234567.\r\n\n{"a-b": "9f"} Cafe\u0301 \ufb01n \u4e16\u754c \U0001f511 '
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: "array[int]"
+    token_at: Callable[[int], int]  # the index of the token that holds a character
+
+
+class Tokenizer:
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+    @classmethod
+    def load(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "Tokenizer":
+        folder = hub.locate(name, revision)
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+        except Exception as error:
+            if "trust_remote_code" in str(error):
+                raise UsageError(f"{name} brings its own code. Add --trust-remote-code to run it.") from error
+            cause = str(error).strip().split("\n")[0]
+            raise UsageError(f"Cannot load a tokenizer from {name} ({cause}). Name one with --tokenizer.") from error
+        # Without vocabulary files transformers makes a tokenizer that knows only its special tokens.
+        if "key" not in tokenizer.decode(tokenizer.encode("a key").ids):
+            raise UsageError(f"{name} has no usable tokenizer. Name one with --tokenizer.")
+        return tokenizer
+
+    @property
+    def size(self) -> int:
+        return len(self.backend)
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        if not self.backend.chat_template:
+            return None
+        return _TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.backend.get_chat_template())
+
+    @cached_property
+    def identity(self) -> str:
+        """From what it does, not from how a library version writes it down."""
+        rules = json.loads(self.backend.backend_tokenizer.to_str())["model"] if self.backend.is_fast else {}
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in rules.get("merges", ())]
+        return digests.of_value([self.backend.get_vocab(), merges, self.leading_ids, self.encode(PROBE).ids.tolist()])
+
+    @cached_property
+    def leading_ids(self) -> list[int]:
+        """What the tokenizer puts before any text: usually BOS, or nothing."""
+        plain, full = self.encode("a").ids, self.backend("a")["input_ids"]
+        return list(full[: full.index(plain[0])]) if plain and plain[0] in full else []
+
+    @property
+    def bos_ids(self) -> list[int]:
+        """BOS, whether or not the tokenizer adds it."""
+        return self.leading_ids or ([] if self.backend.bos_token_id is None else [self.backend.bos_token_id])
+
+    def encode(self, text: str) -> Encoded:
+        """Adds no special token."""
+        output = self.backend(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        ids = array("I", output["input_ids"])
+        if not self.backend.is_fast:
+            return Encoded(ids, lambda char: max(self.count(text[: char + 1]) - 1, 0))
+        spans = output.encodings[0].token_to_chars
+        return Encoded(ids, lambda char: bisect_right(range(len(ids)), char, key=lambda index: spans(index)[1]))
+
+    def offsets(self, text: str) -> list[tuple[int, int]] | None:
+        """Each token's characters, where the tokenizer knows them. The leading tokens have none."""
+        if not self.backend.is_fast:
+            return None
+        return [(0, 0)] * len(self.leading_ids) + self.backend(text, add_special_tokens=False).encodings[0].offsets
+
+    def count(self, text: str) -> int:
+        return len(self.encode(text).ids)
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def ends(self, ids: Sequence[int], text: str) -> list[int] | None:
+        """Where each token ends in `text`, if that is what they spell. Each is decoded after its few predecessors."""
+        sizes = (
+            len(self.decode(ids[max(at - 4, 0) : at + 1])) - len(self.decode(ids[max(at - 4, 0) : at]))
+            for at in range(len(ids))
+        )
+        ends = list(accumulate(sizes))
+        return ends if ends[-1:] == [len(text)] else None
+
+    def chat(self, messages: list[dict[str, str]]) -> str:
+        """The conversation, up to where the reply starts. A cued reply leaves no place for a thinking block."""
+        try:
+            return self.backend.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                chat_template=self.chat_template,
+            )
+        except Exception as error:
+            raise UsageError(f"The tokenizer's chat template failed ({error}). Use --chat off.") from error

@@ -1,0 +1,60 @@
+"""What a run will ask, without holding any prompt in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchrunner.data.definitions import Task
+from benchrunner.errors import UsageError
+from benchrunner.prompts.builder import Builder
+from benchrunner.settings.run import DataSettings
+from benchrunner.types import Prompt
+
+
+@dataclass(frozen=True)
+class Item:
+    id: int
+    asked: int  # the length that was requested or declared
+    length: int  # the length that is tested: lower after truncation
+    tokens: int  # in the prompt; for one that is yet to be generated, an upper bound
+    budget: int
+    shared: int  # about how many of its first tokens the item before it also has
+    load: Callable[[], Prompt]
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    task: Task
+    builder: Builder
+    items: list[Item]  # in running order: the longest first, and those that share a prefix together
+    lengths: list[int]  # each one gets a gate, whether or not --start and --stop left it an example
+    identity: dict[str, Any]  # all that decides which prompt an id stands for
+    files: list[Path]  # the outside files that it draws on
+
+    @property
+    def cut_lengths(self) -> dict[int, int]:
+        return {item.asked: item.length for item in self.items if item.length < item.asked}
+
+
+@dataclass(frozen=True)
+class Limits:
+    window: int | None  # prompt plus output
+    data: DataSettings
+
+    def room(self, budget: int) -> int | None:
+        """The most tokens that a prompt may have."""
+        if self.window is not None and budget >= self.window:
+            raise UsageError(
+                f"{budget} new tokens leave no room for a prompt in this model's {self.window}. Lower --max-new-tokens."
+            )
+        limits = [self.data.max_input_length, self.window and self.window - budget]
+        return min((limit for limit in limits if limit), default=None)
+
+    def refusal(self, what: str, room: int, cure: str) -> UsageError:
+        limit = f"--max-input-length {room}" if room == self.data.max_input_length else f"this model's {self.window}"
+        return UsageError(f"{what} does not fit {limit}. Use {cure}--truncate middle.")
+
+
+def nothing_selected(task: Task, data: DataSettings, available: int) -> UsageError:
+    return UsageError(f"--start {data.start} selects none of {task.name}'s {available} examples.")

@@ -1,0 +1,71 @@
+"""From a run's settings to a plan for each task: all that can be checked before the weights load."""
+
+import math
+from collections.abc import Callable
+
+from benchrunner.data import prompt_files, sources, tasks
+from benchrunner.data.definitions import Task
+from benchrunner.data.materials import Materials, flag_for
+from benchrunner.engines.protocol import Facts
+from benchrunner.errors import UsageError
+from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.plans import from_file, synthetic
+from benchrunner.plans.items import Limits, TaskPlan
+from benchrunner.prompts.builder import Builder
+from benchrunner.scoring.scorers import SCORERS
+from benchrunner.settings.run import DataSettings, RunSettings
+from benchrunner.types import Answer
+
+PREAMBLE_TOKENS = 16
+
+
+def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check: Callable[[], None]) -> list[TaskPlan]:
+    data, limits = settings.data, Limits(facts.max_length, settings.data)
+    if data.chat == "on" and not tokenizer.chat_template:
+        raise UsageError("--chat on: this tokenizer has no chat template. Use --chat off, or another --tokenizer.")
+    if data.bos == "on" and not tokenizer.bos_ids:
+        raise UsageError("--bos on: this tokenizer has no BOS token.")
+    if data.data and data.data.is_file() and len(settings.tasks) > 1:
+        raise UsageError(f"{data.data} holds one task. For several, give --data a folder of <task>.jsonl files.")
+    chosen = [tasks.load(source) for source in settings.tasks]
+    for flag, value in (("--haystack", data.haystack), ("--qa-data", data.qa_data)):
+        if value and (data.data or flag not in map(flag_for, chosen)):
+            raise UsageError(f"{flag} would have no effect here. `benchrunner tasks` shows which tasks take it.")
+    plans, materials = [], Materials(data.haystack, data.qa_data)
+    for task in chosen:
+        check()
+        task = _as_asked(task, data, tokenizer, facts)
+        files = sources.locate(task, data.data)
+        builder = _builder(task, data, tokenizer, facts, generated=not files)
+        if settings.engine.sampling.min_new_tokens > builder.max_new_tokens:
+            raise UsageError(
+                f"--min-new-tokens exceeds {task.name}'s {builder.max_new_tokens}. Raise --max-new-tokens."
+            )
+        if files:
+            plans.append(from_file.plan(task, builder, limits, files, check))
+        else:
+            plans.append(synthetic.plan(task, builder, limits, materials, settings.smoke))
+    return plans
+
+
+def _as_asked(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts) -> Task:
+    if data.prompts:
+        task = prompt_files.reworded(task, data.prompts)
+    if data.scorer:
+        task = task.model_copy(update={"scorer": data.scorer})
+    if facts.takes_chat:  # the reply will open with words of its own
+        budget = task.max_new_tokens + tokenizer.count(task.cue) + PREAMBLE_TOKENS
+        task = task.model_copy(update={"cue": "", "max_new_tokens": budget})
+    return task
+
+
+def _builder(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts, *, generated: bool) -> Builder:
+    def extra(answer: Answer) -> int:
+        """A generated example always has room for its answer, however finely the tokenizer splits it."""
+        if data.max_new_tokens or not (task.reply_scale or generated):
+            return 0
+        needed = tokenizer.count(SCORERS[task.scorer].right_reply(answer))
+        return max(math.ceil(task.reply_scale * needed), needed + 1 - task.max_new_tokens)
+
+    chat = data.chat != "off" and bool(tokenizer.chat_template)
+    return Builder(tokenizer, chat, data.max_new_tokens or task.max_new_tokens, data.bos, not facts.takes_chat, extra)

@@ -1,0 +1,65 @@
+"""What runs on every rank: it holds the engine and does what the coordinator asks."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchrunner.cluster.group import Group
+from benchrunner.cluster.messages import Done, Exit, Failed, Order, Progress
+from benchrunner.cluster.sentry import Sentry
+from benchrunner.cluster.world import Channel, World
+from benchrunner.engines import registry
+from benchrunner.engines.protocol import Engine, EngineSettings, Loaded
+from benchrunner.errors import explain
+
+BEAT_S = 0.5
+
+
+class Worker:
+    def __init__(self, world: World, sentry: Sentry) -> None:
+        self.world, self.sentry = world, sentry
+        self.engine: Engine | None = None
+        self._last_beat, self._concurrent = 0.0, False
+
+    def serve(self) -> int:
+        """Returns the job's exit code."""
+        while True:
+            order = self.world.receive(Channel.WORKER, 60)
+            if isinstance(order, Exit):
+                return order.code
+            if order and order.method == "call" and self._concurrent:
+                threading.Thread(target=self._follow, args=(order,), daemon=True).start()
+            elif order:
+                self._follow(order)
+
+    def _follow(self, order: Order) -> None:
+        rank = self.world.rank
+        try:
+            value = getattr(self, order.method)(*order.args)
+            self.world.send(0, Channel.COORDINATOR, Done(rank, order.method, value, order.ticket))
+        except BaseException as error:  # an engine's sys.exit too: the other ranks would wait for ever
+            self.world.send(0, Channel.COORDINATOR, Failed(rank, explain(error), order.method, order.ticket))
+
+    def load(self, settings: EngineSettings) -> Loaded:
+        self.sentry.engaged = True
+        self._concurrent = settings.concurrency > 1
+        group = self.world.group(self.world.rank // len(settings.layout.members(0)), self._beat)
+        self.engine = registry.create(settings)
+        return self.engine.load(group) or Loaded()
+
+    def call(self, method: str | Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return getattr(self.engine, method)(*args) if isinstance(method, str) else method(self.engine, *args)
+
+    def together(self, function: Callable[[Group], Any]) -> Any:
+        return function(self.world.group(0, self._beat))
+
+    def unload(self) -> None:
+        engine, self.engine = self.engine, None
+        if engine is not None:
+            engine.close()
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._last_beat > BEAT_S:
+            self._last_beat = time.monotonic()
+            self.world.send(0, Channel.COORDINATOR, Progress(self.world.rank))

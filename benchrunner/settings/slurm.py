@@ -1,0 +1,34 @@
+"""What a batch job asks Slurm for."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from benchrunner.settings import values
+from benchrunner.settings.fields import setting
+from benchrunner.settings.values import whole
+
+optional = partial(setting, None, values.text)
+
+
+@dataclass(frozen=True)
+class SlurmSettings:
+    nodes: int = setting(1, whole(1), "How many nodes.")
+    gpus_per_node: int | None = setting(None, whole(0), "Also the ranks on each node.")
+    ntasks_per_node: int | None = setting(None, whole(1), "Ranks on each node, without GPUs.")
+    cpus_per_task: int | None = setting(None, whole(1), "Cores for each rank.")
+    time: str = setting("4:00:00", values.text, "Wall time of one attempt.")
+    partition: str | None = optional("As for sbatch.")
+    account: str | None = optional("As for sbatch.")
+    job_name: str = setting("benchrunner", values.text, "As for sbatch.")
+    sbatch_arg: tuple[str, ...] = setting(
+        (), values.texts, "Any other sbatch option.", metavar="--NAME=VALUE", repeats=True
+    )
+    container_image: str | None = optional("For Pyxis. It must have benchrunner installed.")
+    container_mounts: str | None = optional("Besides the current folder.", needs="container_image")
+    mpi: str | None = optional("srun's plug-in. Default: pmi2 for MPICH, else pmix.")
+    warning: int | None = setting(None, whole(1, 65535), "Seconds before the wall time at which to stop. Default: 120.")
+    max_requeues: int = setting(5, whole(0), "How often an interrupted job queues itself again.")
+
+    @property
+    def tasks_per_node(self) -> int:
+        return self.ntasks_per_node or self.gpus_per_node or 1

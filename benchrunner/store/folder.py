@@ -1,0 +1,147 @@
+"""A run folder, held for writing."""
+
+import errno
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from benchrunner import log
+from benchrunner.errors import UsageError
+from benchrunner.files.atomic import write_json
+from benchrunner.files.secrets import scrub
+from benchrunner.store import records
+from benchrunner.store.lock import Lock
+from benchrunner.store.manifest import Manifest
+from benchrunner.store.stored import MANIFEST, SUMMARY, read_manifest, read_summary
+from benchrunner.store.summary import Summary
+from benchrunner.types import Outcome, Record
+
+REPORT, ERRORS, RUNNING = "report.html", "error.log", "running.txt"
+
+
+def retire_verdict(folder: Path) -> None:
+    """For a command that would write here, before anything else can end it. A folder in use is left alone."""
+    if not any((folder / name).is_file() for name in (SUMMARY, REPORT)):
+        return
+    old = read_summary(folder)
+    try:
+        lock = Lock(folder / ".lock")
+    except UsageError:
+        return
+    except OSError:  # there is no room for a lock, so nobody holds one
+        lock = None
+    with suppress(OSError):  # a folder that cannot be written is reported when the command opens it
+        _set_aside(folder)
+    if lock:
+        lock.release()
+    for name in old.runs if old else ():  # a sign-off's runs have verdicts of their own
+        retire_verdict(folder / Path(name).name)
+
+
+def _set_aside(folder: Path) -> None:
+    """Whatever becomes of this attempt, nobody may take the last one's verdict for its own."""
+    for name in (SUMMARY, REPORT):
+        try:
+            (folder / name).replace(folder / f"previous-{name}")
+        except OSError:  # a full disk may have no room for a new name. The records can be judged again
+            (folder / name).unlink(missing_ok=True)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.records: dict[str, dict[int, Record]] = {}
+
+    def __enter__(self) -> Self:
+        self._made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = Lock(self.path / ".lock")
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
+        _set_aside(self.path)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        for folder in self._made:
+            with suppress(OSError):  # only while it is empty
+                folder.rmdir()
+
+    def stored_manifest(self) -> Manifest | None:
+        if (self.path / MANIFEST).exists():
+            return read_manifest(self.path)
+        if any(self.path.glob("preds_*.jsonl")):
+            raise UsageError(f"{self.path} holds predictions but no {MANIFEST}. Use another --out, or --fresh.")
+        return None
+
+    def job(self) -> str | None:
+        """The Slurm job that last wrote here."""
+        with suppress(UsageError):
+            return read_manifest(self.path).job
+        return None
+
+    def move_aside(self) -> None:
+        names = (MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
+        # The records go first: without its manifest, a folder that still had some could not be told from a foreign one.
+        old = [*self.path.glob("preds_*.jsonl"), *(self.path / name for name in names if (self.path / name).exists())]
+        if old:
+            aside = next(path for number in count(1) if not (path := self.path / f"old-{number}").exists())
+            aside.mkdir()
+            for path in old:
+                path.replace(aside / path.name.removeprefix("previous-"))
+            log.say(f"Moved the earlier run to {aside}")
+
+    def read_records(self, task: str) -> dict[int, Record]:
+        """The records that need not run again. Where two of one example disagree, neither does."""
+        path = records.path_in(self.path, task)
+        stored, damaged = records.read(path)
+        answered = [record for record in stored if record.outcome != Outcome.ERROR]
+        by_id = {record.id: record for record in answered}
+        disputed = {record.id for record in answered if record != by_id[record.id]}
+        damaged += [repr(record) for record in answered if record.id in disputed]
+        if damaged:
+            log.say(f"{path.name} has {len(damaged)} damaged line(s), kept in {ERRORS}. Their examples run again.")
+            self.log_error("\n".join(f"damaged line in {path.name}: {line}" for line in damaged))
+        self.records[task] = {number: record for number, record in by_id.items() if number not in disputed}
+        return self.records[task]
+
+    def begin(self, manifest: Manifest) -> None:
+        with suppress(FileNotFoundError):
+            log.say(f"The last attempt was killed while running:\n{(self.path / RUNNING).read_text().rstrip()}")
+        self.write_manifest(manifest)
+        self.tidy()
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        self._lock.check()
+        write_json(self.path / MANIFEST, manifest.as_json())
+
+    def append(self, task: str, record: Record) -> None:
+        self._lock.check()
+        records.append(records.path_in(self.path, task), record)
+        self.records[task][record.id] = record
+
+    def tidy(self) -> None:
+        """Rewrites the records whole and in id order."""
+        self._lock.check()
+        for task, stored in self.records.items():
+            records.rewrite(records.path_in(self.path, task), stored.values())
+
+    def note_running(self, lines: list[str]) -> None:
+        """A launcher can kill the whole job at once, and then this is the only trace of who had which example."""
+        with suppress(OSError):
+            (self.path / RUNNING).write_text("".join(f"  {line}\n" for line in lines))
+
+    def write_summary(self, summary: Summary) -> None:
+        self._lock.check()
+        for name in (RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}"):
+            (self.path / name).unlink(missing_ok=True)
+        write_json(self.path / SUMMARY, summary.as_json())
+
+    def log_error(self, text: str) -> None:
+        with suppress(OSError), (self.path / ERRORS).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {scrub(text)}\n")

@@ -1,0 +1,98 @@
+"""manifest.json: what a run is."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from benchrunner.files import digests
+from benchrunner.settings.engine import Layout
+from benchrunner.settings.run import Gates, RunSettings
+
+FORMAT = 1
+
+
+class Stored(BaseModel):
+    """Part of a JSON file. Fields that were never set are not written, and those of a later release are kept."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True, protected_namespaces=())
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+    def changed(self, **values: Any) -> Self:
+        return self.model_copy(update=values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountedGates(Gates):
+    tests: int = 1  # the chances that the verdict has to fail by bad luck
+
+
+class Stamp(Stored):
+    """What tells one attempt from another."""
+
+    started: str | None = None
+    command: list[str] = []
+    job: str | None = None  # Slurm's id
+
+
+class Attempt(Stamp):
+    layout: Layout
+    hosts: list[dict[str, Any]]
+    versions: dict[str, str]
+
+
+class PlannedTask(Stored):
+    scorer: str
+    threshold: float | None
+    examples: int
+    lengths: list[int]  # each has gates, whether or not it has an example
+    by_length: dict[int, int]
+    prompts: str  # whose wording
+    references: dict[int, dict[str, Any]] = {}  # the reference file's entry for each length
+    cut_lengths: dict[int, int] = {}  # asked for -> tested
+    prompt_hashes: dict[int, str] = {}  # by id, of the examples that have records
+    source: str = ""
+    suite: str = ""
+    files: list[dict[str, str]] = []
+    chat: bool = False
+    cue: str = ""
+    leading_ids: list[int] = []
+
+
+class Limits(Stored):
+    max_length: int | None
+    takes_chat: bool
+
+
+class Yardstick(Stored):
+    """Where a baseline or a noise floor was, and what it held."""
+
+    path: str
+    from_run: str
+    sha256: str
+
+
+class Manifest(Attempt):
+    format: int
+    run_id: str | None = None
+    smoke: bool
+    settings: RunSettings
+    identity: dict[str, Any]  # all that affects answers
+    gates: CountedGates
+    limits: Limits
+    asked_dtype: str
+    tasks: dict[str, PlannedTask]
+    launcher: str
+    yardsticks: dict[str, Yardstick] = {}
+    earlier: list[Attempt] = []
+
+    @property
+    def first_attempt(self) -> Attempt:
+        return self.earlier[0] if self.earlier else self
+
+    @property
+    def origin(self) -> str:
+        """The same for every attempt at one run, and for a copy of its folder."""
+        return self.run_id or digests.of_value([self.first_attempt.started, self.first_attempt.hosts])

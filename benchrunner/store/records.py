@@ -1,0 +1,69 @@
+"""preds_<task>.jsonl."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jsonlines
+from pydantic import TypeAdapter
+
+from benchrunner.files.atomic import json_lines, write_rows
+from benchrunner.types import Record
+
+# Written only when they have a value.
+_OPTIONAL = {field.name for field in fields(Record) if field.default is None}
+
+
+def path_in(folder: Path, task: str) -> Path:
+    return folder / f"preds_{task}.jsonl"
+
+
+def read(path: Path) -> tuple[list[Record], list[str]]:
+    """Every record, in id order, and the lines that are not records, such as one that a kill tore."""
+    records: list[Record] = []
+    damaged: list[str] = []
+    with jsonlines.Reader(path.read_bytes().splitlines() if path.exists() else [], loads=json.loads) as reader:
+        while True:
+            try:
+                row = reader.read(skip_empty=True)
+                records.append(_record(row))
+            except EOFError:
+                return sorted(records, key=lambda record: record.id), damaged
+            except jsonlines.InvalidLineError as error:
+                damaged.append(repr(error.line))
+            except RecursionError:
+                damaged.append("a line that is nested too deeply")
+            except ValueError:
+                damaged.append(repr(row))
+
+
+def append(path: Path, record: Record) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        json_lines(file).write(_row(record))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def rewrite(path: Path, records: Iterable[Record]) -> None:
+    write_rows(path, map(_row, sorted(records, key=lambda record: record.id)))
+
+
+@cache
+def _adapter() -> TypeAdapter[Record]:
+    return TypeAdapter(Record)
+
+
+def _record(row: Any) -> Record:
+    record = _adapter().validate_python(row)
+    if not (0 <= record.score <= 1 and all(map(math.isfinite, record.output_logprobs or ()))):
+        raise ValueError("no record has such numbers")
+    return record
+
+
+def _row(record: Record) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if value is not None or name not in _OPTIONAL}

@@ -1,0 +1,189 @@
+"""summary.json, and what the other commands print with --json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from benchrunner.settings.engine import Layout
+from benchrunner.store.manifest import Stamp, Stored
+from benchrunner.types import Answer, Verdict
+
+
+@dataclass(frozen=True)
+class GateResult:
+    gate: str
+    verdict: Verdict
+    reason: str
+
+
+class Conclusion(Stored):
+    verdict: Verdict
+    reasons: list[str]
+    gates: list[GateResult] = []  # the deciding ones first
+
+
+class Score(Stored):
+    score: float | None  # in percent; None without examples
+    n: int
+    interval: tuple[float, float]  # two-sided, 95%
+
+
+class Diagnosis(Stored):
+    bar: float
+    effective_length: int | None
+    first_failing_length: int | None
+    failing_depths: list[float]
+    kinds: dict[str, int]
+    example: int | None
+    window: list[int] | None  # the farthest needle found and the nearest missed, if distance explains the misses
+
+
+class Tokens(Stored):
+    prompt: int
+    computed: int | None
+
+
+class TaskSummary(Score):
+    by_length: dict[int, Score]
+    scorer: str
+    prompts: str
+    # Of a run.
+    threshold: float | None = None
+    outcomes: dict[str, int] = {}
+    truncated: int = 0
+    evidence_lost: int = 0
+    looping: int = 0
+    tokens: Tokens | None = None
+    diagnosis: Diagnosis | None = None
+    # From `score`.
+    nulls: int = 0
+    scores: list[float] = []
+    files: list[str] = []
+
+
+class Change(Stored):
+    """Of paired examples, from the baseline."""
+
+    n: int
+    baseline: float
+    candidate: float
+    change: float
+    recovered_percent: float | None
+    lost: int
+    gained: int
+    mcnemar_p: float
+    drift: float | None
+    answer_logprob_change: float | None
+
+
+class Flip(Stored):
+    id: int
+    length: int
+    depth: float | None
+    change: float
+    answer: Answer
+    baseline: str
+    candidate: str
+
+
+class ExampleDrift(Stored):
+    id: int
+    length: int
+    drift: float | None
+    steps: int
+    parted: bool
+    fault: str | None
+
+
+class Token(Stored):
+    id: int | None
+    text: str | None
+    probability: float
+
+
+class Step(Stored):
+    step: int
+    baseline: Token | None
+    candidate: Token | None
+
+
+class Worst(ExampleDrift, Step):
+    severity: float  # the share that it uses of the limit that it comes nearest to
+
+
+class TaskComparison(Change):
+    by_length: dict[int, Change]
+    flipped: list[Flip]
+    noise_floor: Change | None
+    examples: list[ExampleDrift] = []
+    worst: Worst | None = None
+
+
+class Comparison(Stored):
+    baseline: str
+    settings_changed: list[str]
+    tasks: dict[str, TaskComparison]
+
+
+class Compared(Comparison, Conclusion):
+    candidate: str
+
+
+class CheckResult(Conclusion):
+    """Each check adds figures of its own."""
+
+    text: str
+
+
+class CheckSummary(Conclusion):
+    layout: Layout | None = None
+    checks: dict[str, CheckResult] = {}
+
+
+class Examples(Stored):
+    generated: int
+    resumed: int
+
+
+class Timing(Stored):
+    startup_s: float
+    generate_s: float
+
+
+class Summary(Stamp, CheckSummary):
+    """Of a run, which has `tasks`, or of a sign-off, which has `runs` and `checks`. It can stand for its folder."""
+
+    format: int
+    smoke: bool = False
+    rules: str | None = None
+    tasks: dict[str, TaskSummary] = {}
+    suites: dict[str, dict[str, Any]] = {}
+    comparison: Comparison | None = None
+    examples: Examples | None = None
+    timing: Timing | None = None
+    runs: dict[str, "Summary"] = {}
+    folder: Path | None = Field(None, exclude=True)
+
+    def __fspath__(self) -> str:
+        if self.folder is None:
+            raise TypeError("These scores belong to no run folder.")
+        return str(self.folder)
+
+
+class TaskPreview(Stored):
+    examples: int
+    prompt_tokens: int
+    by_length: dict[int, int]
+    best_verdict: Verdict
+    gates: list[str]
+
+
+class DryRun(Stored):
+    dry_run: bool
+    layout: Layout
+    out: str
+    longest: int
+    window: int | None
+    tasks: dict[str, TaskPreview]

@@ -1,0 +1,136 @@
+"""Where gates are assembled and judged, for a run, a dry run, `score` and `compare` alike."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from benchrunner.settings.run import Gates
+from benchrunner.store.manifest import CountedGates, PlannedTask
+from benchrunner.store.stored import StoredRun
+from benchrunner.store.summary import Conclusion
+from benchrunner.types import Finding, Record, Verdict
+from benchrunner.verdicts import accounting, gates, paired, sameness
+from benchrunner.verdicts.gates import Levels
+from benchrunner.verdicts.pairing import Pairing, Pairs
+from benchrunner.verdicts.reference_gate import reference_gate
+
+SATURATED = (
+    "both runs are all right, so accuracy cannot show gradual damage. Use --same, or a harder task such as kv_retrieval"
+)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One task at one length. An example that has not run counts as right, so a failure found early is certain."""
+
+    where: str
+    length: int
+    due: int
+    records: Sequence[Record] = ()
+    pairs: Pairs | None = None  # with the baseline's records, once it has been read
+
+    @property
+    def scores(self) -> list[float]:
+        return [record.score for record in self.records] + [1.0] * (self.due - len(self.records))
+
+
+@dataclass(frozen=True)
+class Gate:
+    judge: Callable[[Levels], Finding]
+    statistical: bool  # whether it can fail by bad luck
+
+
+def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Gate]:
+    where, pairs = seen.where, seen.pairs or Pairs([0.0] * seen.due)
+    if planned.threshold is not None:
+        misses = gates.describe_misses(seen.records)
+        judge = partial(gates.threshold_gate, where, seen.scores, planned.threshold, misses=misses)
+        yield Gate(judge, statistical=asked.confidence is not None)
+    if entry := planned.references.get(seen.length):
+        yield Gate(partial(reference_gate, where, seen.scores, entry), statistical=True)
+    if asked.same:
+        yield Gate(lambda _: sameness.same_gate(where, pairs.drifts, seen.due, pairs.tolerance), statistical=False)
+    elif asked.baseline:
+        yield Gate(partial(paired.margin_gate, where, pairs.changes, asked.margin), statistical=True)
+
+
+def counted(asked: Gates, tasks: Iterable[PlannedTask]) -> CountedGates:
+    every = (gate for own in tasks for n in own.lengths for gate in gates_for(asked, own, Evidence("", n, 0)))
+    return CountedGates(**vars(asked), tests=sum(gate.statistical for gate in every))
+
+
+def judge_task(
+    task: str, planned: PlannedTask, asked: CountedGates, records: Sequence[Record] = (), pairing: Pairing | None = None
+) -> list[Finding]:
+    """Nothing, if it has no gate."""
+    findings, levels = [], Levels(asked.confidence, asked.tests)
+    groups = gates.by_length(records, planned.lengths)
+    for length in planned.lengths:
+        where, due = f"{task} at {length} tokens" if length else task, planned.by_length.get(length, 0)
+        seen = Evidence(where, length, due, groups[length], pairing.at(task, length) if pairing and due else None)
+        own = list(gates_for(asked, planned, seen))
+        if own and not due:
+            reason = f"{where} has no example and needs at least 1. Widen --start and --stop"
+            findings.append(Finding(Verdict.INCONCLUSIVE, reason, where))
+        else:
+            findings += [gate.judge(levels) for gate in own]
+    # A gate at a requested length cannot be met by shorter prompts.
+    untested = [
+        Finding(Verdict.INVALID, f"{task} at {length} tokens was not tested: its prompts were cut to {got}")
+        for length, got in planned.cut_lengths.items()
+    ]
+    return untested + findings if findings else []
+
+
+def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding] = ()) -> Conclusion:
+    """The one way from a run's records to a verdict: gates can pass only once every planned example is accounted for.
+
+    `findings` are what the records cannot show, such as the fault that ended an attempt.
+    """
+    tasks, findings, accounts = run.manifest.tasks, list(findings), accounting.accounts(run)
+    stopped = any(finding.verdict in (Verdict.INVALID, Verdict.INTERRUPTED) for finding in findings)
+    findings += problems(accounts)
+    progress = [
+        f"{task}: {tasks[task].examples - len(own.missing)} of {tasks[task].examples} examples are done"
+        for task, own in accounts.items()
+        if own.missing
+    ]
+    if not progress:
+        findings += _judge_run(run, pairing)
+    elif not stopped and run.manifest.gates.fail_fast and (failures := certain_failures(run, pairing)):
+        findings += [*failures, *(Finding(Verdict.MEASURED, f"{line}; --fail-fast left the rest") for line in progress)]
+    else:
+        findings += [Finding(Verdict.INTERRUPTED if stopped else Verdict.INVALID, line) for line in progress]
+    return gates.conclude(findings)
+
+
+def problems(accounts: Mapping[str, accounting.Account]) -> list[Finding]:
+    return [
+        Finding(Verdict.INVALID, f"{task}: {problem}") for task, own in accounts.items() for problem in own.problems
+    ]
+
+
+def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
+    """The gates that fail even if every remaining example is right."""
+    findings = list(_judge_run(run, pairing))
+    failures = [
+        Finding(Verdict.FAIL, f"{finding.reason}, counting any examples still to run as right", finding.gate)
+        for finding in findings
+        if finding.verdict == Verdict.FAIL
+    ]
+    return failures + [finding for finding in findings if finding.verdict == Verdict.INVALID] if failures else []
+
+
+def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
+    asked, identity = run.manifest.gates, run.manifest.identity
+    for task, planned in run.manifest.tasks.items():
+        yield from gates.remarks(task, run.records[task])
+        findings = judge_task(task, planned, asked, run.records[task], pairing)
+        yield from findings or [Finding(Verdict.MEASURED, f"{task} has no gate")]
+        # Planning refuses a generated length that is mostly the reply's budget, but earlier releases ran it.
+        for length in identity.get(f"{task}.lengths", ()) if findings else ():
+            if 2 * identity[f"{task}.max_new_tokens"] > length:
+                reason = f"{task} at {length} tokens was not tested: most of them were kept for the reply"
+                yield Finding(Verdict.INVALID, reason)
+        if pairing and not asked.same and pairing.all_right(task):
+            yield Finding(Verdict.MEASURED, f"{task}: {SATURATED}")

@@ -1,0 +1,139 @@
+"""A run's records beside its baseline's, example by example."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from benchrunner.store.identity import differences
+from benchrunner.store.stored import StoredRun
+from benchrunner.store.summary import Change, Comparison, ExampleDrift, Flip, TaskComparison, Worst
+from benchrunner.verdicts import drift, paired, sameness
+from benchrunner.verdicts.drift import Decoding, Drift
+from benchrunner.verdicts.gates import by_length
+from benchrunner.verdicts.sameness import Tolerance
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """One task at one length."""
+
+    changes: Sequence[float]  # in score, for every planned example
+    drifts: Sequence[Drift] = ()  # of those that have run
+    tolerance: Tolerance = field(default_factory=lambda: Tolerance.of(0, "a dry run"))
+
+
+class Pairing:
+    def __init__(
+        self,
+        baseline: StoredRun,
+        candidate: StoredRun,
+        same: bool = True,
+        tolerance: float | None = None,
+        noise: "Pairing | None" = None,
+    ) -> None:
+        self.baseline, self.candidate, self.same, self.tolerance, self.noise = (
+            baseline,
+            candidate,
+            same,
+            tolerance,
+            noise,
+        )
+        self.dtype = sameness.coarsest(run.manifest.identity["dtype"] for run in (baseline, candidate))
+        self.drifts = {task: self._measure(task) for task in candidate.records}
+
+    def at(self, task: str, length: int) -> Pairs:
+        drifts = self._at(task, length)
+        scores = {each.records[1].id: each.records[1].score for each in drifts}
+        changes = [scores.get(old.id, 1.0) - old.score for old in by_length(self.baseline.records[task])[length]]
+        return Pairs(changes, drifts, self._tolerance(task, length))
+
+    def all_right(self, task: str) -> bool:
+        return all(record.score == 1 for each in self.drifts[task] for record in each.records)
+
+    def describe(self) -> Comparison:
+        return Comparison(
+            baseline=str(self.baseline.path),
+            settings_changed=settings_changed(self.baseline, self.candidate),
+            tasks={task: self._describe(task) for task in self.drifts},
+        )
+
+    def _measure(self, task: str) -> list[Drift]:
+        runs = (self.baseline, self.candidate)
+        decoding = Decoding.of([run.manifest.settings.engine.sampling for run in runs], [r.records[task] for r in runs])
+        done = {record.id: record for record in self.candidate.records[task] if record.outcome.counts}
+        return [drift.measure(old, done[old.id], decoding) for old in self.baseline.records[task] if old.id in done]
+
+    def _at(self, task: str, length: int) -> list[Drift]:
+        return [each for each in self.drifts[task] if each.records[0].length == length]
+
+    def _tolerance(self, task: str, length: int) -> Tolerance:
+        if self.tolerance is not None:
+            return Tolerance.of(self.tolerance, "as given")
+        if self.noise:
+            basis = f"from the noise floor {self.noise.candidate.path}"
+            return sameness.from_noise(self.noise._at(task, length), self.noise.dtype, basis)
+        return Tolerance.of(sameness.TOLERANCES[self.dtype], f"for {self.dtype}")
+
+    def _describe(self, task: str) -> TaskComparison:
+        drifts = self.drifts[task]
+        units = {n: self._tolerance(task, n).local for n in sorted({each.records[0].length for each in drifts})}
+
+        def severity(each: Drift) -> tuple[float, float]:
+            return sameness.severity(each, units[each.records[0].length])
+
+        def example(each: Drift) -> dict[str, Any]:
+            record = each.records[0]
+            fault = sameness.fault(each, units[record.length]) if self.same else None
+            facts = {"drift": each.mean, "steps": len(each.gaps), "parted": each.parting is not None, "fault": fault}
+            return {"id": record.id, "length": record.length, **facts}
+
+        worst = None
+        if self.same and drifts:
+            found = max(drifts, key=severity)
+            worst = Worst(**example(found), **dict(sameness.worst_step(found)), severity=severity(found)[0])
+        return TaskComparison(
+            **dict(_change(drifts)),
+            by_length={length: _change(self._at(task, length)) for length in units},
+            flipped=list(_flips(drifts)),
+            noise_floor=_change(self.noise.drifts[task]) if self.noise else None,
+            examples=[ExampleDrift(**example(each)) for each in drifts],
+            worst=worst,
+        )
+
+
+def settings_changed(before: StoredRun, now: StoredRun) -> list[str]:
+    old, new = (
+        run.manifest.identity | {"concurrency": run.manifest.settings.engine.concurrency} for run in (before, now)
+    )
+    return differences(old, new)
+
+
+def _flips(drifts: Sequence[Drift]) -> Iterable[Flip]:
+    for old, new in (each.records for each in drifts):
+        if old.score != new.score:
+            replies = {"answer": old.ground_truth, "baseline": old.prediction, "candidate": new.prediction}
+            yield Flip(id=old.id, length=old.length, depth=old.depth, change=new.score - old.score, **replies)
+
+
+def _change(drifts: Sequence[Drift]) -> Change:
+    pairs = [each.records for each in drifts]
+    before, after = (100 * fmean([pair[side].score for pair in pairs] or [0]) for side in (0, 1))
+    lost, gained = sum(new.score < old.score for old, new in pairs), sum(new.score > old.score for old, new in pairs)
+    answers = [
+        sum(new.answer_logprobs) - sum(old.answer_logprobs)
+        for old, new in pairs
+        if old.answer_logprobs and new.answer_logprobs
+    ]
+    return Change(
+        n=len(pairs),
+        baseline=before,
+        candidate=after,
+        change=after - before,
+        recovered_percent=100 * after / before if before else None,
+        lost=lost,
+        gained=gained,
+        mcnemar_p=paired.mcnemar(lost, gained),
+        drift=sameness.mean_drift(drifts),
+        answer_logprob_change=fmean(answers) if answers else None,
+    )
