@@ -1,14 +1,12 @@
 """What a check is."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.errors import UsageError
 from benchrunner.session.session import Session
 from benchrunner.types import Finding
-
-if TYPE_CHECKING:
-    from benchrunner.checks.reference_model import ReferenceModel
 
 
 class Unsupported(UsageError):
@@ -27,7 +25,7 @@ class Check(Protocol):
 
     longest: int  # the most tokens that the engine must hold
 
-    def consult(self, reference: "ReferenceModel") -> None: ...
+    def consult(self, reference: ReferenceModel) -> None: ...
 
     def run(self) -> Result: ...
 

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from benchrunner.checks import base, golden_file
 from benchrunner.checks.golden_file import Generated, Golden, Sentence
+from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.errors import UsageError
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import GoldenSettings
 from benchrunner.store.identity import differences
 from benchrunner.types import Finding, Passage, Request, Sampling, Verdict
-
-if TYPE_CHECKING:
-    from benchrunner.checks.reference_model import ReferenceModel
 
 SENTENCE = "The lighthouse keeper counted 47 ships before the fog came in, and then"
 SAMPLE = {"temperature": 1.0, "top_p": 0.8, "repetition_penalty": 1.2, "min_new_tokens": 16}
@@ -45,7 +43,7 @@ class GoldenCheck:
         base.require(session, "golden", needs | ({"distributions": "whole distributions"} if self.full else {}))
         self.longest = max(len(ids) + budget for ids, _, _, budget in self.asks)
 
-    def consult(self, reference: "ReferenceModel") -> None:
+    def consult(self, reference: ReferenceModel) -> None:
         """The file is the reference."""
 
     def run(self) -> base.Result:
@@ -53,31 +51,24 @@ class GoldenCheck:
         assert path
         size, least = len(now.sample.ids), now.sample.options.get("min_new_tokens", 0)
         if 0 < size < least:
-            return base.Result(
-                [Finding(Verdict.FAIL, f"golden: the sample has {size} tokens, below its minimum of {least}")]
-            )
+            reason = f"golden: the sample has {size} tokens, below its minimum of {least}"
+            return base.Result([Finding(Verdict.FAIL, reason)])
         if self.stored is None:
             golden_file.write(path, now)
             return base.Result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], {"file": str(path)})
         changed = differences(self.stored.environment, now.environment)
         first = next(self._differences(self.stored, now), None)
-        findings = [
-            Finding(Verdict.FAIL, f"golden: {first}")
-            if first
-            else Finding(Verdict.PASS, f"golden: all of {path} matches")
-        ]
+        findings = [Finding(Verdict.PASS, f"golden: all of {path} matches")]
+        if first:
+            findings = [Finding(Verdict.FAIL, f"golden: {first}")]
         if changed:
             findings.append(Finding(Verdict.MEASURED, f"golden: the environment differs in {', '.join(changed)}"))
         return base.Result(findings, {"file": str(path), "first_difference": first, "environment_differences": changed})
 
     def _observe(self) -> Golden:
         passage, tokenizer = Passage(self.ids), self.tokenizer
-        (logprobs,) = self.session.logprobs("check golden", [[passage]])
-        table = (
-            np.maximum(self.session.call("check golden", "distributions", [(passage,)])[0][0], NEVER)
-            if self.full
-            else None
-        )
+        (logprobs,) = self.session.logprobs([[passage]])
+        table = np.maximum(self.session.call("distributions", [(passage,)])[0][0], NEVER) if self.full else None
         sentence = Sentence(
             text=self.text,
             ids=self.ids,
@@ -87,13 +78,10 @@ class GoldenCheck:
         )
         parts = []
         for ids, options, seed, budget in self.asks:
-            (done,) = self.session.generate("check golden", [[Request(ids, budget, Sampling(**options), seed)]])  # type: ignore[arg-type]
+            (done,) = self.session.generate([[Request(ids, budget, Sampling(**options), seed)]])  # type: ignore[arg-type]
             text = tokenizer.decode(done.ids) if done.text is None else done.text
-            parts.append(
-                Generated(
-                    prompt_ids=ids, options=options, seed=seed, max_new_tokens=budget, ids=list(done.ids), text=text
-                )
-            )
+            asked = {"prompt_ids": ids, "options": options, "seed": seed, "max_new_tokens": budget}
+            parts.append(Generated.model_validate(asked | {"ids": list(done.ids), "text": text}))
         return Golden(environment=self.session.identity, sentence=sentence, greedy=parts[0], sample=parts[1])
 
     def _differences(self, old: Golden, new: Golden) -> Iterator[str]:
@@ -103,18 +91,15 @@ class GoldenCheck:
         for at, (then, now) in enumerate(zip(old.sentence.logprobs, new.sentence.logprobs, strict=True), 1):
             if abs(then - now) > atol:
                 word = self.tokenizer.decode([self.ids[at]], special=True)
-                yield (
-                    f"the log-probability of token {at} ({word!r}) was {then:.6f} and is {now:.6f}; --atol is {atol:g}"
-                )
+                change = f"was {then:.6f} and is {now:.6f}; --atol is {atol:g}"
+                yield f"the log-probability of token {at} ({word!r}) {change}"
         if old.sentence.distributions is not None and new.sentence.distributions is not None:
             tables = old.sentence.distributions, new.sentence.distributions
             yield from _unequal("the size of distribution", *([len(row) for row in table] for table in tables))
             before, after = map(np.array, tables)
             for row, token in np.argwhere(np.abs(before - after) > atol):
-                yield (
-                    f"at position {row + 1}, "
-                    f"token {token} had the log-probability {before[row, token]} and has {after[row, token]}"
-                )
+                then, now = before[row, token], after[row, token]
+                yield f"at position {row + 1}, token {token} had the log-probability {then} and has {now}"
         for name, stored, seen in (("greedy", old.greedy, new.greedy), ("sampled", old.sample, new.sample)):
             yield from _unequal(f"the {name} prompt's token", stored.prompt_ids, seen.prompt_ids)
             if stored.ids and seen.ids:

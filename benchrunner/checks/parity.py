@@ -1,21 +1,19 @@
 """Each token's probability from the engine against the reference's, through prefill and through decode."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchrunner.checks import base, texts
 from benchrunner.checks.positions import buckets
+from benchrunner.checks.reference_model import Continuation, ReferenceModel
 from benchrunner.errors import UsageError
 from benchrunner.reports.terminal import table
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import ParitySettings
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
 from benchrunner.verdicts.sameness import coarsest
-
-if TYPE_CHECKING:
-    from benchrunner.checks.reference_model import Continuation, ReferenceModel
 
 DECODE_STEPS, DEFAULT_LENGTH, BATCH, SHOWN = 12, 1024, 16, 10
 FEWEST_FOR_A_MEAN = 32
@@ -67,19 +65,16 @@ class Parity:
             self.prompts.append(texts.long_text(self.tokenizer, passages, total - DECODE_STEPS))
         self.longest = max(map(len, self.prompts)) + DECODE_STEPS
 
-    def consult(self, reference: "ReferenceModel") -> None:
+    def consult(self, reference: ReferenceModel) -> None:
         self.expected = [reference.logprobs(ids) if len(ids) > 1 else np.empty(0) for ids in self.prompts]
         self.continuations = [reference.continuation(ids, DECODE_STEPS) for ids in self.prompts]
 
     def run(self) -> base.Result:
         # Generation goes first, or a prefix cache would hand it the scoring pass's keys and values.
-        replies = self.session.generate(
-            "check parity", [[Request(self.prompts[i], DECODE_STEPS) for i in batch] for batch in self.batches]
-        )
+        requests = [[Request(self.prompts[i], DECODE_STEPS) for i in batch] for batch in self.batches]
+        replies = self.session.generate(requests)
         scored = [[i for i in batch if len(self.prompts[i]) > 1] for batch in self.batches]
-        values = self.session.logprobs(
-            "check parity", [[Passage(self.prompts[i]) for i in batch] for batch in scored if batch]
-        )
+        values = self.session.logprobs([[Passage(self.prompts[i]) for i in batch] for batch in scored if batch])
         pairs = [
             Pair("prefill", index, at + 1, self.prompts[index][at + 1], value, float(self.expected[index][at]))
             for index, row in zip((i for batch in scored for i in batch), values, strict=True)
@@ -89,7 +84,7 @@ class Parity:
             pairs += self._decoded(index, reply, expected)
         return self._judge(pairs)
 
-    def _decoded(self, index: int, reply: Completion, expected: "Continuation") -> list[Pair]:
+    def _decoded(self, index: int, reply: Completion, expected: Continuation) -> list[Pair]:
         """Up to the step where the two part. There they must both have been near a tie."""
         pairs = []
         for step, value in enumerate(reply.logprobs or ()):
@@ -106,9 +101,8 @@ class Parity:
 
     def _judge(self, pairs: list[Pair]) -> base.Result:
         limit = self.tolerance
-        ours, theirs, positions = (
-            np.array([getattr(p, name) for p in pairs]) for name in ("engine", "reference", "position")
-        )
+        ours, theirs = np.array([(pair.engine, pair.reference) for pair in pairs]).T
+        positions = np.array([pair.position for pair in pairs])
         error, gap = np.abs(ours - theirs), np.abs(np.exp(ours) - np.exp(theirs))
         outside = (gap > limit.atol + limit.rtol * np.exp(theirs)) | (error > limit.logprob_max)
         decoded = np.array([pair.path == "decode" for pair in pairs])
@@ -127,10 +121,8 @@ class Parity:
                 f"from position {first.position} ({first.path})"
             )
             findings.append(Finding(Verdict.FAIL, reason))
-        elif drifting := next(
-            (r for r in rows if r["n"] >= FEWEST_FOR_A_MEAN and r["mean"] > limit.logprob_mean), None
-        ):
-            reason = f"parity: the mean log-probability error in {drifting['where']} is {drifting['mean']:.2g}"
+        elif drifting := [r for r in rows if r["n"] >= FEWEST_FOR_A_MEAN and r["mean"] > limit.logprob_mean]:
+            reason = f"parity: the mean log-probability error in {drifting[0]['where']} is {drifting[0]['mean']:.2g}"
             findings.append(Finding(Verdict.FAIL, f"{reason}, above {limit.logprob_mean:g}"))
         if not decoded.any():
             findings.append(Finding(Verdict.INCONCLUSIVE, "parity: the engine gave no log-probabilities from decode"))
@@ -143,15 +135,9 @@ class Parity:
 
 def _describe(details: dict[str, Any]) -> str:
     rows = [["tokens", "n", "mean error", "max error", "in probability", "outliers"]]
-    rows += [
-        [
-            row["where"],
-            str(row["n"]),
-            *(f"{row[key]:.2g}" for key in ("mean", "max", "probability_max")),
-            str(row["outliers"]),
-        ]
-        for row in details["by_position"]
-    ]
+    for row in details["by_position"]:
+        errors = [f"{row[key]:.2g}" for key in ("mean", "max", "probability_max")]
+        rows.append([row["where"], str(row["n"]), *errors, str(row["outliers"])])
     limits = ", ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in details["tolerance"].items())
     text = f"Log-probability error by position ({details['precision']}: {limits})\n{table(rows, left=1)}"
     if details["outliers"]:

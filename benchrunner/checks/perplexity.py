@@ -2,13 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from benchrunner import log
 from benchrunner.checks import base, texts
 from benchrunner.checks.positions import buckets
+from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.engines.trtllm import built
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
@@ -17,9 +18,6 @@ from benchrunner.reports.terminal import table
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import PerplexitySettings
 from benchrunner.types import Finding, Passage, Verdict
-
-if TYPE_CHECKING:
-    from benchrunner.checks.reference_model import ReferenceModel
 
 LARGEST_LOSS = 700.0  # its exponential is still a float
 MOST_BELOW = 10.0  # percent by which rounding could ever improve on the same weights
@@ -31,9 +29,8 @@ class Perplexity:
         base.require(session, "perplexity", {"logprobs": "the log-probabilities of a prompt's tokens"})
         self.session = session
         if settings.expect_architecture and settings.expect_architecture not in (found := _architectures(session)):
-            raise UsageError(
-                f"--expect-architecture {settings.expect_architecture}: this is {', '.join(found) or 'unnamed'}."
-            )
+            actual = ", ".join(found) or "unnamed"
+            raise UsageError(f"--expect-architecture {settings.expect_architecture}: this is {actual}.")
         text = read_text(settings.text) if settings.text else texts.wikitext(settings.wikitext)
         ids = [*session.tokenizer.leading_ids, *session.tokenizer.encode(text).ids]
         # One below the window: most engines must generate a token to score a prompt.
@@ -48,7 +45,7 @@ class Perplexity:
         self.same_weights = False  # whether the reference ran this very checkpoint
         log.say(f"Perplexity: {len(ids):,} tokens; scoring {len(self.chunks)} of {len(chunks)} chunks of {size}")
 
-    def consult(self, reference: "ReferenceModel") -> None:
+    def consult(self, reference: ReferenceModel) -> None:
         if self.settings.reference_ppl is None:
             self.same_weights = reference.asked.model is None
             self.expected = -np.concatenate([reference.logprobs(chunk) for chunk in self.chunks])
@@ -56,16 +53,14 @@ class Perplexity:
     def run(self) -> base.Result:
         passages = [Passage(chunk) for chunk in self.chunks]
         batches = [passages[start : start + self.batch] for start in range(0, len(passages), self.batch)]
-        losses = -np.concatenate(self.session.logprobs("check perplexity", batches))
+        losses = -np.concatenate(self.session.logprobs(batches))
         ours = _perplexity(losses)
         theirs = _perplexity(self.expected) if self.expected is not None else self.settings.reference_ppl or math.nan
         excess, allowed = 100 * (ours / theirs - 1), self.settings.tolerance
-        reason = (
-            f"perplexity {ours:.4f} over {len(losses):,} tokens is {excess:+.3f}% from the reference's {theirs:.4f}"
-        )
-        findings = [
-            Finding(Verdict.PASS if excess <= allowed else Verdict.FAIL, f"{reason}; the limit is +{allowed:g}%")
-        ]
+        reason = f"perplexity {ours:.4f} over {len(losses):,} tokens"
+        reason += f" is {excess:+.3f}% from the reference's {theirs:.4f}"
+        verdict = Verdict.PASS if excess <= allowed else Verdict.FAIL
+        findings = [Finding(verdict, f"{reason}; the limit is +{allowed:g}%")]
         if (self.same_weights and excess < -max(allowed, MOST_BELOW)) or ours < CERTAINTY < theirs / 2:
             impossible = f"{reason}, which is too good to be true: the engine sees ahead, or makes its numbers up"
             findings.append(Finding(Verdict.FAIL, impossible))
@@ -79,18 +74,9 @@ class Perplexity:
             for name, mask in buckets(positions)
         ]
         cells = [[f"{value:.4f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
-        details = {
-            "perplexity": ours,
-            "reference": theirs,
-            "scored_tokens": len(losses),
-            **self.counts,
-            "by_position": rows,
-        }
-        return base.Result(
-            findings,
-            details,
-            "Loss by position\n" + table([[key.replace("_", " ") for key in rows[0]], *cells], left=1),
-        )
+        details = {"perplexity": ours, "reference": theirs, "scored_tokens": len(losses), **self.counts}
+        text = table([[key.replace("_", " ") for key in rows[0]], *cells], left=1)
+        return base.Result(findings, details | {"by_position": rows}, f"Loss by position\n{text}")
 
 
 def _perplexity(losses: np.ndarray) -> float:

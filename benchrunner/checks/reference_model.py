@@ -81,9 +81,8 @@ class ReferenceModel:
         def compute() -> torch.Tensor:
             inputs = torch.tensor([ids], device=self._model.device)
             options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-            output = self._model.generate(
-                inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=steps, **options
-            )
+            options |= {"attention_mask": torch.ones_like(inputs), "max_new_tokens": steps}
+            output = self._model.generate(inputs, **options)
             ranked = torch.cat(output.logits).double().log_softmax(-1).sort(descending=True, stable=True)
             return torch.stack([ranked.indices[:, :CANDIDATES].double(), ranked.values[:, :CANDIDATES]])
 
@@ -104,9 +103,7 @@ class ReferenceModel:
     def _folder(self) -> Path:
         source = self.source
         if not self.asked.model and (source.lora or source.attention_window):
-            raise UsageError(
-                "The reference has no adapter or window of its own. Name a like model with --reference-model."
-            )
+            raise UsageError("The reference has no adapter or window. Name a model that has, with --reference-model.")
         try:
             return hub.locate(source.model, source.revision, weights=True)
         except UsageError as error:

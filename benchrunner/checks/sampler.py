@@ -3,21 +3,19 @@
 from collections import defaultdict
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from benchrunner.checks import base, histograms
 from benchrunner.checks.histograms import BIN_TOLERANCE
+from benchrunner.checks.reference_model import Continuation, ReferenceModel
 from benchrunner.files import digests
 from benchrunner.reports.terminal import table
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import SamplerSettings
 from benchrunner.types import Finding, Request, Sampling, Verdict
 from benchrunner.verdicts.sameness import coarsest
-
-if TYPE_CHECKING:
-    from benchrunner.checks.reference_model import Continuation, ReferenceModel
 
 # Of unequal length, and each with many likely next words.
 PROMPTS = (
@@ -43,7 +41,7 @@ class SamplerCheck:
         self.requests = [Request(ids, 1, options) for ids in prompts]
         self.longest = max(map(len, prompts)) + 1
 
-    def consult(self, reference: "ReferenceModel") -> None:
+    def consult(self, reference: ReferenceModel) -> None:
         self.expected = [reference.continuation(request.ids, 1) for request in self.requests]
 
     def run(self) -> base.Result:
@@ -59,32 +57,26 @@ class SamplerCheck:
             if row["outside"]:
                 problem = f"{row['outside']} draws are outside what top-k and top-p allow"
             elif row["p_value"] < ALPHA:
-                problem = (
-                    f"the histogram does not fit (p = {row['p_value']:.2g}; a bin is off by {row['worst_bin']:.4f})"
-                )
+                worst = f"a bin is off by {row['worst_bin']:.4f}"
+                problem = f"the histogram does not fit (p = {row['p_value']:.2g}; {worst})"
             elif row["worst_bin"] > BIN_TOLERANCE and rate < MOST_FALSE_ALARMS:
                 problem = f"a bin is off by {row['worst_bin']:.4f}, more than {BIN_TOLERANCE}"
             else:
                 continue
             findings.append(Finding(Verdict.FAIL, f"sampler: for prompt {index}, {problem}"))
         if related < ALPHA:
-            findings.append(
-                Finding(Verdict.FAIL, f"sampler: draws in one batch are not independent (p = {related:.2g})")
-            )
+            reason = f"sampler: draws in one batch are not independent (p = {related:.2g})"
+            findings.append(Finding(Verdict.FAIL, reason))
         if rate >= MOST_FALSE_ALARMS:
             needed = next(size for size in count(1000, 1000) if false_alarms(size) < MOST_FALSE_ALARMS)
-            reason = (
-                f"sampler: {len(draws):,} draws cannot hold every bin within {BIN_TOLERANCE}; that takes {needed:,}"
-            )
+            reason = f"sampler: {len(draws):,} draws cannot hold every bin within {BIN_TOLERANCE}"
+            reason += f"; that takes {needed:,}"
             findings.append(Finding(Verdict.INCONCLUSIVE, reason))
         if any(row["tokens"] < 2 for row in rows):
-            findings.append(
-                Finding(Verdict.INCONCLUSIVE, "sampler: these options leave one token. Raise --temperature or --top-p")
-            )
-        reason = (
-            f"sampler: {len(draws):,} draws for each of {len(rows)} prompts fit; "
-            f"a right sampler fails {rate:.2%} of the time"
-        )
+            reason = "sampler: these options leave one token. Raise --temperature or --top-p"
+            findings.append(Finding(Verdict.INCONCLUSIVE, reason))
+        reason = f"sampler: {len(draws):,} draws for each of {len(rows)} prompts fit"
+        findings.append(Finding(Verdict.PASS, f"{reason}; a right sampler fails {rate:.2%} of the time"))
         cells = [
             [str(i), *(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values())]
             for i, row in enumerate(rows)
@@ -96,9 +88,7 @@ class SamplerCheck:
             "false_alarm_rate": min(rate, 1.0),
         }
         text = table([["prompt", *(key.replace("_", " ") for key in rows[0])], *cells])
-        return base.Result(
-            [*findings, Finding(Verdict.PASS, reason)], details, f"Draws against the expected distribution\n{text}"
-        )
+        return base.Result(findings, details, f"Draws against the expected distribution\n{text}")
 
     def _draw(self) -> tuple[np.ndarray, list[dict[int, float]]]:
         """The tokens [rounds, prompts], and for each prompt the log-probabilities that the engine gave them."""
@@ -107,10 +97,7 @@ class SamplerCheck:
         step = ROUNDS_DRAWN if self.at_once else ROUNDS_GENERATED
         parts = [seeds[start : start + step] for start in range(0, rounds, step)]
         if self.at_once:
-            results = [
-                ranks[0]
-                for ranks in self.session.call("check sampler", "draws", [(self.requests, part) for part in parts])
-            ]
+            results = [ranks[0] for ranks in self.session.call("draws", [(self.requests, part) for part in parts])]
             drawn = [pair for result in results for row in result for pair in row]
         else:
             batches = [
@@ -119,13 +106,10 @@ class SamplerCheck:
             ]
             # A server gives text. Of the tokens that spell it, take the likeliest.
             spelt = [{self.tokenizer.decode([t]): t for t in own.tokens[0].tolist()[::-1]} for own in self.expected]
-            drawn = [
-                (
-                    done.ids[0] if done.ids else spelt[index % width].get(done.text or "", -1),
-                    (done.logprobs or (None,))[0],
-                )
-                for index, done in enumerate(self.session.generate("check sampler", batches))
-            ]
+            drawn = []
+            for index, done in enumerate(self.session.generate(batches)):
+                token = done.ids[0] if done.ids else spelt[index % width].get(done.text or "", -1)
+                drawn.append((token, done.logprobs[0] if done.logprobs else None))
         seen: list[dict[int, list[float]]] = [defaultdict(list) for _ in self.requests]
         for index, (token, logprob) in enumerate(drawn):
             if logprob is not None:
@@ -134,7 +118,7 @@ class SamplerCheck:
         return tokens, [{token: float(np.mean(values)) for token, values in own.items()} for own in seen]
 
     def _compare(
-        self, draws: np.ndarray, reported: dict[int, float], reference: "Continuation"
+        self, draws: np.ndarray, reported: dict[int, float], reference: Continuation
     ) -> tuple[dict[str, Any], np.ndarray]:
         settings, slack = self.settings, SLACK[self.precision]
         tokens, logprobs = reference.tokens[0], reference.logprobs[0]
@@ -143,9 +127,7 @@ class SamplerCheck:
         logprobs = logprobs[: support.possibly]
         if self.precision != "float32":
             # This many draws would show the dtype's rounding, which is parity's business and no fault of the sampler.
-            own = np.array(
-                [reported.get(token, value) for token, value in zip(tokens.tolist(), logprobs, strict=False)]
-            )
+            own = np.array([reported.get(int(token), value) for token, value in zip(tokens, logprobs, strict=False)])
             logprobs = own if np.abs(own - logprobs).max() <= 2 * slack else logprobs
         kept = {0, *range(support.surely), *np.flatnonzero(counts).tolist()}
         due = histograms.expected(logprobs, settings.temperature, kept)

@@ -52,9 +52,8 @@ class Suite:
                 self.results[settings.name] = base.Result([Finding(Verdict.INCONCLUSIVE, str(error).rstrip("."))])
         longest = max((check.longest for check in self.checks.values()), default=0)
         if window and longest > window:
-            raise UsageError(
-                f"A check needs {longest} tokens, and this model has {window}. Shorten its text or --lengths."
-            )
+            cure = "Shorten its text or --lengths."
+            raise UsageError(f"A check needs {longest} tokens, and this model has {window}. {cure}")
         self.session.reserve(longest)
 
     def run(self) -> Iterator[str]:
@@ -62,15 +61,15 @@ class Suite:
         waiting = {name: check for name, check in self.checks.items() if name not in self.results}
         ranks = self.session.ranks
         # The other ranks sleep meanwhile, so their cores are free.
-        reference = ReferenceModel(
-            self.reference, self.session.settings, len(ranks.world.place.process.cores), ranks.check
-        )
+        threads = len(ranks.world.place.process.cores)
+        reference = ReferenceModel(self.reference, self.session.settings, threads, ranks.check)
         try:
             for check in waiting.values():
                 check.consult(reference)
         finally:
             reference.close()
         for name, check in waiting.items():
+            self.session.doing = f"check {name}"
             self.results[name] = result = check.run()
             if result.text:
                 log.say(f"\n{result.text}")
@@ -104,9 +103,8 @@ def run_checks(settings: CheckSettings, session: Session) -> CheckSummary:
         list(suite.run())
 
     ending, checks = session.attempt(work), suite.details()
-    result = CheckSummary(
-        **dict(conclude([ending] if ending else suite.findings)), layout=session.layout, checks=checks
-    )
+    conclusion = conclude([ending] if ending else suite.findings)
+    result = CheckSummary(**dict(conclusion), layout=session.layout, checks=checks)
     table = [[name, own.verdict, own.reasons[0]] for name, own in checks.items()] if len(checks) > 1 else []
     if table:
         log.say("\n" + terminal.table(table, left=3))

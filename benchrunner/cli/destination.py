@@ -67,9 +67,8 @@ def _of_batch_job(words: list[str]) -> list[Path]:
     tasks = _value(own, "--ntasks-per-node") or _value(own, "--gpus-per-node") or "1"
     nodes = _value(own, "--nodes") or "1"
     ranks = int(nodes) * int(tasks) if (nodes + tasks).isdecimal() else 1
-    return (
-        folders(job[1:] if job[:1] == ["benchrunner"] else job, ranks or 1) if {"--submit", "--wait"} & set(own) else []
-    )
+    job = job[1:] if job[:1] == ["benchrunner"] else job
+    return folders(job, ranks or 1) if {"--submit", "--wait"} & set(own) else []
 
 
 def _value(words: Sequence[str], flag: str) -> str | None:

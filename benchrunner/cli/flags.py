@@ -1,7 +1,7 @@
 """Making a command's flags from the settings."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Annotated, Any
@@ -30,7 +30,7 @@ class Action:
 Command = Callable[..., Action]
 
 
-def with_flags(*groups: Any, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+def with_flags(*groups: Any, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Gives a command a flag for each setting of `groups`. Its parameter `given` gets those that the user gave."""
     settings = {key: setting for key, (_, setting) in declared(*groups).items() if key not in without}
 
@@ -65,6 +65,5 @@ def _flags(group: Any) -> Iterator[inspect.Parameter]:
             metavar=setting.metavar or getattr(setting.parse, "metavar", None),
         )
         kind = bool if is_switch else list[str] if setting.repeats else str
-        yield inspect.Parameter(
-            key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
-        )
+        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+        yield inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -8,13 +8,15 @@ import typer
 from benchrunner.cli.flags import Action, with_flags
 from benchrunner.data import tasks
 from benchrunner.runs import request
-from benchrunner.settings.engine import ModelSettings
-from benchrunner.settings.fields import Given
+from benchrunner.settings.engine import EngineSettings
+from benchrunner.settings.fields import Given, declared
 from benchrunner.settings.run import DataSettings
 from benchrunner.store.stored import StoredRun
 
+BEYOND_THE_MODEL = declared(EngineSettings).keys() - {"model", "tokenizer", "revision", "trust_remote_code"}
 
-@with_flags(ModelSettings, DataSettings)
+
+@with_flags(EngineSettings, DataSettings, without=BEYOND_THE_MODEL)
 def prepare(
     name: Annotated[str, typer.Argument(metavar="TASK")],
     out: Annotated[Path, typer.Option(metavar="FILE", dir_okay=False, help="The JSON Lines file to write.")],

@@ -82,6 +82,5 @@ def golden(
 checks = typer.Typer(help="Does the engine compute the right numbers? Alone, it runs every check that needs no file.")
 for check, kind in CHECKS.items():
     checks.command(check, help=kind.__doc__)(golden if kind is GoldenSettings else check_command(check))
-checks.command("all", help="Parity, perplexity on a short built-in text, and the sampler. `all` may be left out.")(
-    check_command("all")
-)
+EVERY_CHECK = "Parity, perplexity on a short built-in text, and the sampler. The word `all` may be left out."
+checks.command("all", help=EVERY_CHECK)(check_command("all"))

@@ -11,6 +11,7 @@ from benchrunner.data import rows, sources, tasks
 from benchrunner.dropin import outputs
 from benchrunner.dropin.translate import BUDGETS, Translation, in_its_spelling
 from benchrunner.errors import UsageError
+from benchrunner.runs.request import folder_of
 from benchrunner.runs.run import run
 from benchrunner.session.session import Session
 from benchrunner.store import records
@@ -28,7 +29,7 @@ def evaluate(args: Namespace, translation: Translation, session: Session) -> Sum
         parent = Path(args.output_dir) / re.sub(r"[^\w-]", "_", translation.model_name)
         settings, exported = replace(settings, out=parent / f"run_{name}"), parent / f"preds_{name}.jsonl"
     with in_its_spelling():
-        summary = run(settings, session)
+        summary = run(replace(settings, out=folder_of(settings, session.ranks.world.size)), session)
     stored = records.read(records.path_in(Path(summary), args.task))[0] if summary.tasks else []
     done = [record for record in stored if not record.error]
     if exported:

@@ -12,18 +12,8 @@ from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
 from benchrunner.types import Completion
 
-SAMPLING = frozenset(
-    [
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "repetition_penalty",
-        "presence_penalty",
-        "frequency_penalty",
-        "min_new_tokens",
-    ]
-)
+PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty"})
+SAMPLING = PENALTIES | {"temperature", "top_k", "top_p", "min_p", "min_new_tokens"}
 
 
 class Checkpoint:

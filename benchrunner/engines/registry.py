@@ -27,11 +27,8 @@ def create(settings: EngineSettings) -> Engine:
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(f"Cannot import the engine {settings.name}: {error}.") from error
     engine = make(settings)
-    missing = [
-        name
-        for name in ("launch", "facts", "weights_identity", "load", "generate", "close")
-        if not hasattr(engine, name)
-    ]
+    needed = ("launch", "facts", "weights_identity", "load", "generate", "close")
+    missing = [name for name in needed if not hasattr(engine, name)]
     if missing:
         raise UsageError(f"{settings.name} made a {type(engine).__name__}, which lacks {', '.join(missing)}.")
     return engine

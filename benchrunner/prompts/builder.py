@@ -3,19 +3,16 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from benchrunner.errors import UsageError
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.settings.run import Switch
 from benchrunner.types import Answer, Example, Prompt, Span
-
-if TYPE_CHECKING:
-    from benchrunner.models.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Builder:
-    tokenizer: "Tokenizer"
+    tokenizer: Tokenizer
     chat: bool
     max_new_tokens: int
     bos: Switch = "auto"

@@ -79,20 +79,13 @@ def _chart(series: Sequence[tuple[str, TaskSummary]]) -> dict[str, Any]:
     for index, (name, result) in enumerate(series):
         nudge = 7 * (index - (len(series) - 1) / 2)  # so that equal scores do not hide each other
         points = [
-            {
-                "x": across(length) + nudge,
-                "y": _height(part.score),
-                "interval": list(map(_height, part.interval)),
-            }
+            {"x": across(length) + nudge, "y": _height(part.score), "interval": list(map(_height, part.interval))}
             for length, part in result.by_length.items()
             if part.score is not None
         ]
         lines.append({"name": name, "points": points, "result": result})
-    return {
-        "ticks": [(length, across(length)) for length in lengths],
-        "lines": lines,
-        "threshold": series[0][1].threshold,
-    }
+    ticks = [(length, across(length)) for length in lengths]
+    return {"ticks": ticks, "lines": lines, "threshold": series[0][1].threshold}
 
 
 def _height(score: float) -> float:

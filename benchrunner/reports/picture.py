@@ -32,13 +32,11 @@ def write(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
         lengths, depths = sorted({length for length, _ in cells}), sorted({d for _, d in cells}, key=lambda d: d or 0)
         for (length, depth), scores in filter(lambda cell: cell[1], cells.items()):
             x, y, colours = depths.index(depth), lengths.index(length), shade(sum(scores) / len(scores))
-            axes.add_patch(
-                Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=colours["paper"], edgecolor="white", linewidth=2)
-            )
+            corner = (x - 0.5, y - 0.5)
+            axes.add_patch(Rectangle(corner, 1, 1, facecolor=colours["paper"], edgecolor="white", linewidth=2))
             axes.text(x, y, f"{round(sum(scores), 1):g}/{len(scores)}", ha="center", va="center", color=colours["ink"])
-        axes.set(
-            xlim=(-0.5, len(depths) - 0.5), ylim=(len(lengths) - 0.5, -0.5), xlabel="needle depth", ylabel="tokens"
-        )
+        axes.set(xlim=(-0.5, len(depths) - 0.5), ylim=(len(lengths) - 0.5, -0.5))
+        axes.set(xlabel="needle depth", ylabel="tokens")
         axes.set_xticks(range(len(depths)), ["all" if depth is None else f"{depth:.0f}%" for depth in depths])
         axes.set_yticks(range(len(lengths)), list(map(str, lengths)))
         axes.set_title(title, loc="left", parse_math=False)

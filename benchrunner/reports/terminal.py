@@ -2,20 +2,19 @@
 
 import shlex
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from benchrunner.engines.protocol import EngineSettings
+from benchrunner.plans.items import TaskPlan
 from benchrunner.reports.cells import by_cell
 from benchrunner.store.stored import StoredRun
-from benchrunner.store.summary import Comparison, Conclusion, Score, Summary, TaskSummary
+from benchrunner.store.summary import Change, Comparison, Conclusion, Score, Summary, TaskSummary
 from benchrunner.types import Layout, Record
 from benchrunner.verdicts import ruler
 from benchrunner.verdicts.diagnosis import sentences
 from benchrunner.verdicts.sameness import describe_step
-
-if TYPE_CHECKING:
-    from benchrunner.plans.items import TaskPlan
 
 MOST_FLIPS = 20
 COMPARED = {
@@ -50,7 +49,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def plan(smoke: bool, engine: EngineSettings, plans: Sequence["TaskPlan"]) -> str:
+def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan]) -> str:
     known = [value for value in (engine.dtype, engine.device) if value != "auto"]
     rows = [
         ("Model", engine.model + (f" at {engine.revision[:12]}" if engine.revision else "")),
@@ -69,9 +68,8 @@ def results(summary: Summary, run: StoredRun) -> str:
     blocks += ["\n".join(ruler.sentences(found)) for found in summary.suites.values()]
     if summary.comparison:
         blocks.append(comparison(summary.comparison, run.path))
-    if summary.verdict == "fail" and any(
-        result.diagnosis and result.diagnosis.kinds for result in summary.tasks.values()
-    ):
+    missed = any(result.diagnosis and result.diagnosis.kinds for result in summary.tasks.values())
+    if missed and summary.verdict == "fail":
         blocks.append(f"To get one failing request: benchrunner export {shlex.quote(str(run.path))}")
     return "\n" + "\n\n".join([*blocks, verdict(summary)])
 
@@ -95,17 +93,7 @@ def comparison(result: Comparison, candidate: Path) -> str:
     lines = [f"Against {result.baseline}. Settings that differ: {', '.join(result.settings_changed) or 'none'}"]
     for task, whole in result.tasks.items():
         parts = [*whole.by_length.items(), ("all", whole), ("noise floor", whole.noise_floor)]
-        rows = [
-            [
-                str(name),
-                *(
-                    "-" if getattr(part, key) is None else format(getattr(part, key), form)
-                    for key, (_, form) in COMPARED.items()
-                ),
-            ]
-            for name, part in parts
-            if part
-        ]
+        rows = [[str(name), *map(partial(_figure, part), COMPARED)] for name, part in parts if part]
         lines.append(table([[task, *(title for title, _ in COMPARED.values())], *rows], left=1))
         lines += [
             f"  {'lost' if flip.change < 0 else 'gained'} example {flip.id} at {flip.length}: "
@@ -123,9 +111,8 @@ def comparison(result: Comparison, candidate: Path) -> str:
 
 
 def verdict(result: Conclusion, already_said: str | None = None) -> str:
-    return "\n  ".join(
-        [f"Verdict: {headline(result)}", *(reason for reason in result.reasons if reason != already_said)]
-    )
+    unsaid = [reason for reason in result.reasons if reason != already_said]
+    return "\n  ".join([f"Verdict: {headline(result)}", *unsaid])
 
 
 def headline(result: Conclusion) -> str:
@@ -137,6 +124,10 @@ def score(result: Score) -> str:
         return "no score"
     low, high = result.interval
     return f"{result.score:.2f}% of {result.n} (95% interval {low:.1f} to {high:.1f})"
+
+
+def _figure(change: Change, name: str) -> str:
+    return "-" if getattr(change, name) is None else format(getattr(change, name), COMPARED[name][1])
 
 
 def _task(task: str, result: TaskSummary, records: Sequence[Record]) -> str:

@@ -52,9 +52,7 @@ class Loop:
     def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
         prompts = [item.load() for item in items]
         seed, sampling = self.settings.data.seed, self.session.settings.sampling
-        requests = [
-            Request(p.ids.tolist(), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256)) for p in prompts
-        ]
+        requests = [Request(list(p.ids), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256)) for p in prompts]
         label = f"{plan.task.name} example {', '.join(str(item.id) for item in items)}"
         if "answer_logprobs" not in self.session.facts.supports:
             return Call(label, "generate", (requests,), (plan, items, prompts))
@@ -83,9 +81,7 @@ class Loop:
     def _note_running(self) -> None:
         places = self.ranks.world.places
         self.folder.note_running(
-            [
-                f"rank {rank} (process {places[rank].process.pid} on {places[rank].process.host}): {work.call.label}"
-                for work in self.ranks.running
-                for rank in work.ranks
-            ]
+            f"rank {rank} (process {places[rank].process.pid} on {places[rank].process.host}): {work.call.label}"
+            for work in self.ranks.running
+            for rank in work.ranks
         )

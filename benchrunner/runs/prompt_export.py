@@ -53,9 +53,7 @@ def export(
     (plan,) = plan_tasks(settings, tokenizer, Facts("none", limits.max_length, takes_chat=limits.takes_chat), check)
     prompt = plan.items[0].load()
     if prompt.sha256 != record.prompt_sha256:
-        raise UsageError(
-            f"{task} example {record.id} cannot be rebuilt: its data or tokenizer has changed since the run."
-        )
+        raise UsageError(f"{task} example {record.id} cannot be rebuilt: its data or tokenizer has since changed.")
     row = to_row(plan.task, record.id, prompt, tokenizer) | {"prediction": record.prediction, "outcome": record.outcome}
     body = {"model": settings.engine.model, "prompt": row["input_ids"], "max_tokens": prompt.max_new_tokens}
     row["request"] = body | {"temperature": settings.engine.sampling.temperature}
@@ -83,9 +81,6 @@ def _choose(run: StoredRun, task: str | None, example: int | None) -> tuple[str,
         if task in (None, name) and (record.score < 1 if example is None else record.id == example)
     ]
     if not found:
-        raise UsageError(
-            f"Nothing failed in {run.path}. Choose one with --id."
-            if example is None
-            else f"{run.path} has no such example."
-        )
+        why = "no example that failed. Choose one with --id" if example is None else "no such example"
+        raise UsageError(f"{run.path} has {why}.")
     return min(found, key=lambda pair: pair[1].input_lengths)

@@ -42,10 +42,8 @@ def folder_of(settings: RunSettings, ranks: int) -> Path:
     if settings.out:
         return settings.out
     asked, tasks = settings.parallelism, settings.tasks
-    engine = changed_fields(settings.engine) | {
-        "sampling": changed_fields(settings.engine.sampling),
-        "concurrency": None,
-    }
+    engine = changed_fields(settings.engine)
+    engine |= {"sampling": changed_fields(settings.engine.sampling), "concurrency": None}
     tp = asked.tp or (1 if settings.engine.base_url else ranks // (asked.pp * asked.cp))
     chosen = [sorted(tasks), settings.smoke, secrets.hidden_in(engine), tp, asked.pp, asked.cp]
     digest = digests.of_value([*chosen, changed_fields(settings.data)])

@@ -45,9 +45,8 @@ def resume(folder: RunFolder, manifest: Manifest, plans: Sequence[TaskPlan], set
                     raise _refusal(folder.path, mismatch)
             last = Attempt(**{name: getattr(stored, name) for name in Attempt.model_fields})
             manifest.run_id = stored.origin
-            manifest.earlier = [
-                each.changed(command=secrets.hidden_in_command(each.command)) for each in (*stored.earlier, last)
-            ]
+            attempts = (*stored.earlier, last)
+            manifest.earlier = [each.changed(command=secrets.hidden_in_command(each.command)) for each in attempts]
             return kept
     folder.records = {plan.task.name: {} for plan in plans}
     return 0

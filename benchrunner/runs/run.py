@@ -113,7 +113,7 @@ class Run:
             self.folder.tidy()
             self._write()
 
-        if ending := self.session.attempt(finish, self.folder.log_error):
+        if ending := self.session.attempt(finish, self.folder):
             self._end_early(ending)
         else:
             log.say(terminal.results(self.summary, self.stored))
@@ -129,9 +129,8 @@ class Run:
     def _failure_is_certain(self) -> bool:
         if self.settings.gates.fail_fast:
             stored = self.stored
-            self.cut_short = bool(
-                certain_failures(stored, self.baseline.paired_with(stored) if self.baseline else None)
-            )
+            pairing = self.baseline.paired_with(stored) if self.baseline else None
+            self.cut_short = bool(certain_failures(stored, pairing))
         return self.cut_short
 
     def _note_prompts(self) -> None:

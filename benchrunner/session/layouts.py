@@ -52,9 +52,8 @@ def _consult(settings: EngineSettings, asked: Parallelism, ranks: int) -> tuple[
     if built is None:
         return engine.launch, asked
     if asked.tp not in (None, built.tp) or asked.pp not in (1, built.pp) or asked.cp not in (1, built.cp):
-        raise UsageError(
-            f"This engine runs as TP {built.tp} x PP {built.pp} x CP {built.cp}. Leave out --tp, --pp and --cp."
-        )
+        shape = f"TP {built.tp} x PP {built.pp} x CP {built.cp}"
+        raise UsageError(f"This engine runs as {shape}. Leave out --tp, --pp and --cp.")
     return engine.launch, Parallelism(built.tp, built.pp, built.cp)
 
 

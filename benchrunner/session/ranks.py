@@ -22,7 +22,7 @@ from benchrunner.settings.engine import DEFAULT_STALL_S, Layout
 
 IMPORTS_S = 120.0  # added while loading: imports report no progress
 ROLL_CALL_S = 2.0
-AFTER_FAULT_S = 2.0
+AFTER_FAULT_S, CLOSING_S = 2.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -119,9 +119,7 @@ class Ranks:
         self._sentry.patience_s = None
         if self.running:
             self._end_within(AFTER_FAULT_S)
-        deadline = (
-            max(self._grace_ends, time.monotonic() + AFTER_FAULT_S) if self._grace_ends else time.monotonic() + 60
-        )
+        deadline = max(self._grace_ends or 0, time.monotonic() + (AFTER_FAULT_S if self._grace_ends else CLOSING_S))
         waiting = set(range(self.world.size))
         for rank in waiting:
             self.world.send(rank, Channel.WORKER, Order("unload"))
@@ -172,9 +170,8 @@ class Ranks:
         if isinstance(failure.error, UsageError):
             return failure.error
         doing = f", {assignment.call.label}" if assignment else ""
-        error = RunError(
-            f"rank {failure.rank} on {self.world.places[failure.rank].process.host}{doing}: {failure.error}"
-        )
+        host = self.world.places[failure.rank].process.host
+        error = RunError(f"rank {failure.rank} on {host}{doing}: {failure.error}")
         for note in getattr(failure.error, "__notes__", ()):
             error.add_note(note)
         return error

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from benchrunner.session.ranks import Call, Ranks
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.settings.fields import flag_of, in_identity, needing_support
 from benchrunner.store import identity
+from benchrunner.store.folder import RunFolder
 from benchrunner.store.manifest import Stamp
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
 
@@ -42,6 +44,7 @@ class Session:
         )
         self.interrupted = False  # by a KeyboardInterrupt, which the API passes on once the summary is written
         self.layout: Layout | None = None  # once it is open
+        self.doing = "calling the engine"  # for progress lines and errors
         self._longest = 0
         self._loaded: list[Loaded] = []
 
@@ -53,7 +56,7 @@ class Session:
         asked = replace(asked, layout=layout, stall_timeout=stall_s)
         self._unloaded = registry.create(asked)  # it only answers questions
         self.facts = facts = self._unloaded.facts()
-        for option in needing_support(asked, asked.sampling, parallelism):
+        for option in chain(*map(needing_support, (asked, asked.sampling, parallelism))):
             if option not in facts.supports:
                 raise UsageError(f"The {asked.name} engine cannot honour {flag_of(option)}.")
         self.settings = replace(
@@ -110,10 +113,12 @@ class Session:
             log.say(f"The engine is ready{held}.")
         return self._loaded
 
-    def call(self, label: str, method: str, calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
+    def call(self, method: str, calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
         """Replicas share the calls. For each, in order, it returns what every rank of its replica returned."""
         self.load()
-        makers = [partial(Call, f"{label}, batch {index}", method, args, index) for index, args in enumerate(calls)]
+        makers = [
+            partial(Call, f"{self.doing}, batch {index}", method, args, index) for index, args in enumerate(calls)
+        ]
         results, began = {}, time.monotonic()
         said = began
         for finished in self.ranks.map(makers):
@@ -121,28 +126,28 @@ class Session:
             if time.monotonic() - said > log.QUIET_S:
                 said = time.monotonic()
                 left = (said - began) * (len(calls) / len(results) - 1)
-                log.say(f"[{len(results)}/{len(calls)}] {label}: about {log.clock(left)} left")
+                log.say(f"[{len(results)}/{len(calls)}] {self.doing}: about {log.clock(left)} left")
         return [results[index] for index in range(len(calls))]
 
-    def generate(self, label: str, batches: Sequence[Sequence[Request]]) -> list[Completion]:
+    def generate(self, batches: Sequence[Sequence[Request]]) -> list[Completion]:
         done = []
-        for batch, results in zip(batches, self.call(label, "generate", [(b,) for b in batches]), strict=True):
-            for request, completion in zip(batch, replies.agreed(results, len(batch), label), strict=True):
+        for batch, results in zip(batches, self.call("generate", [(b,) for b in batches]), strict=True):
+            for request, completion in zip(batch, replies.agreed(results, len(batch), self.doing), strict=True):
                 if error := replies.fault(len(request.ids), request.max_new_tokens, completion):
-                    raise RunError(f"{label}: {error}")
+                    raise RunError(f"{self.doing}: {error}")
                 done.append(completion)
         return done
 
-    def logprobs(self, label: str, batches: Sequence[Sequence[Passage]]) -> list[list[float]]:
+    def logprobs(self, batches: Sequence[Sequence[Passage]]) -> list[list[float]]:
         values = []
-        for batch, (result, *_) in zip(batches, self.call(label, "logprobs", [(b,) for b in batches]), strict=True):
+        for batch, (result, *_) in zip(batches, self.call("logprobs", [(b,) for b in batches]), strict=True):
             if error := replies.logprobs_fault(batch, result):
-                raise RunError(f"{label}: {error}")
+                raise RunError(f"{self.doing}: {error}")
             values += result
         return values
 
-    def attempt(self, work: Callable[[], object], keep: Callable[[str], None] = log.warn) -> Finding | None:
-        """How all work ends. Bad usage raises; a fault or a signal is returned, and `keep` gets its traceback."""
+    def attempt(self, work: Callable[[], object], folder: RunFolder | None = None) -> Finding | None:
+        """How all work ends. Bad usage raises; a fault or a signal is returned, and its traceback is kept."""
         try:
             work()
             return None
@@ -157,6 +162,9 @@ class Session:
             error = explain(caught)
             if isinstance(caught, OSError) and caught.strerror:
                 error = RunError(f"rank 0 cannot use {caught.filename or 'its folder'}: {caught.strerror}")
-            if notes := getattr(error, "__notes__", None):
-                keep(secrets.scrub("\n".join(notes)))
+            notes = getattr(error, "__notes__", ())
+            if folder:
+                folder.log_error("\n".join([str(error), *notes]))
+            elif notes:
+                log.warn(secrets.scrub("\n".join(notes)))
             return Finding(Verdict.INVALID, secrets.scrub(str(error)))

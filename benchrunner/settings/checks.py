@@ -10,7 +10,7 @@ from benchrunner.settings import values
 from benchrunner.settings.engine import DTYPES, EngineSettings, Parallelism, folder_or_name
 from benchrunner.settings.fields import Given, read, setting
 from benchrunner.settings.run import Patience
-from benchrunner.settings.values import Length, choice, real, switch, whole
+from benchrunner.settings.values import Lengths, choice, real, switch, whole
 
 a_file = partial(setting, None, values.path, metavar="FILE", path="always")
 a_limit = partial(setting, None, real(0))
@@ -29,7 +29,7 @@ class ParitySettings:
 
     name: ClassVar[str] = "parity"
     text: Path | None = a_file("Each line is a prompt.")
-    lengths: tuple[Length, ...] | None = setting(None, values.lengths, "Also one prompt of each length. Default: 1k.")
+    lengths: Lengths | None = setting(None, values.lengths, "Also one prompt of each length. Default: 1k.")
     rtol: float | None = a_limit("On probabilities. The defaults depend on the dtype.")
     atol: float | None = a_limit("On probabilities.")
     logprob_max: float | None = a_limit("The error allowed in one log-probability.")

@@ -68,27 +68,19 @@ class Layout:
         return range(replica * width, (replica + 1) * width)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings:
+@dataclass(frozen=True)
+class EngineSettings:
+    name: str = basic("transformers", values.text, "Or openai, trtllm, vllm, lmdeploy, module:factory.", key="engine")
     model: str = folder_or_name(DEFAULT_MODEL, values.filled, "Without it, the run is a smoke test.")
     tokenizer: str | None = folder_or_name(None, values.text, "If it is not the model's own.")
     revision: str | None = basic(None, values.text, "Branch, tag or commit on Hugging Face.")
     trust_remote_code: bool = basic(False, switch, "Run the checkpoint's own code.")
-
-
-@dataclass(frozen=True)
-class EngineSettings(ModelSettings):
-    name: str = basic(
-        "transformers", values.text, "transformers, openai, trtllm, vllm, lmdeploy or module:factory.", key="engine"
-    )
     args: Mapping[str, Any] = key_values("The engine's own.", key="engine_arg", identity=False, support=False)
     dtype: str = basic("auto", choice("auto", *DTYPES), "auto takes what the hardware runs fast.")
     device: str = basic("auto", choice("auto", "cpu", "cuda"), "auto takes CUDA if there is a GPU.")
     batch_size: int | None = basic(None, whole(1), "Examples that a replica runs together. Default: by length.")
     prefix_reuse: bool = basic(True, switch, "Reuse the keys and values of prefixes that prompts share.")
-    base_url: str | None = setting(
-        None, values.text, "For openai. The key is OPENAI_API_KEY.", metavar="URL", identity=False
-    )
+    base_url: str | None = setting(None, values.text, "For openai. Its key is OPENAI_API_KEY.", identity=False)
     concurrency: int = setting(1, whole(1, 1024), "Requests that a server gets at once.", identity=False)
     lora: str | None = setting(None, values.existing, "A LoRA adapter to apply.", metavar="DIR", path="always")
     attention_window: tuple[int, ...] = setting(

@@ -69,13 +69,8 @@ def in_identity(group: Any) -> dict[str, Any]:
     return {name: changed[name] for name, own in declared(group).values() if own.identity and name in changed}
 
 
-def needing_support(*groups: Any) -> list[str]:
-    return [
-        name
-        for group in groups
-        for name, own in declared(group).values()
-        if own.support and name in changed_fields(group)
-    ]
+def needing_support(group: Any) -> list[str]:
+    return [name for name, own in declared(group).values() if own.support and name in changed_fields(group)]
 
 
 def refuse_unknown(keys: Collection[str], known: Collection[str]) -> None:

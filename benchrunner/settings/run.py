@@ -10,11 +10,12 @@ from benchrunner.errors import UsageError
 from benchrunner.settings import values
 from benchrunner.settings.engine import DEFAULT_STALL_S, EngineSettings, Parallelism, key_values
 from benchrunner.settings.fields import setting
-from benchrunner.settings.values import Length, choice, real, switch, whole
+from benchrunner.settings.values import Lengths, choice, real, switch, whole
 
 Switch = Literal["auto", "on", "off"]
 Side = Literal["error", "middle", "left", "right"]
 Rules = Literal["2024-09", "2024-06"]
+Threshold = float | Literal["task", "none"]
 LATEST: Rules = "2024-09"
 
 # A run's identity holds what these lead to, such as the hash of a file's prompts.
@@ -30,12 +31,8 @@ def even_depths(steps: int) -> tuple[float, ...]:
 
 @dataclass(frozen=True)
 class DataSettings:
-    lengths: tuple[Length, ...] | None = planned(
-        values.lengths, "Default: a quarter, half and all of the window.", metavar="512,4k,1m,max"
-    )
-    depths: tuple[float, ...] | None = planned(
-        values.depths, "Needle depths, in percent.", metavar="0,50,100", excludes="depth_steps"
-    )
+    lengths: Lengths | None = planned(values.lengths, "As in 512,4k,1m,max. Default: 1/4, 1/2 and all of the window.")
+    depths: tuple[float, ...] | None = planned(values.depths, "In percent, as in 0,50,100.", excludes="depth_steps")
     depth_steps: int | None = planned(whole(1, 1001), "Even depths from 0 to 100. Default: 10.")
     samples: int | None = planned(whole(1), "Examples for each length and depth. Default: 2.")
     seed: int = setting(0, whole(), "For the examples, and for sampling.")
@@ -63,24 +60,16 @@ class DataSettings:
 @dataclass(frozen=True, kw_only=True)
 class ComparisonSettings:
     baseline: Path | None = a_file("Compare with this run of the same prompts.", metavar="RUN")
-    confidence: float | None = setting(
-        None, values.confidence, "Such as 0.95: a threshold must then be shown by a bound.", metavar="LEVEL"
-    )
-    margin: float = setting(
-        2.0, real(0, 100), "Points that may be lost against the baseline.", needs="baseline", excludes="same"
-    )
+    confidence: float | None = setting(None, values.confidence, "Such as 0.95: a bound must then show the threshold.")
+    margin: float = setting(2.0, real(0, 100), "Points that may be lost.", needs="baseline", excludes="same")
     same: bool = setting(False, switch, "Gate on the drift of log-odds from the baseline instead.", needs="baseline")
-    tolerance: float | None = setting(
-        None, real(0, 10), "For --same. Default: by dtype.", needs="same", excludes="noise_floor"
-    )
+    tolerance: float | None = setting(None, real(0, 10), "Default: by dtype.", needs="same", excludes="noise_floor")
     noise_floor: Path | None = a_file("For --same: a run known to be harmless.", metavar="RUN", needs="same")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gates(ComparisonSettings):
-    threshold: float | Literal["task", "none"] = a_threshold(
-        "The score to reach at every length, in place of the task's own."
-    )
+    threshold: Threshold = a_threshold("The score to reach at every length, in place of the task's own.")
     reference: Path | None = a_file("TensorRT-LLM's accuracy YAML.", metavar="FILE")
     reference_spec: Mapping[str, Any] = key_values("The reference's model, dtype, quant_algo...", needs="reference")
     fail_fast: bool = setting(False, switch, "Stop as soon as a failure is certain.")
@@ -93,9 +82,7 @@ class Gates(ComparisonSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Patience:
-    stall_timeout: float = setting(
-        DEFAULT_STALL_S, real(1), "End the job if a replica shows no progress for this long.", metavar="SECONDS"
-    )
+    stall_timeout: float = setting(DEFAULT_STALL_S, real(1), "Seconds without progress that end the job.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,8 +107,6 @@ class RunSettings(FolderSettings):
 class ScoreSettings:
     task: str | None = setting(None, values.text, "Default: from the file's name.")
     rules: Rules = setting(LATEST, choice(*get_args(Rules)), "InfiniteBench's published table used 2024-06.")
-    threshold: float | Literal["task", "none"] = a_threshold("To reach at every length.")
+    threshold: Threshold = a_threshold("To reach at every length.")
     scorer: str | None = a_scorer()
-    model_name: str | None = setting(
-        None, values.text, "math_calc has a rule of its own for gpt4. Default: the folder's name."
-    )
+    model_name: str | None = setting(None, values.text, "For math_calc's rule on gpt4. Default: the folder's name.")

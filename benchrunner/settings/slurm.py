@@ -20,9 +20,7 @@ class SlurmSettings:
     partition: str | None = optional("As for sbatch.")
     account: str | None = optional("As for sbatch.")
     job_name: str = setting("benchrunner", values.text, "As for sbatch.")
-    sbatch_arg: tuple[str, ...] = setting(
-        (), values.texts, "Any other sbatch option.", metavar="--NAME=VALUE", repeats=True
-    )
+    sbatch_arg: tuple[str, ...] = setting((), values.texts, "Any other sbatch option, as --NAME=VALUE.", repeats=True)
     container_image: str | None = optional("For Pyxis. It must have benchrunner installed.")
     container_mounts: str | None = optional("Besides the current folder.", needs="container_image")
     mpi: str | None = optional("srun's plug-in. Default: pmi2 for MPICH, else pmix.")

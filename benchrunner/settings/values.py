@@ -11,7 +11,7 @@ from typing import Any, Literal
 from benchrunner.errors import UsageError
 from benchrunner.settings.fields import Parser, key_of
 
-Length = int | Literal["max"]
+Lengths = tuple[int | Literal["max"], ...]
 UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20}
 MAX_LENGTH = 1 << 26
 
@@ -97,7 +97,7 @@ def length(value: Any, flag: str) -> int:
     return int(tokens)
 
 
-def lengths(value: Any, flag: str) -> tuple[Length, ...]:
+def lengths(value: Any, flag: str) -> Lengths:
     if re.search(r",0\d\d\b", text(value, flag)):
         raise UsageError(f"{flag} {value}: commas separate lengths, so write each without them, as in 128000.")
     return tuple("max" if part.lower() == "max" else length(part, flag) for part in _parts(value, flag))

@@ -51,7 +51,7 @@ def sign_off(plan: SignoffPlan, session: Session) -> Summary:
                 if run.cut_short:
                     break
 
-        ending = session.attempt(work, folder.log_error)
+        ending = session.attempt(work, folder)
         findings = suite.findings + [
             Finding(gate.verdict, f"[{name}] {gate.reason}", f"[{name}] {gate.gate}")
             for name, shown in done.items()

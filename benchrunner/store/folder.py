@@ -2,6 +2,7 @@
 
 import errno
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -131,7 +132,7 @@ class RunFolder:
         for task, stored in self.records.items():
             records.rewrite(records.path_in(self.path, task), stored.values())
 
-    def note_running(self, lines: list[str]) -> None:
+    def note_running(self, lines: Iterable[str]) -> None:
         """A launcher can kill the whole job at once, and then this is the only trace of who had which example."""
         with suppress(OSError):
             (self.path / RUNNING).write_text("".join(f"  {line}\n" for line in lines))

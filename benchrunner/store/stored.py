@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 from benchrunner.errors import UsageError
@@ -30,12 +31,8 @@ class StoredRun:
     @property
     def sha256(self) -> str:
         """Of what a comparison rests on."""
-        return digests.of_value(
-            {
-                task: [[r.id, r.prompt_sha256, r.text, r.score, r.output_ids, r.output_logprobs] for r in own]
-                for task, own in self.records.items()
-            }
-        )
+        compared = attrgetter("id", "prompt_sha256", "text", "score", "output_ids", "output_logprobs")
+        return digests.of_value({task: list(map(compared, own)) for task, own in self.records.items()})
 
     def is_copy_of(self, other: "StoredRun") -> bool:
         """Whether it is that folder, or has only records that were copied from there."""

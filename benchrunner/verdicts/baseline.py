@@ -31,10 +31,8 @@ class Baseline:
     def used_by(cls, run: StoredRun) -> "Baseline":
         """The one that a stored run was judged against, from any working directory."""
         asked = run.manifest.gates
-        baseline, noise = (
-            _find_again(run, "baseline", asked.baseline),
-            _find_again(run, "noise_floor", asked.noise_floor),
-        )
+        baseline = _find_again(run, "baseline", asked.baseline)
+        noise = _find_again(run, "noise_floor", asked.noise_floor)
         return cls(replace(asked, baseline=baseline, noise_floor=noise))
 
     @property
@@ -43,12 +41,10 @@ class Baseline:
 
     def whereabouts(self, folder: Path) -> dict[str, Yardstick]:
         """For the manifest in `folder`, so that `used_by` finds these very runs."""
-        paths = {name: run.path.resolve() for name, run in self.yardsticks.items()}
+        paths = [run.path.resolve() for run in self.yardsticks.values()]
         return {
-            name: Yardstick(
-                path=str(path), from_run=os.path.relpath(path, folder.resolve()), sha256=self.yardsticks[name].sha256
-            )
-            for name, path in paths.items()
+            name: Yardstick(path=str(path), from_run=os.path.relpath(path, folder.resolve()), sha256=run.sha256)
+            for (name, run), path in zip(self.yardsticks.items(), paths, strict=True)
         }
 
     def paired_with(self, other: StoredRun) -> Pairing:
@@ -66,9 +62,8 @@ class Baseline:
             if self.noise and task not in self.noise.drifts:
                 raise UsageError(f"The noise floor {self.noise.candidate.path} has no {task}.")
             if ours.examples != theirs.examples:
-                raise self.refusal(
-                    other, f"{task} has {theirs.examples} examples in one and {ours.examples} in the other"
-                )
+                counts = f"{theirs.examples} examples in one and {ours.examples} in the other"
+                raise self.refusal(other, f"{task} has {counts}")
             if ours.scorer != theirs.scorer:
                 raise self.refusal(other, f"{task} has the scorers {theirs.scorer} and {ours.scorer}")
         self.counterparts(other, other.records)
@@ -119,9 +114,7 @@ def need_logprobs(run: StoredRun) -> None:
     for task, stored in run.records.items():
         answered = [record for record in stored if record.text or record.output_ids]
         if answered and not any(value for record in answered for value in record.output_logprobs or ()):
-            raise UsageError(
-                f"--same needs the log-probabilities of generated tokens, and {run.path} has none for {task}."
-            )
+            raise UsageError(f"--same needs the replies' log-probabilities, and {run.path} has none for {task}.")
 
 
 def _find_again(run: StoredRun, name: str, typed: Path | None) -> Path | None:

@@ -116,9 +116,8 @@ def why_unusable(record: Record) -> str | None:
     if why := impossible_logprobs(logprobs):
         return f"has log-probabilities that {why}"
     tokens = record.output_ids or ends or logprobs
-    uncovered = (
-        not record.output_ids and ends and record.text.isascii() and ends[-1] < len("".join(record.text.split()))
-    )
+    letters = len("".join(record.text.split())) if record.text.isascii() else 0
+    uncovered = not record.output_ids and ends and ends[-1] < letters
     if len(tokens) != len(logprobs) or uncovered:
         return "lacks log-probabilities for some of its tokens"
     return None

@@ -14,9 +14,7 @@ from benchrunner.verdicts.gates import Levels
 from benchrunner.verdicts.pairing import Pairing, Pairs
 from benchrunner.verdicts.reference_gate import reference_gate
 
-SATURATED = (
-    "both runs are all right, so accuracy cannot show gradual damage. Use --same, or a harder task such as kv_retrieval"
-)
+SATURATED = "both runs are all right, so accuracy cannot show gradual damage. Use --same, or a harder task"
 
 
 @dataclass(frozen=True)
@@ -105,9 +103,7 @@ def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding]
 
 
 def problems(accounts: Mapping[str, accounting.Account]) -> list[Finding]:
-    return [
-        Finding(Verdict.INVALID, f"{task}: {problem}") for task, own in accounts.items() for problem in own.problems
-    ]
+    return [Finding(Verdict.INVALID, f"{task}: {why}") for task, own in accounts.items() for why in own.problems]
 
 
 def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:

@@ -21,19 +21,16 @@ def bounds(changes: Sequence[float], levels: Levels, times: float = 1) -> tuple[
 
 def margin_gate(where: str, changes: Sequence[float], margin: float, levels: Levels) -> Finding:
     low, high = bounds(changes, levels)
-    seen = (
-        f"{where}: {100 * math.fsum(changes) / len(changes):+.2f} points against the baseline on "
-        f"{len(changes)} examples"
-    )
+    points = 100 * math.fsum(changes) / len(changes)
+    seen = f"{where}: {points:+.2f} points against the baseline on {len(changes)} examples"
     gate = f"{where}: margin"
     if margin >= 100:
         return Finding(Verdict.MEASURED, f"{seen}; a margin of 100 cannot fail, so it is no gate", gate)
     if low >= -margin:
         return Finding(Verdict.PASS, f"{seen}; the lower bound {low:+.2f} is within the margin of {margin:g}", gate)
     if high < -margin:
-        return Finding(
-            Verdict.FAIL, f"{seen}; even the upper bound {high:+.2f} is beyond the margin of {margin:g}", gate
-        )
+        reason = f"{seen}; even the upper bound {high:+.2f} is beyond the margin of {margin:g}"
+        return Finding(Verdict.FAIL, reason, gate)
 
     def decides(times: float) -> bool:
         low, high = bounds(changes, levels, times)

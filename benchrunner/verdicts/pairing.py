@@ -32,13 +32,8 @@ class Pairing:
         tolerance: float | None = None,
         noise: "Pairing | None" = None,
     ) -> None:
-        self.baseline, self.candidate, self.same, self.tolerance, self.noise = (
-            baseline,
-            candidate,
-            same,
-            tolerance,
-            noise,
-        )
+        self.baseline, self.candidate, self.noise = baseline, candidate, noise
+        self.same, self.tolerance = same, tolerance
         self.dtype = sameness.coarsest(run.manifest.identity["dtype"] for run in (baseline, candidate))
         self.drifts = {task: self._measure(task) for task in candidate.records}
 
@@ -103,10 +98,8 @@ class Pairing:
 
 
 def settings_changed(before: StoredRun, now: StoredRun) -> list[str]:
-    old, new = (
-        run.manifest.identity | {"concurrency": run.manifest.settings.engine.concurrency} for run in (before, now)
-    )
-    return differences(old, new)
+    concurrency = [{"concurrency": run.manifest.settings.engine.concurrency} for run in (before, now)]
+    return differences(before.manifest.identity | concurrency[0], now.manifest.identity | concurrency[1])
 
 
 def _flips(drifts: Sequence[Drift]) -> Iterable[Flip]:

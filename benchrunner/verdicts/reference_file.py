@@ -52,9 +52,7 @@ def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int
     defaults = PASSKEY_DEFAULTS if path.stem.lower().startswith(PASSKEY_FILES) else {}
     for raw in content[model]:
         try:
-            entry = Entry.model_validate(
-                defaults | {name: value for name, value in raw.items() if name not in SELECTORS}
-            )
+            entry = Entry.model_validate(defaults | {key: value for key, value in raw.items() if key not in SELECTORS})
         except ValidationError as error:
             raise UsageError(f"{path}, {model}: {': '.join(first_problem(error))}.") from None
         if _selectors(raw) == wanted and entry.task in (None, task) and entry.length in (None, length):

@@ -32,11 +32,8 @@ def theta(entry: Mapping[str, Any], n: int) -> float:
 def reference_gate(where: str, scores: Sequence[float], entry: Mapping[str, Any], levels: Levels) -> Finding:
     gate, due = f"{where}: reference", entry.get("num_samples") or max(len(scores), 1)
     if len(scores) < due:
-        return Finding(
-            Verdict.INCONCLUSIVE,
-            f"{where}: {len(scores)} examples are fewer than the reference's. {would_take(due)}",
-            gate,
-        )
+        reason = f"{where}: {len(scores)} examples are fewer than the reference's. {would_take(due)}"
+        return Finding(Verdict.INCONCLUSIVE, reason, gate)
     score, sign = 100 * math.fsum(scores) / len(scores), 1 if entry["higher_is_better"] else -1
     passing, failing = (limit(entry, due, entry["alpha"] / tests) for tests in (1, levels.tests))
     seen = f"{where}: {score:.2f}% of {len(scores)} against the reference {entry['accuracy']:g}"
@@ -50,9 +47,8 @@ def reference_gate(where: str, scores: Sequence[float], entry: Mapping[str, Any]
         corrected = f" ({failing:.4f} for one of {levels.tests} tests)" if failing != passing else ""
         return Finding(Verdict.FAIL, f"{seen} misses its threshold {passing:.4f}{corrected}", gate)
     needed = math.ceil(due * ((failing - entry["accuracy"]) / (score - entry["accuracy"])) ** 2)
-    reason = (
-        f"{seen} misses its threshold {passing:.4f}, but not the {failing:.4f} that fails one of {levels.tests} tests"
-    )
+    reason = f"{seen} misses its threshold {passing:.4f}"
+    reason += f", but not the {failing:.4f} that fails one of {levels.tests} tests"
     return Finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed)}, in the reference too", gate)
 
 

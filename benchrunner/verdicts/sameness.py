@@ -83,12 +83,8 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
         return finding(Verdict.FAIL, "; ".join(faults))
     compared = pending + sum(bool(drift.gaps and drift.records[1].text.strip()) for drift in drifts)
     if compared < FEWEST:
-        which = (
-            "examples"
-            if compared == planned
-            else f"of {planned} examples have text and start with the same token, which"
-        )
-        return finding(Verdict.INCONCLUSIVE, f"{compared} {which} are too few for drift. It takes {FEWEST}")
+        which = "" if compared == planned else " that have text and start with the same token"
+        return finding(Verdict.INCONCLUSIVE, f"{compared} examples{which} are too few for drift. It takes {FEWEST}")
     if (unchecked := sum(drift.unchecked for drift in drifts)) > max(1, planned / 10):
         reason = f"{unchecked} of {planned} replies stop or part where an engine gave no probability to judge that by"
         return finding(Verdict.INCONCLUSIVE, reason)

@@ -68,7 +68,7 @@ def test_a_context_that_is_too_small_is_found_with_the_first_request(against, st
         ({"always": lambda reply: reply.pop("choices")}, "not a completion"),
         ({"always": choice(finish_reason="abort", text="")}, "'abort'"),
         ({"always": choice(finish_reason="length")}, "ran out of context"),
-        ({"always": choice(text="The pass key is 12345. " * 50)}, "longer than its budget"),
+        ({"always": choice(text="The pass key is 12345. " * 50)}, "may echo the prompt"),
         ({"always": 503}, "failed 6 times"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -128,8 +129,8 @@ def test_rulers_cases(shared):
 
 
 def results(scores, count=13):
-    by_length = {str(4096 << index): {"score": score, "n": 500} for index, score in enumerate(scores)}
-    return {f"task{number}": {"by_length": by_length} for number in range(count)}
+    by_length = {4096 << index: SimpleNamespace(score=score) for index, score in enumerate(scores)}
+    return {f"task{number}": SimpleNamespace(by_length=by_length) for number in range(count)}
 
 
 def test_rulers_averages_are_those_of_its_table():

@@ -53,9 +53,8 @@ class OpenAIEngine:
     @cached_property
     def server(self) -> probe.Server:
         args = self.args
-        return probe.probe(
-            self.client, self.model, self.tokenizer, args.input, args.budget_field, self.settings.stall_timeout
-        )
+        seconds = self.settings.stall_timeout
+        return probe.probe(self.client, self.model, self.tokenizer, args.input, args.budget_field, seconds)
 
     def facts(self) -> Facts:
         settings = self.settings
@@ -65,11 +64,9 @@ class OpenAIEngine:
         server, dialect = self.server, self.server.dialect
         if not (settings.prefix_reuse or dialect.no_reuse):
             raise UsageError(f"The openai engine cannot honour --no-prefix-reuse on {dialect.name}. Turn it off there.")
-        window = (
-            self.args.max_length
-            or server.max_length
-            or (None if settings.tokenizer else configs.stated_window(settings))
-        )
+        window = self.args.max_length or server.max_length
+        if not (window or settings.tokenizer):  # --model is then a checkpoint, and no mere name on the server
+            window = configs.stated_window(settings)
         supports = {"base_url", "concurrency", "temperature", *dialect.neutral, *dialect.optional}
         return Facts(
             version=", ".join([dialect.name, *server.models, f"{server.input} input"]),
@@ -118,9 +115,8 @@ class OpenAIEngine:
         if not self.settings.prefix_reuse:
             fields |= server.dialect.no_reuse or {}
         try:
-            reply = self._post(
-                "chat/completions" if server.input == "chat" else "completions", fields, request.max_new_tokens
-            )
+            path = "chat/completions" if server.input == "chat" else "completions"
+            reply = self._post(path, fields, request.max_new_tokens)
             return self._completion(request, reply)
         except Refused as refusal:
             return Completion(error=f"for a prompt of {len(request.ids)} tokens, {refusal}")
@@ -149,15 +145,14 @@ class OpenAIEngine:
         if counted is None:
             return Completion(error="the server gave no usage.prompt_tokens, so nothing shows that it read the prompt")
         if reason == "length" and made is not None and made < request.max_new_tokens:
-            return Completion(
-                error=f"the server ran out of context after {made} of {request.max_new_tokens} new tokens"
-            )
+            budget = request.max_new_tokens
+            return Completion(error=f"the server ran out of context after {made} of {budget} new tokens")
         steps = (choice.get("logprobs") or {}).get("content") or ()
         logprobs = probe.generated_logprobs(reply)
         pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
         ids = _ids(steps, pieces)
         if made is not None and not ids and not _could_spell(pieces, made, text or ""):
-            return Completion(error="the server's text disagrees with the tokens that it reports")
+            return Completion(error="the server's text disagrees with its tokens; it may echo the prompt")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Completion(
             ids=ids if len(ids) == made else (),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion, library_version
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
@@ -109,10 +109,7 @@ class LlmApiEngine(Checkpoint):
             choice = {"top_k": 1, "logprobs": 1}
         return SamplingParams(
             **choice,
-            **{
-                name: getattr(sampling, name)
-                for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
-            },
+            **{name: getattr(sampling, name) for name in PENALTIES},
             max_tokens=request.max_new_tokens,
             min_tokens=sampling.min_new_tokens or None,
             stop_token_ids=self.end_tokens,

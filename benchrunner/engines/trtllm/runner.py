@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import SAMPLING, completion, library_version
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion, library_version
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.built import Built
 from benchrunner.errors import UsageError
@@ -135,17 +135,8 @@ class RunnerEngine:
             "temperature": sampling.temperature or 1.0,
             "top_k": sampling.top_k if sampling.temperature else 1,
             "top_p": sampling.top_p if sampling.temperature else 0.0,  # here 0 means unset
-            **{
-                name: getattr(sampling, name)
-                for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")
-            },
+            **{name: getattr(sampling, name) for name in PENALTIES},
             **({"min_p": sampling.min_p} if sampling.min_p else {}),
-            # The two runners spell it differently, and each ignores the other's name.
-            **(
-                {"min_length" if self.python else "min_tokens": sampling.min_new_tokens}
-                if sampling.min_new_tokens
-                else {}
-            ),
             "random_seed": first.seed,
             "num_beams": sampling.beams,
             "lora_uids": ["0"] if self.settings.lora else None,
@@ -153,6 +144,8 @@ class RunnerEngine:
             **{name: value for name, value in self.args.items() if name in GENERATE_ARGS},
             "end_id": self.end_id,
         }
+        if sampling.min_new_tokens:  # the two runners spell it differently, and each ignores the other's name
+            options["min_length" if self.python else "min_tokens"] = sampling.min_new_tokens
         if options["lora_uids"]:
             options["lora_uids"] = [str(options["lora_uids"][0])] * len(batch)
         if "prompt_tasks" in options:
