@@ -4,6 +4,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=4
+#SBATCH --mem=384G
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --open-mode=append
@@ -20,8 +22,8 @@ rm -f "$BENCHRUNNER_EXIT_FILE"
 code=3
 trap 'code=75; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 
-srun --kill-on-bad-exit=1 --mpi=pmix --container-image=benchrunner.sqsh --container-mounts=/shared/evals:/shared/evals --container-workdir=/shared/evals \
-    benchrunner passkey --model meta-llama/Llama-3.1-70B-Instruct --tp 8 --lengths 32k,64k,128k &
+srun --kill-on-bad-exit=1 --cpus-per-task=4 --mpi=pmix --container-image=/shared/evals/benchrunner.sqsh --container-mounts=/shared/evals:/shared/evals --container-workdir=/shared/evals \
+    env HF_HOME=/shared/evals/huggingface benchrunner passkey --model meta-llama/Llama-3.1-70B-Instruct --tp 8 --lengths 32k,64k,128k &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 

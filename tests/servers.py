@@ -9,7 +9,7 @@ from tests.support import Launched, until
 
 
 @contextmanager
-def serving(command, folder, env=None):
+def serving(command, folder, env=None, timeout=120):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server = Launched([*command, "--host", "127.0.0.1", "--port", port], folder, env)
@@ -20,7 +20,7 @@ def serving(command, folder, env=None):
             return httpx.get(f"http://127.0.0.1:{port}/health").is_success
 
     try:
-        until(ready, 120, "the server")
+        until(ready, timeout, "the server")
         yield f"http://127.0.0.1:{port}/v1"
     finally:
         server.kill()

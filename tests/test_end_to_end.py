@@ -1,5 +1,6 @@
 """The real model, and the ways that users install and start the product."""
 
+import json
 import os
 import subprocess
 import sys
@@ -51,3 +52,12 @@ def test_an_installed_copy_runs_from_another_folder(tmp_path, tiny_model, source
     flags = ["--model", tiny_model, "--lengths", 200, "--threshold", "none", "--json"]
     result = Launched([*mpirun(2), "env/bin/benchrunner", "passkey", *flags], tmp_path, env).wait()
     assert (result.code, result.json["tasks"]["passkey"]["n"], result.json["layout"]["tp"]) == (0, 20, 2), result.err
+
+
+@pytest.mark.system
+def test_the_gpu_check_runs_small(tmp_path):
+    result = Launched([sys.executable, ROOT / "scripts/gpu_check.py", "--small", "--out", "out.json"], tmp_path).wait(
+        280
+    )
+    assert result.code == 0, result
+    assert json.loads((tmp_path / "out.json").read_text())["speed"]["benchrunner"]["prefill_tokens_per_s"] > 0

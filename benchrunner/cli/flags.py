@@ -1,7 +1,7 @@
 """Making a command's flags from the settings."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Annotated, Any
@@ -22,7 +22,7 @@ class Action:
 
     execute: Callable[[Session], Any]  # gives a result, an exit code or nothing
     as_json: bool = False
-    starts: Any = None  # the settings of the engine that it starts: they have `engine` and `parallelism`
+    starts: Sequence[Any] = ()  # its settings, if it starts an engine. The first have `engine` and `parallelism`
     takes_tp: bool = False
     writes: RunSettings | None = None  # what its folder is named after
 

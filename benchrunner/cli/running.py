@@ -29,7 +29,7 @@ def run(
 ) -> Action:
     """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
     settings = request.run_settings(names, given)
-    return Action(api.work_of(settings, dry_run), as_json, settings, takes_tp=True)
+    return Action(api.work_of(settings, dry_run), as_json, [settings], takes_tp=True)
 
 
 @with_flags(FolderSettings)
@@ -44,7 +44,9 @@ def signoff(file: Annotated[Path, typer.Argument(metavar="PLAN.toml")], given: G
 
         return sign_off(plan, session)
 
-    return Action(execute, as_json, plan.shared, writes=plan.shared)
+    return Action(
+        execute, as_json, [plan.shared, *plan.runs.values(), *plan.checks, plan.reference], writes=plan.shared
+    )
 
 
 def eval_long_context(ctx: typer.Context) -> Action:
@@ -57,11 +59,11 @@ def eval_long_context(ctx: typer.Context) -> Action:
         return Action(lambda _: log.say(flags.parser().format_help()))
     args = flags.parser().parse_args(ctx.args)
     translation = translate(args)
-    return Action(partial(evaluate, args, translation), starts=translation.settings, writes=translation.settings)
+    return Action(partial(evaluate, args, translation), starts=[translation.settings], writes=translation.settings)
 
 
 def _check(settings: CheckSettings, as_json: bool) -> Action:
-    return Action(api.work_of(settings), as_json, settings, takes_tp=True)
+    return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
 
 
 def check_command(name: str) -> Command:

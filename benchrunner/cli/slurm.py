@@ -28,8 +28,7 @@ def slurm(
     words = command[1:] if command[0] == "benchrunner" else command
     job: Action = ctx.obj(words)  # it is read now, since a typo should not wait in the queue
     stored, variables = secrets.moved_to_environment(words)
-    engine = (job.starts.engine, job.starts.parallelism) if job.starts else None
-    text = batch_job.script(read(SlurmSettings, given), stored, engine, job.takes_tp)
+    text = batch_job.script(read(SlurmSettings, given), stored, job.starts, job.takes_tp)
 
     def execute(session: Session) -> int:
         if script:
@@ -43,8 +42,8 @@ def slurm(
                 log.warn(f"The script holds no secret. Before sbatch, export {name} with the value that it stands for.")
             log.say(f"Wrote {script}" if script else text.rstrip())
             return 0
-        number = scheduler.submit(text, variables)
+        number, cluster = scheduler.submit(text, variables)
         log.say(f"Submitted batch job {number}; its log is slurm-{number}.out")
-        return scheduler.wait(number, Path.cwd(), session.ranks.check) if wait else 0
+        return scheduler.wait(number, cluster, Path.cwd(), session.ranks.check) if wait else 0
 
     return Action(execute)

@@ -20,6 +20,7 @@ class Group:
     beat: Callable[[], None]  # tells the stall watch that a long call is making progress
     comm: Any = None  # this replica's mpi4py communicator; None in a world of one
     host_comm: Any = None  # every rank on this host, whatever its replica
+    launched: Callable[[], None] = lambda: None  # counts a collective that returns before it has finished
 
     def all_reduce(self, buffer: Any) -> None:
         """Sums a contiguous float32 buffer in place. Some MPI libraries give garbage for narrower floats."""

@@ -56,6 +56,7 @@ class RollCall:
 class Here:
     rank: int
     stack: list[str]  # of the rank's main thread, innermost last
+    collectives: int = 0  # that it has queued on its device
 
 
 @dataclass(frozen=True)

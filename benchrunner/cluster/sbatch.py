@@ -10,6 +10,7 @@ from pathlib import Path
 from benchrunner.errors import UsageError
 from benchrunner.settings.slurm import SlurmSettings
 
+CORES_PER_GPU, GIB_PER_GPU = 4, 48
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 BODY = """\
@@ -67,6 +68,10 @@ def script(asked: SlurmSettings, tasks_per_node: int, srun: Sequence[str], comma
     warning = asked.warning or min(120, max(limit // 2, 1))
     if limit and warning >= limit:
         raise UsageError(f"--warning {warning} is not less than --time {asked.time}.")
+    # Left to itself, Slurm gives a task one core, and the job a site's default memory, however many GPUs it has.
+    gpus, extra = asked.gpus_per_node or 0, " ".join(asked.sbatch_arg)
+    cores = asked.cpus_per_task or (0 if "--cpus-per-" in extra else CORES_PER_GPU * gpus // tasks_per_node)
+    memory = asked.mem or (f"{GIB_PER_GPU * gpus}G" if gpus and not re.search(r"--mem(=|-per-)", extra) else None)
     options = {
         "job-name": asked.job_name,
         "partition": asked.partition,
@@ -74,7 +79,8 @@ def script(asked: SlurmSettings, tasks_per_node: int, srun: Sequence[str], comma
         "nodes": asked.nodes,
         "ntasks-per-node": tasks_per_node,
         "gpus-per-node": asked.gpus_per_node,
-        "cpus-per-task": asked.cpus_per_task,
+        "cpus-per-task": cores,
+        "mem": memory,
         "time": asked.time,
         "signal": f"B:USR1@{warning}",
         "open-mode": "append",
@@ -82,7 +88,7 @@ def script(asked: SlurmSettings, tasks_per_node: int, srun: Sequence[str], comma
     given = [f"--{name}={value}" for name, value in options.items() if value]
     header = [f"#SBATCH {_directive(option)}" for option in (*given, "--requeue", *asked.sbatch_arg)]
     # Some Slurm versions do not pass the job's CPUs for each task on to its steps.
-    cpus = [f"--cpus-per-task={asked.cpus_per_task}"] if asked.cpus_per_task else []
+    cpus = [f"--cpus-per-task={cores}"] if cores else []
     body = BODY.format(
         folder=shlex.quote(str(folder)),
         launch=shlex.join(["srun", "--kill-on-bad-exit=1", *cpus, *srun]),

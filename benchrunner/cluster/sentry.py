@@ -64,7 +64,7 @@ class Sentry(threading.Thread):
             if isinstance(message, RollCall):
                 frame = sys._current_frames()[self.worker.ident or 0]
                 stack = [f"{f.name} ({f.filename}:{f.lineno})" for f in traceback.extract_stack(frame)]
-                self.world.send(0, Channel.COORDINATOR, Here(self.world.rank, stack))
+                self.world.send(0, Channel.COORDINATOR, Here(self.world.rank, stack, self.world.collectives))
             elif isinstance(message, Pulse):
                 self._pulse_due = now + PATIENCE_S + message.patience_s if message.patience_s else float("inf")
 

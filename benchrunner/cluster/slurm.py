@@ -12,8 +12,8 @@ LONGEST_POLL_S = 30.0
 SHARED_STORAGE_LAG_S = 10.0
 
 
-def submit(script: str, variables: Mapping[str, str]) -> str:
-    """Returns the job's id. sbatch passes its environment, with `variables`, on to the job."""
+def submit(script: str, variables: Mapping[str, str]) -> tuple[str, str]:
+    """Returns the job's id and any cluster's name. sbatch passes its environment, with `variables`, on to the job."""
     try:
         result = subprocess.run(
             ["sbatch", "--parsable"],
@@ -27,10 +27,11 @@ def submit(script: str, variables: Mapping[str, str]) -> str:
         raise UsageError("There is no sbatch on PATH. Leave out --submit to print the script.") from None
     if result.returncode or not result.stdout.strip():
         raise UsageError(f"Slurm refused the job: {' '.join(result.stderr.split())}")
-    return result.stdout.split()[-1].split(";")[0]
+    job, _, cluster = result.stdout.split()[-1].partition(";")
+    return job, cluster
 
 
-def wait(job: str, folder: Path, check: Callable[[], None]) -> int:
+def wait(job: str, cluster: str, folder: Path, check: Callable[[], None]) -> int:
     """The job's own exit code. `sbatch --wait` can give 1 for a killed job, which would read as a failed gate."""
 
     def sleep(seconds: float) -> None:
@@ -42,7 +43,7 @@ def wait(job: str, folder: Path, check: Callable[[], None]) -> int:
                 raise Interrupted(f"{error}. Job {job} goes on; `scancel {job}` ends it") from None
 
     began = time.monotonic()
-    while _queued(job):
+    while _queued(job, cluster):
         sleep(min(1 + (time.monotonic() - began) / 60, LONGEST_POLL_S))
     path = folder / f"slurm-{job}.exit"
     for _ in range(int(SHARED_STORAGE_LAG_S)):
@@ -53,7 +54,8 @@ def wait(job: str, folder: Path, check: Callable[[], None]) -> int:
     raise RunError(f"job {job} ended without a verdict: it was cancelled, or killed. See slurm-{job}.out")
 
 
-def _queued(job: str) -> bool:
-    result = subprocess.run(["squeue", "--noheader", f"--jobs={job}"], capture_output=True, text=True, check=False)
+def _queued(job: str, cluster: str) -> bool:
+    command = ["squeue", "--noheader", f"--jobs={job}", *([f"--clusters={cluster}"] if cluster else [])]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     # Any other failure is a busy controller, which says nothing about the job.
-    return "Invalid job id" not in result.stderr if result.returncode else bool(result.stdout.strip())
+    return "Invalid job id" not in result.stderr if result.returncode else job in result.stdout

@@ -50,6 +50,7 @@ class World:
         self._quiet_since = dict.fromkeys(Channel, time.monotonic())
         self._sending: list[Any] = []
         self._lock = threading.Lock()
+        self.collectives = 0  # that this rank has queued on its device
 
     def send(self, rank: int, channel: Channel, message: object) -> None:
         """Never blocks, so a frozen rank cannot freeze its sender."""
@@ -90,7 +91,10 @@ class World:
             return Group(0, 1, self.place, beat)
         gather_asleep(self._comm, None)
         comm = self._comm.Split(replica, self.rank)
-        return Group(comm.rank, comm.size, self.place, beat, comm, self._host)
+        return Group(comm.rank, comm.size, self.place, beat, comm, self._host, self._count_collective)
+
+    def _count_collective(self) -> None:
+        self.collectives += 1
 
     def leave(self) -> None:
         """Collective. Messages that nobody read are taken in first, or MPI complains of them."""

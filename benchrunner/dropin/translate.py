@@ -111,11 +111,16 @@ def _check(args: Namespace) -> None:
             )
         if (name, value) != ("num_return_sequences", 1):
             raise UsageError(f"benchrunner cannot honour --{name}.")
-    for name in ("lora_dir", "lora_task_uids", "num_prepend_vtokens", "stop_words"):
+    if len(args.lora_dir or ()) > 1:
+        raise UsageError("benchrunner loads one adapter. Give --lora_dir only the one that --lora_task_uids picks.")
+    for name in ("lora_task_uids", "num_prepend_vtokens", "stop_words"):
         if len(getattr(args, name) or ()) > 1:
             raise UsageError(f"--{name} was given a value for each of several prompts. Give one, for all of them.")
     for name in flags.given(args, flags.IGNORED):
-        log.warn(f"warning: --{name} has no effect, as in the original")
+        why = (
+            "here, where the tokenizer's own files name its class" if name == "tokenizer_type" else "as in the original"
+        )
+        log.warn(f"warning: --{name} has no effect, {why}")
 
 
 def _runner_args(args: Namespace, engine: str, is_built: bool) -> dict[str, Any]:

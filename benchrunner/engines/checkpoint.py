@@ -1,13 +1,15 @@
 """What the engines that load a Hugging Face checkpoint have in common."""
 
 import importlib.util
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchrunner.engines.protocol import EngineSettings
+from benchrunner.engines.protocol import EngineSettings, Facts
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
 from benchrunner.types import Completion
@@ -39,16 +41,22 @@ class Checkpoint:
         return hub.identity(self.with_weights())
 
 
-def library_version(module: str, extra: str, settings: EngineSettings) -> str:
-    """Checks a GPU library without importing it, which is slow and may claim a device."""
-    if importlib.util.find_spec(module) is None:
-        raise UsageError(f"The {settings.name} engine needs its library. Install it with `pip install {extra}`.")
+def library_facts(package: str, settings: EngineSettings) -> Facts:
+    """A GPU library's version, found without its import, which is slow, claims a device and may wait for all ranks."""
     if settings.device == "cpu":
         raise UsageError(f"The {settings.name} engine chooses its own device. Leave out --device cpu.")
-    try:
-        return f"{extra} {metadata.version(extra)}"
-    except metadata.PackageNotFoundError:
-        return f"{extra} {importlib.import_module(module).__version__}"
+    spec = importlib.util.find_spec(package.replace("-", "_"))
+    if spec is None:
+        return Facts(
+            package, missing=f"The {settings.name} engine needs its library. Install it with `pip install {package}`."
+        )
+    with suppress(metadata.PackageNotFoundError):
+        return Facts(f"{package} {metadata.version(package)}")
+    sources = [
+        file for name in ("version.py", "__init__.py") if (file := Path(spec.origin or "").with_name(name)).is_file()
+    ]
+    stated = re.search(r"""__version__ = ["'](.+?)["']""", "".join(file.read_text() for file in sources))
+    return Facts(f"{package} {stated[1] if stated else 'of an unknown version'}")
 
 
 def completion(

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_facts
 from benchrunner.engines.protocol import Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
@@ -26,12 +26,14 @@ class LmdeployEngine(Checkpoint):
         return backend == "pytorch"
 
     def facts(self) -> Facts:
-        version = library_version("lmdeploy", "lmdeploy", self.settings)
+        library = library_facts("lmdeploy", self.settings)
         if self.settings.dtype == "float32":
             raise UsageError("The lmdeploy engine cannot honour --dtype float32.")
+        if self.settings.sampling.temperature > 2:
+            raise UsageError("The lmdeploy engine cannot honour a --temperature above 2.")
         supports = SAMPLING - {"presence_penalty", "frequency_penalty"} | {"config", "logprobs"}
-        return Facts(
-            version=version,
+        return replace(
+            library,
             max_length=self.settings.args.get("session_len") or configs.window(self.config),
             supports=supports | {"lora"} if self.pytorch else supports,
             dtype=self.settings.dtype,
@@ -48,7 +50,7 @@ class LmdeployEngine(Checkpoint):
             "dtype": settings.dtype,
             "session_len": settings.longest,
             "enable_prefix_caching": settings.prefix_reuse and not settings.scoring,  # cached tokens have no logits
-            "hf_overrides": configs.nested(settings.config) or None,
+            "hf_overrides": configs.resolved_overrides(self.folder, settings) or None,
         }
         if self.pytorch:
             options |= {"logprobs_mode": "raw_logprobs", "adapters": settings.lora and {"adapter": settings.lora}}

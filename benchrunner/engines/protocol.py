@@ -34,6 +34,7 @@ class Facts:
     batch_tokens: int = 0  # batches may grow beyond that size while they hold at most this many tokens
     prefix_reuse: bool = False
     takes_chat: bool = False  # it applies a chat template itself, so a reply cannot be cued
+    missing: str | None = None  # why it cannot load on this host. A dry run goes on all the same
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,22 @@
 """vLLM's LLM class: driven by all of our ranks through `external_launcher`, or from one process."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_version
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_facts
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
 from benchrunner.settings.fields import changed_fields, flag_of
 from benchrunner.types import Completion, Passage, Request
+
+BATCH_TOKENS = 1 << 19  # handed to vLLM's scheduler at once, without --batch-size
+LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes, from its default up
 
 
 class VllmEngine(Checkpoint):
@@ -24,18 +29,31 @@ class VllmEngine(Checkpoint):
         self.launch = Launch.ALL_RANKS if joins else Launch.ONE_PROCESS
 
     def facts(self) -> Facts:
-        version = library_version("vllm", "vllm", self.settings)
+        library = library_facts("vllm", self.settings)
         sampling = self.settings.sampling
         if sampling.beams > 1 and (other := changed_fields(sampling).keys() - {"beams", "stop_strings"}):
             raise UsageError(f"vLLM's beam search cannot honour {flag_of(min(other))}.")
-        return Facts(
-            version=version,
+        self._check_tp()
+        return replace(
+            library,
             max_length=self.settings.args.get("max_model_len") or configs.window(self.config),
             supports=SAMPLING | {"beams", "lora", "config", "pp", "logprobs"},
             dtype=self.settings.dtype,
             revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse,
+            batch_tokens=0 if self.settings.batch_size else BATCH_TOKENS,
         )
+
+    def _check_tp(self) -> None:
+        config, tp = self.config.get_text_config(), self.settings.layout.tp
+        heads = getattr(config, "num_attention_heads", None) or tp
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        possible = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+        if tp not in possible:
+            raise UsageError(
+                f"vLLM cannot split {heads} attention heads and {kv_heads} key-value heads {tp} ways. "
+                f"Use a --tp of {', '.join(map(str, possible))}. Further ranks form replicas."
+            )
 
     def load(self, group: Group) -> Loaded:
         settings = self.settings
@@ -45,14 +63,19 @@ class VllmEngine(Checkpoint):
             "dtype": settings.dtype,
             "trust_remote_code": settings.trust_remote_code,
             "seed": 0,
-            # Sized to the run: the model's whole window may not fit the KV cache.
-            "max_model_len": settings.longest,
+            # Sized to the run, since the whole window may not fit the cache. But LongRoPE picks its factors by it.
+            "max_model_len": None if configs.rope(self.config)["rope_type"] == "longrope" else settings.longest,
             "enable_prefix_caching": settings.prefix_reuse,
-            "enable_lora": bool(settings.lora),
-            "hf_overrides": configs.nested(settings.config),
+            "hf_overrides": configs.resolved_overrides(self.folder, settings),
         }
+        if settings.tokenizer:
+            options["tokenizer"] = str(hub.locate(settings.tokenizer))
+        if settings.sampling.beams > 1:
+            options["max_logprobs"] = 2 * settings.sampling.beams
+        if settings.lora:
+            options |= {"enable_lora": True, "max_lora_rank": _lora_rank(Path(settings.lora))}
         if self.launch == Launch.ALL_RANKS:
-            _join(group)
+            _join(group, replicas=settings.layout.dp)
             options["distributed_executor_backend"] = "external_launcher"
         from vllm import LLM
         from vllm.lora.request import LoRARequest
@@ -114,11 +137,20 @@ class VllmEngine(Checkpoint):
         return completion(new, "stop" if ended else "length", len(request.ids), None)
 
 
-def _join(group: Group) -> None:
+def _lora_rank(adapter: Path) -> int:
+    config = adapter / "adapter_config.json"
+    rank = json.loads(config.read_bytes()).get("r", 0) if config.is_file() else 0
+    return next((limit for limit in LORA_RANKS if limit >= rank), rank)
+
+
+def _join(group: Group, replicas: int) -> None:
     """Sets the variables that torchrun would. Each replica is a world of its own to vLLM."""
     from benchrunner.engines.hardware import own_gpu
 
     gpu = own_gpu(group) or 0
+    if replicas > 1:  # compiled code holds its GPU's index, and vLLM files it only by rank, which replicas share
+        root = Path(os.environ.get("VLLM_CACHE_ROOT") or Path.home() / ".cache/vllm")
+        os.environ["VLLM_CACHE_ROOT"] = str(root / f"gpu-{gpu}")
     address, port, listener = group.rendezvous()
     if listener:
         listener.close()

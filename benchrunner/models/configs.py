@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,10 @@ def _override(config: Any, name: str, value: Any) -> None:
     """An override that nothing reads would test the unchanged model, so unknown names are refused."""
     if name in ("rope_theta", "rope_scaling") and getattr(config, "rope_parameters", None):
         name, value = "rope_parameters", {name: value} if name == "rope_theta" else value
+    if name == "rope_parameters" and isinstance(value, dict) and not hasattr(config, name):  # transformers 4
+        for old_name, part in _in_old_fields(value).items():
+            _override(config, old_name, part)
+        return
     if not hasattr(config, name):
         raise UsageError(f"--config {name}: a {config.model_type} config has no such field.")
     current = getattr(config, name)
@@ -61,7 +66,9 @@ def _override(config: Any, name: str, value: Any) -> None:
         for inner, inner_value in value.items():
             _override(current, inner, inner_value)
         return
-    if name == "rope_parameters" and isinstance(value, dict) and "type" in value:  # the older spelling
+    if (
+        name in ("rope_parameters", "rope_scaling") and isinstance(value, dict) and "type" in value
+    ):  # the older spelling
         value = value | {"rope_type": value["type"]}
     try:
         setattr(config, name, current | value if isinstance(value, dict) and isinstance(current, dict) else value)
@@ -69,13 +76,38 @@ def _override(config: Any, name: str, value: Any) -> None:
         raise UsageError(f"--config {name}: {' '.join(str(error).split())}") from error
 
 
+def _in_old_fields(parameters: dict[str, Any]) -> dict[str, Any]:
+    scaling = {name: value for name, value in parameters.items() if name != "rope_theta"}
+    fields = {"rope_theta": parameters.get("rope_theta"), "rope_scaling": scaling}
+    return {name: value for name, value in fields.items() if value}
+
+
+def rope(config: Any) -> dict[str, Any]:
+    """Its RoPE scaling, which transformers 4 and 5 keep under different names."""
+    found = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    return {"rope_type": found.get("type"), **found}
+
+
+def resolved_overrides(folder: Path, settings: EngineSettings) -> dict[str, Any]:
+    """The whole new value of each field that --config changes, for libraries that replace where we merge."""
+    config = load_config(folder, settings)
+    text, scaling = config.get_text_config(), rope(config.get_text_config())
+    if scaling["rope_type"] == "yarn" and (scaled := window(config)) != text.max_position_embeddings:
+        # vLLM expects the window to be stated, where we work it out from the factor.
+        original = scaling.get("original_max_position_embeddings") or text.max_position_embeddings
+        _override(text, "rope_parameters", {"original_max_position_embeddings": original})
+        text.max_position_embeddings = scaled
+    before = load_config(folder, replace(settings, config={})).to_dict()
+    return {name: value for name, value in config.to_dict().items() if value != before.get(name)}
+
+
 def window(config: Any) -> int | None:
     """The longest sequence that the model is set up for, RoPE scaling included."""
     config = config.get_text_config()
     size = next((value for name in WINDOW_FIELDS if (value := getattr(config, name, None)) and value > 0), None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if size and rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor"):
-        return max(size, int(rope["factor"] * (rope.get("original_max_position_embeddings") or size)))
+    scaling = rope(config)
+    if size and scaling.get("rope_type") in ("linear", "dynamic", "yarn") and scaling.get("factor"):
+        return max(size, int(scaling["factor"] * (scaling.get("original_max_position_embeddings") or size)))
     return size
 
 

@@ -89,7 +89,7 @@ def advise(ranks: Sequence[Checkup], launcher: str) -> list[Finding]:
         )
     if any(rank.cores < 1 for rank in ranks):
         notes.append("Ranks share cores, which works but is slower. For speed, start no more ranks than cores.")
-    if any(rank.threads == 1 and rank.idle_cores > 0 and rank.gpu is None for rank in ranks):
+    if any(rank.threads == 1 and rank.idle_cores > 0 for rank in ranks):
         cure = "--bind-to none" if launcher.startswith("Open MPI") else "--cpus-per-task in Slurm"
         notes.append(f"Ranks are held to one core while others are unused. Try {cure}.")
     if launcher == "none":

@@ -176,20 +176,20 @@ class Ranks:
             error.add_note(note)
         return error
 
-    def _roll_call(self, ranks: Sequence[int]) -> dict[int, list[str]]:
+    def _roll_call(self, ranks: Sequence[int]) -> dict[int, Here]:
         for rank in ranks:
             self.world.send(rank, Channel.SENTRY, RollCall())
-        stacks: dict[int, list[str]] = {}
+        answers: dict[int, Here] = {}
         others, deadline = [], time.monotonic() + ROLL_CALL_S
-        while len(stacks) < len(ranks) and time.monotonic() < deadline:
+        while len(answers) < len(ranks) and time.monotonic() < deadline:
             message = self.world.receive(Channel.COORDINATOR, 0.05)
             if isinstance(message, Here):
-                stacks[message.rank] = message.stack
+                answers[message.rank] = message
             elif message is not None:
                 others.append(message)
         for message in others:
             self.world.send(0, Channel.COORDINATOR, message)
-        return stacks
+        return answers
 
     def _end_within(self, grace_s: float) -> None:
         self._grace_ends = self._grace_ends or time.monotonic() + grace_s

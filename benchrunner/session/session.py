@@ -56,6 +56,10 @@ class Session:
         asked = replace(asked, layout=layout, stall_timeout=stall_s)
         self._unloaded = registry.create(asked)  # it only answers questions
         self.facts = facts = self._unloaded.facts()
+        if facts.missing and not dry_run:
+            raise UsageError(facts.missing)
+        if facts.missing:
+            log.warn(f"warning: {facts.missing}")
         for option in chain(*map(needing_support, (asked, asked.sampling, parallelism))):
             if option not in facts.supports:
                 raise UsageError(f"The {asked.name} engine cannot honour {flag_of(option)}.")

@@ -98,8 +98,13 @@ class Pairing:
 
 
 def settings_changed(before: StoredRun, now: StoredRun) -> list[str]:
-    concurrency = [{"concurrency": run.manifest.settings.engine.concurrency} for run in (before, now)]
-    return differences(before.manifest.identity | concurrency[0], now.manifest.identity | concurrency[1])
+    old, new = (dict(run.manifest.identity) for run in (before, now))
+    for facts, run in ((old, before), (new, now)):
+        facts["concurrency"] = run.manifest.settings.engine.concurrency
+    if ("weights" in old) != ("weights" in new):  # a server's weights cannot be identified, so only names compare
+        for facts, run in ((old, before), (new, now)):
+            facts |= {"weights": None, "model": run.manifest.settings.engine.model}
+    return differences(old, new)
 
 
 def _flips(drifts: Sequence[Drift]) -> Iterable[Flip]:

@@ -77,7 +77,23 @@ def test_writing_a_script_runs_nothing(cli):
     assert [path.name for path in Path().iterdir()] == ["job.sbatch"]
 
 
-def test_the_example_is_what_the_command_writes(cli):
+def test_a_container_job_mounts_what_it_reads_and_is_warned_of_what_it_lacks(cli, tiny_model, tmp_path_factory):
+    data = tmp_path_factory.mktemp("data")
+    job = ("--", "passkey", "--model", tiny_model, "--data", data, "--baseline", "/no/such/run")
+    result = cli("slurm", "--nodes", 2, "--gpus-per-node", 2, "--container-image", "my.sqsh", *job)
+    assert (
+        all(f"{path}:{path}" in result.out for path in (Path.cwd(), tiny_model, data)) and "/no/such:" not in result.out
+    )
+    assert f"--container-image={Path.cwd()}/my.sqsh" in result.out and "--mem=96G" in result.out
+    assert "--baseline /no/such/run does not exist" in result.err and "TP 4 crosses nodes" in result.err
+    own = cli(
+        "slurm", "--gpus-per-node", 2, "--sbatch-arg=--mem=0", "--container-image", "nvcr.io#a/b:1", "--", "passkey"
+    )
+    assert own.out.count("--mem") == 1 and "--container-image=nvcr.io#a/b:1" in own.out and not own.err
+
+
+def test_the_example_is_what_the_command_writes(cli, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(Path.cwd() / "huggingface"))
     flags = "--nodes 2 --gpus-per-node 8 --partition batch --container-image benchrunner.sqsh"
     job = "passkey --model meta-llama/Llama-3.1-70B-Instruct --tp 8 --lengths 32k,64k,128k"
     written = cli("slurm", *flags.split(), "--", *job.split()).out.replace(str(Path.cwd()), "/shared/evals")

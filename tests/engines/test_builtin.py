@@ -8,13 +8,13 @@ from safetensors.torch import load_file, save_file
 
 from benchrunner.cluster.launchers import Launcher
 from benchrunner.cluster.world import World
-from benchrunner.engines import registry
-from benchrunner.engines.builtin import kernels
+from benchrunner.engines import hardware, registry
+from benchrunner.engines.builtin import decoding, kernels, sampler
 from benchrunner.engines.builtin.decoding import Ending
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import RunError, UsageError
 from benchrunner.models import configs
-from benchrunner.types import Layout, Request, Sampling
+from benchrunner.types import Layout, Passage, Request, Sampling
 from tests import tiny
 
 RNG = random.Random(1)
@@ -178,3 +178,23 @@ def test_the_gpu_attention_call_agrees_with_the_cpu_one(new, total):
 def test_the_window_follows_rope_scaling(rope, expected):
     text = SimpleNamespace(max_position_embeddings=32768, rope_parameters=rope)
     assert configs.window(SimpleNamespace(get_text_config=lambda: text)) == expected
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_branches_for_gpus_run_on_the_meta_device(tmp_path, monkeypatch, family):
+    """It rejects a tensor that was left on the CPU. It says nothing of values, kernels or NCCL."""
+    monkeypatch.setattr(hardware, "claim", lambda *_: torch.device("meta"))
+    monkeypatch.setattr(torch, "equal", lambda *_: True)
+    runner = load(tiny.save_model(tmp_path, family), args={"prefill_chunk": 16, "unread_steps": 8}).runner
+    options = Sampling(0.8, 20, 0.9, 0.05, 1.2, 0.1, 0.1, min_new_tokens=2)
+    requests = [Request(LONG, 4), Request(SHORT, 4, options)]
+    replies = [decoding.Reply(r, sampler.Sampler(r, frozenset([2])), *runner.open(r.ids, 4)) for r in requests]
+    assert decoding._decode(runner, replies, 3).shape == (2, 3, 2)
+    assert sum(len(logits) for _, logits in runner.score([Passage(LONG)])) == len(LONG) - 1
+
+
+def test_the_causal_bias_of_a_million_tokens_takes_no_memory(monkeypatch):
+    monkeypatch.setattr(kernels, "sdpa", lambda *_, attn_mask, scale: attn_mask)
+    query, key = (torch.empty(1, 1, size, 8, device="meta") for size in (4096, 1 << 20))
+    bias = kernels.lower_right(query, key, key, 1.0)
+    assert (bias.seq_len_q, bias.seq_len_kv) == (4096, 1 << 20) and bias.untyped_storage().nbytes() < 100

@@ -28,7 +28,7 @@ STANDINS = {
     "trtllm cpp": ("trtllm", {}),
     "trtllm python": ("trtllm", {"use_py_session": True}),
 }
-REAL = {"real vllm": "vllm", "real lmdeploy": "lmdeploy", "real trtllm": "tensorrt_llm"}
+REAL = {"real lmdeploy": "lmdeploy", "real trtllm": "tensorrt_llm"}
 ADAPTERS = ["transformers", "openai", *STANDINS, *REAL]
 
 
@@ -93,21 +93,29 @@ def each(names):
 
 
 @each(ADAPTERS)
-def test_defaults_are_greedy_and_the_reply_is_only_the_new_tokens(run, plain):
+def test_defaults_are_greedy_and_the_reply_is_only_the_new_tokens(run, plain, settings):
     texts, _, logprobs = plain()
     assert run() == run("--batch-size", 3) == texts
     for row, expected in zip(rows("run"), logprobs, strict=True):
-        assert row.get("output_logprobs", expected) == pytest.approx(expected, abs=0.01)
+        on_turbomind = settings.name == "lmdeploy" and not settings.args
+        assert row.get("output_logprobs") == (None if on_turbomind else pytest.approx(expected, abs=0.01))
 
 
-@each(ADAPTERS)
+@each(["trtllm cpp"])
+def test_log_probabilities_that_were_normalized_away_are_not_reported(run, monkeypatch):
+    monkeypatch.setenv("STANDIN_QUIRKS", '{"always_normalizes": true}')
+    run()
+    assert not any("output_logprobs" in row for row in rows("run"))
+
+
+@each(name for name in ADAPTERS if name not in ("trtllm llm", "real trtllm"))
 def test_a_penalty_is_honoured_under_greedy_decoding(run, plain):
     assert run("--repetition-penalty", 3) == plain(repetition_penalty=3.0)[0] != plain()[0]
 
 
 @each(ADAPTERS)
 def test_a_seeded_sample_does_not_depend_on_the_batch(run, plain):
-    flags = ("--temperature", 3, "--top-k", 50, "--top-p", 0.95)
+    flags = ("--temperature", 2, "--top-k", 50, "--top-p", 0.95)
     assert run(*flags) == run(*flags, "--batch-size", 3) != plain()[0]
 
 

@@ -1,6 +1,7 @@
 """Who starts the ranks, and what an engine refuses."""
 
 import importlib.util
+import json
 from pathlib import Path
 
 import pytest
@@ -48,12 +49,11 @@ def test_a_wrong_launch_gets_the_right_one(built, tiny_model, engine, asked, ran
 
 
 @pytest.mark.system
-@pytest.mark.parametrize(("engine", "ranks"), [("vllm", 4), ("trtllm", 2)])
-def test_all_ranks_drive_the_engine(launch, cli, tiny_model, built, engine, ranks):
-    flags = ["--engine", engine, "--model", built if engine == "trtllm" else tiny_model, "--tokenizer", tiny_model]
-    result = launch(mpirun(ranks), *GRID, *flags, "--tp", 2, "--out", "run", env={"PYTHONPATH": str(STANDINS)}).wait()
+def test_all_ranks_drive_a_built_engine(launch, cli, tiny_model, built):
+    flags = ["--engine", "trtllm", "--model", built, "--tokenizer", tiny_model]
+    result = launch(mpirun(2), *GRID, *flags, "--tp", 2, "--out", "run", env={"PYTHONPATH": str(STANDINS)}).wait()
     assert result.code == 0, result.err
-    assert summary("run")["layout"]["dp"] == ranks // 2
+    assert summary("run")["layout"]["dp"] == 1
     cli(*GRID, "--model", tiny_model, "--dtype", "float32", "--out", "alone")
     assert [row["output_ids"] for row in rows("run")] == [row["output_ids"] for row in rows("alone")]
 
@@ -94,6 +94,8 @@ def test_a_missing_library_gets_the_install_command(cli, tiny_model, engine, pac
     if importlib.util.find_spec(package.replace("-", "_")):
         pytest.skip(f"{package} is installed")
     assert cli(*GRID, "--engine", engine, "--model", tiny_model).refused(f"pip install {package}")
+    on_a_login_node = cli(*GRID, "--engine", engine, "--model", tiny_model, "--dry-run")
+    assert on_a_login_node.code == 0 and f"pip install {package}" in on_a_login_node.err
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,11 @@ def test_a_missing_library_gets_the_install_command(cli, tiny_model, engine, pac
         ("vllm", "--cp 2"),
         ("lmdeploy", "--presence-penalty 1"),
         ("lmdeploy", "--engine-arg nonsense=1"),
+        ("lmdeploy", "--temperature 3"),
         ("trtllm", "--config a=1"),
+        ("trtllm", "--repetition-penalty 2"),
+        ("trtllm", "--sink-tokens 4"),
+        ("vllm", "--tp 2"),
     ],
 )
 def test_an_option_that_an_engine_cannot_honour_is_refused_by_name(cli, standins, tiny_model, engine, flags):
@@ -118,17 +124,17 @@ def test_an_option_that_an_engine_cannot_honour_is_refused_by_name(cli, standins
 
 
 def test_load_time_options_reach_the_library(cli, standins, tiny_model):
+    rope = json.loads((tiny_model / "config.json").read_text())["rope_parameters"]
     Path("adapter").mkdir()
     Path("adapter/weights").write_text("one")
     flags = (*GRID, "--model", tiny_model, "--lora", "adapter")
     assert cli(*flags, "--engine", "vllm", "--config", "rope_parameters.factor=2", "--out", "run").code == 0
-    assert (standins[0].enable_lora, standins[0].hf_overrides) == (True, {"rope_parameters": {"factor": 2}})
+    assert (standins[0].enable_lora, standins[0].hf_overrides) == (True, {"rope_parameters": rope | {"factor": 2}})
     assert manifest("run")["identity"]["lora"] == "adapter"
     Path("adapter/weights").write_text("two")
     assert cli(*flags, "--engine", "vllm", "--config", "rope_parameters.factor=2", "--out", "run").refused("weights")
-    assert cli(*flags, "--engine", "trtllm", "--attention-window", "1k", "--sink-tokens", 4).code == 0
-    cache = standins[-1].kv_cache_config
-    assert (cache.max_attention_window, cache.sink_token_length) == ([1024], 4)
+    assert cli(*flags, "--engine", "trtllm", "--attention-window", "1k").code == 0
+    assert standins[-1].kv_cache_config.max_attention_window == [1024]
 
 
 def test_a_built_engine_on_a_release_without_runners_says_so(cli, standins, tiny_model, tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchrunner.cluster.messages import Here
+from benchrunner.session import stalls
 from benchrunner.store import records
 from tests.support import mpirun, rows, summary, until
 
@@ -149,3 +151,11 @@ def test_json_stays_clean_when_engines_print(job):
 def test_usage_errors_are_printed_once(job):
     assert job(3, "--tp", 2).wait().refused("mpirun -n 2")
     assert job(3, "--no-such-flag").wait().refused("--no-such-flag")
+
+
+def test_under_nccl_the_rank_that_queued_the_fewest_collectives_is_blamed():
+    def blamed(*counts):
+        answers = {rank: Here(rank, ["generate (decoding.py:67)"], count) for rank, count in enumerate(counts)}
+        return str(stalls.diagnose("passkey", 5, range(len(counts)), answers))
+
+    assert "rank 2 is in" in blamed(74, 74, 31, 74) and "for their devices" in blamed(74, 74)

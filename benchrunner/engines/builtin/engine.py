@@ -50,7 +50,7 @@ class TransformersEngine(Checkpoint):
         device = hardware.device_kind(self.settings.device)
         if self.args.collectives == ("nccl" if device == "cpu" else "gloo"):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
-        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        rope = configs.rope(config)["rope_type"]
         batches = not shares.why_not_splittable(config) and rope not in LENGTH_DEPENDENT
         reuse = self.settings.prefix_reuse and batches
         supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws"}

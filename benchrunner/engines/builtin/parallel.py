@@ -33,6 +33,7 @@ def connect(group: Group, backend: str, device: torch.device) -> Reduce:
 
     def through_torch(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.contiguous()
+        group.launched()
         dist.all_reduce(tensor)
         return tensor
 

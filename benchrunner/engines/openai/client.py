@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
@@ -13,7 +14,7 @@ import httpx
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
 
-FIRST_WAIT_S, LONGEST_WAIT_S = 0.5, 60.0
+FIRST_WAIT_S, LONGEST_WAIT_S = 0.5, 600.0
 
 
 class Refused(RunError):
@@ -84,12 +85,21 @@ class Client:
                 raise Unauthorized(f"{scrub(str(url))} answered {problem}. Check OPENAI_API_KEY.")
             if response.status_code not in (408, 429) and response.status_code < 500:
                 raise Refused(f"the server answered {problem}", response.status_code, content)
-            with suppress(KeyError, ValueError):
-                wait = max(wait, float(response.headers["Retry-After"]))
+            wait = max(wait, _asked_wait(response))
         raise RunError(f"{scrub(str(url))} failed {self.retries + 1} times, last with {problem}")
 
     def close(self) -> None:
         self._http.close()
+
+
+def _asked_wait(response: httpx.Response) -> float:
+    """Retry-After is seconds or a date. A rate limit without it is likely per minute, which five retries then span."""
+    stated = response.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return float(stated)
+    with suppress(ValueError):
+        return parsedate_to_datetime(stated).timestamp() - time.time()
+    return 30 * FIRST_WAIT_S if response.status_code == 429 else 0.0
 
 
 def _json(response: httpx.Response) -> Any:

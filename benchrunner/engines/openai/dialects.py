@@ -24,6 +24,8 @@ class Dialect:
     optional: Mapping[str, str] = field(default_factory=lambda: STANDARD)  # sent when the user sets them
     no_top_k: int = 0
     no_reuse: Mapping[str, Any] | None = None  # turns its prompt cache off for a request
+    token_ids: bool = False  # whether it takes return_token_ids
+    template_arguments: bool = False  # whether it takes chat_template_kwargs
 
     def fields(self, sampling: Sampling) -> dict[str, Any]:
         body = {theirs: getattr(sampling, ours) for ours, theirs in self.neutral.items()}
@@ -37,12 +39,16 @@ class Dialect:
 
 # By the `owned_by` of the models that a server lists.
 DIALECTS = {
-    "vllm": Dialect("vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1),
-    "sglang": Dialect("SGLang", EXTENDED, WITH_MINIMUM, no_top_k=-1),
-    "tensorrt_llm": Dialect("trtllm-serve", optional=WITH_MINIMUM | EXTENDED),
-    "lmdeploy": Dialect("lmdeploy", same("repetition_penalty"), same("top_p", "top_k", "min_p")),
+    "vllm": Dialect("vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1, token_ids=True, template_arguments=True),
+    "sglang": Dialect("SGLang", EXTENDED, WITH_MINIMUM, no_top_k=-1, template_arguments=True),
+    # It does not say its version, and before 1.4 it takes penalties and min-p, and drops them.
+    "tensorrt_llm": Dialect("trtllm-serve", optional=same("top_p", "top_k") | {"min_new_tokens": "min_tokens"}),
+    "lmdeploy": Dialect("lmdeploy", same("repetition_penalty", "top_k"), same("top_p", "min_p")),
     "llamacpp": Dialect(
-        "llama.cpp", same("top_k", "min_p") | {"repetition_penalty": "repeat_penalty"}, no_reuse={"cache_prompt": False}
+        "llama.cpp",
+        same("top_k", "min_p") | {"repetition_penalty": "repeat_penalty"},
+        no_reuse={"cache_prompt": False},
+        template_arguments=True,
     ),
 }
 GENERIC = Dialect("an OpenAI-compatible server")

@@ -52,9 +52,9 @@ class OpenAIEngine:
 
     @cached_property
     def server(self) -> probe.Server:
-        args = self.args
-        seconds = self.settings.stall_timeout
-        return probe.probe(self.client, self.model, self.tokenizer, args.input, args.budget_field, seconds)
+        return probe.probe(
+            self.client, self.model, self.tokenizer, self.args.input, self._body, self.settings.stall_timeout
+        )
 
     def facts(self) -> Facts:
         settings = self.settings
@@ -100,10 +100,13 @@ class OpenAIEngine:
     def close(self) -> None:
         self.client.close()
 
-    def _post(self, path: str, fields: dict[str, Any], budget: int) -> dict[str, Any]:
+    def _body(self, fields: dict[str, Any], budget: int) -> dict[str, Any]:
         body = {"model": self.model, self.args.budget_field: budget, **fields, **self.args.extra_body}
+        return {name: value for name, value in body.items() if value is not None}
+
+    def _post(self, path: str, fields: dict[str, Any], budget: int) -> dict[str, Any]:
         try:
-            return self.client.call(path, {name: value for name, value in body.items() if value is not None})
+            return self.client.call(path, self._body(fields, budget))
         except Unauthorized as error:
             raise RunError(str(error).removesuffix(".")) from None
 
@@ -112,6 +115,10 @@ class OpenAIEngine:
         fields = {"temperature": sampling.temperature, **server.dialect.fields(sampling), **self._input(request.ids)}
         fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": 1 if server.logprobs else None}
         fields |= {"stop": list(sampling.stop_strings[:4]) or None}
+        if server.dialect.token_ids:
+            fields["return_token_ids"] = True
+        if server.dialect.template_arguments and server.input == "chat":  # as our own copy of the prompt was rendered
+            fields["chat_template_kwargs"] = {"enable_thinking": False}
         if not self.settings.prefix_reuse:
             fields |= server.dialect.no_reuse or {}
         try:
@@ -147,10 +154,13 @@ class OpenAIEngine:
         if reason == "length" and made is not None and made < request.max_new_tokens:
             budget = request.max_new_tokens
             return Completion(error=f"the server ran out of context after {made} of {budget} new tokens")
+        message = choice.get("message") or {}
+        if not text and (message.get("reasoning") or message.get("reasoning_content")):
+            return Completion(error="the reply is only reasoning. Turn thinking off, or raise --max-new-tokens")
         steps = (choice.get("logprobs") or {}).get("content") or ()
         logprobs = probe.generated_logprobs(reply)
         pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
-        ids = _ids(steps, pieces)
+        ids = tuple(choice.get("token_ids") or _ids(steps, pieces))
         if made is not None and not ids and not _could_spell(pieces, made, text or ""):
             return Completion(error="the server's text disagrees with its tokens; it may echo the prompt")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")

@@ -1,5 +1,6 @@
 """Finding out, with a few one-token requests, what a server is and takes."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from benchrunner.errors import UsageError
 from benchrunner.models.tokenizer import Tokenizer
 
 Input = Literal["ids", "text", "chat"]
+Body = Callable[[dict[str, Any], int], dict[str, Any]]  # a request, from its own fields and its budget
 TEXT = "The road climbs the hill"
 
 
@@ -24,9 +26,7 @@ class Server:
     echoes: bool = False  # and of the prompt's
 
 
-def probe(
-    client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None, budget_field: str, seconds: float
-) -> Server:
+def probe(client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None, body: Body, seconds: float) -> Server:
     listed: list[dict[str, Any]] = []
     with suppress(Refused):
         listed = [entry for entry in client.call_within(seconds, "models").get("data") or () if isinstance(entry, dict)]
@@ -38,7 +38,7 @@ def probe(
 
     def ask(path: str, **fields: Any) -> dict[str, Any] | None:
         try:
-            return client.call_within(seconds, path, {"model": model, budget_field: 1, **fields})
+            return client.call_within(seconds, path, body(fields, 1))
         except Refused as refusal:
             refusals.append(refusal)
             return None
@@ -61,6 +61,8 @@ def probe(
     cause = refusals[-1] if refusals else "the server miscounted a prompt of ids"
     names = ", ".join(str(entry.get("id")) for entry in listed[:8])
     cure = f" It lists {names}: name one with --engine-arg served_model=NAME." if listed and model not in models else ""
+    if "max_completion_tokens" in str(cause):
+        cure = " Add --engine-arg budget_field=max_completion_tokens."
     raise UsageError(f"No request for {model} was accepted: {cause}.{cure}")
 
 

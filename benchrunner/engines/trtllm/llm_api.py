@@ -1,15 +1,21 @@
 """TensorRT-LLM's LLM class. It starts its own workers, or takes those of trtllm-llmapi-launch."""
 
 import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion, library_version
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
+from benchrunner.engines.trtllm.library import tensorrt_facts
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
 from benchrunner.types import Completion, Layout, Passage, Request
+
+# The default sampler of earlier releases takes penalties and min-p, and drops them without a word.
+SAMPLES_FULLY = (1, 4)
 
 
 class LlmApiEngine(Checkpoint):
@@ -27,10 +33,15 @@ class LlmApiEngine(Checkpoint):
             self.built_for = Layout(1, size // (pp * cp), pp, cp)
 
     def facts(self) -> Facts:
-        return Facts(
-            version=library_version("tensorrt_llm", "tensorrt-llm", self.settings),
+        library = tensorrt_facts(self.settings)
+        supports = SAMPLING | {"beams", "lora", "attention_window", "pp", "cp", "logprobs"}
+        release = tuple(map(int, re.findall(r"\d+", library.version)[:2]))
+        if release < SAMPLES_FULLY and not library.missing:
+            supports -= PENALTIES | {"min_p"}
+        return replace(
+            library,
             max_length=self.settings.args.get("max_seq_len") or configs.window(self.config),
-            supports=SAMPLING | {"beams", "lora", "attention_window", "sink_tokens", "pp", "cp", "logprobs"},
+            supports=supports,
             dtype=self.settings.dtype,
             device="cuda",
             revision=hub.commit_of(self.folder),
@@ -45,8 +56,6 @@ class LlmApiEngine(Checkpoint):
         cache: dict[str, Any] = {"enable_block_reuse": settings.prefix_reuse and not settings.scoring}
         if settings.attention_window:
             cache["max_attention_window"] = list(settings.attention_window)
-        if settings.sink_tokens:
-            cache["sink_token_length"] = settings.sink_tokens
         options: dict[str, Any] = {
             "tensor_parallel_size": layout.tp,
             "pipeline_parallel_size": layout.pp,
@@ -59,6 +68,8 @@ class LlmApiEngine(Checkpoint):
             "enable_chunked_prefill": True,  # without it, prompts above 8192 tokens are refused
             "kv_cache_config": KvCacheConfig(**cache | args.pop("kv_cache_config", {})),
         }
+        if settings.tokenizer:
+            options["tokenizer"] = str(hub.locate(settings.tokenizer))
         self.lora = None
         if settings.lora:
             from tensorrt_llm.executor.request import LoRARequest

@@ -3,13 +3,15 @@
 import inspect
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion, library_version
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.built import Built
+from benchrunner.engines.trtllm.library import tensorrt_facts
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.models import configs, hub
@@ -32,7 +34,7 @@ class RunnerEngine:
 
     def facts(self) -> Facts:
         settings, built = self.settings, self.built
-        version = library_version("tensorrt_llm", "tensorrt-llm", settings)
+        library = tensorrt_facts(settings)
         if settings.dtype not in ("auto", built.dtype):
             raise UsageError(f"This engine was built in {built.dtype}, and cannot honour --dtype {settings.dtype}.")
         limits = [("--beams", settings.sampling.beams, built.max_beams)]
@@ -40,8 +42,9 @@ class RunnerEngine:
             if limit and asked > limit:
                 raise UsageError(f"{flag} {asked} is above the {limit} that this engine was built for.")
         supports = SAMPLING | {"beams", "lora", "attention_window", "sink_tokens", "pp", "cp"}
-        return Facts(
-            version=version + (", Python session" if self.python else ""),
+        return replace(
+            library,
+            version=library.version + (", Python session" if self.python else ""),
             max_length=built.max_length and built.max_length - self.args.get("virtual_tokens", 0),
             supports=supports | {"logprobs"} if built.context_logits and not self.python else supports,
             dtype=built.dtype,
@@ -83,8 +86,11 @@ class RunnerEngine:
             "kv_cache_enable_block_reuse": self._reuses,
             # Otherwise a KV cache that is too small only logs a warning, and shortens the window.
             "fail_fast_on_attention_window_too_large": True,
+            # Normalized over the top k, as they are by default, a greedy token's log-probability is always 0.
+            "normalize_log_probs": False,
             **self._window(),
         }
+        self.gives_logprobs = (self.python or "normalize_log_probs" in known) and not self.args.get("streaming")
         if not self.python and settings.longest:
             # Only their sum is checked, and the engine's own input limit may be far below its length.
             ours |= {"max_input_len": settings.longest + len(self.virtual) - 1, "max_output_len": 1}
@@ -171,7 +177,12 @@ class RunnerEngine:
             start, stop = len(self.virtual) + len(request.ids), int(outputs["sequence_lengths"][index][0])
             ids = outputs["output_ids"][index][0][start:stop].tolist()
             end = next((at + 1 for at, token in enumerate(ids) if token in self.end_tokens), None)
-            logprobs = outputs["log_probs"][index][0].tolist() if outputs.get("log_probs") is not None else []
+            row = outputs.get("log_probs") if self.gives_logprobs else None
+            logprobs = [] if row is None else row[index][0].tolist()
+            if len(logprobs) > request.max_new_tokens:  # the Python session sizes the row to the whole sequence
+                logprobs = logprobs[start:]
             reason = "length" if end is None and len(ids) == request.max_new_tokens else "stop"
-            done.append(completion(ids[:end], reason, len(request.ids), logprobs[: len(ids[:end])]))
+            done.append(
+                completion(ids[:end], reason, len(request.ids), logprobs[: len(ids[:end])] if any(logprobs) else None)
+            )
         return done

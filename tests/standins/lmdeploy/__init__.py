@@ -59,6 +59,7 @@ class AsyncEngine:
 
     async def generate(self, request, stream_response=True):
         ids, options = request
+        assert 0 <= options.temperature <= 2
         if len(ids) >= self.session_len or quirk("aborts"):
             yield GenOut(len(ids), "error", [])
             return

@@ -31,6 +31,7 @@ class SamplingParams:
 @dataclass
 class LLM:
     model: str
+    tokenizer: str | None = None
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     context_parallel_size: int = 1
@@ -72,7 +73,6 @@ class LLM:
                 temperature=options.temperature,
                 top_k=options.top_k,
                 top_p=options.top_p,
-                penalty=options.repetition_penalty or 1.0,
                 seed=options.seed,
                 least=options.min_tokens,
             )

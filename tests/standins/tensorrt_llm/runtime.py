@@ -12,6 +12,8 @@ if quirk("no_runners"):
 
 
 class _Runner:
+    normalizes = whole_rows = False
+
     def __init__(self, engine_dir, rank, options):
         config = json.loads((Path(engine_dir) / "config.json").read_text())
         self.build, mapping = config["build_config"], config["pretrained_config"]["mapping"]
@@ -29,7 +31,7 @@ class _Runner:
             raise RuntimeError("the request failed")
         output = torch.full((len(batch), 1, self.max_seq_len), end_id, dtype=torch.int32)
         result = {"output_ids": output, "sequence_lengths": torch.zeros(len(batch), 1, dtype=torch.int32)}
-        result["log_probs"] = torch.zeros(len(batch), 1, max_new_tokens)
+        result["log_probs"] = torch.zeros(len(batch), 1, self.max_seq_len if self.whole_rows else max_new_tokens)
         for index, ids in enumerate(tensor.tolist() for tensor in batch):
             if len(ids) > self.max_input_len or len(ids) + max_new_tokens > self.max_seq_len:
                 raise RuntimeError("the input exceeds the engine's limit")
@@ -48,7 +50,9 @@ class _Runner:
                 new = self.core.search(ids, max_new_tokens, options["num_beams"])[len(ids) :]
             output[index, 0, : len(ids) + len(new)] = torch.tensor(ids + new)
             result["sequence_lengths"][index] = len(ids) + len(new)
-            result["log_probs"][index, 0, : len(logprobs)] = torch.tensor(logprobs)
+            start = len(ids) if self.whole_rows else 0
+            if not (self.normalizes and options.get("top_k", 1) == 1):
+                result["log_probs"][index, 0, start : start + len(logprobs)] = torch.tensor(logprobs)
         if self.build.get("gather_context_logits"):
             result["context_logits"] = [self.core.logits(tensor.tolist(), padding=3) for tensor in batch]
         return iter([{}, result]) if streaming else result
@@ -73,8 +77,10 @@ class ModelRunnerCpp(_Runner):
         kv_cache_enable_block_reuse=False,
         enable_chunked_context=False,
         fail_fast_on_attention_window_too_large=False,
+        normalize_log_probs=True,
     ):
         runner = cls(engine_dir, rank, dict(locals()))
+        runner.normalizes = normalize_log_probs or quirk("always_normalizes")
         runner.max_input_len = max_input_len or runner.build["max_input_len"]
         runner.max_batch_size = max_batch_size or runner.max_batch_size
         if max_output_len:
@@ -89,6 +95,8 @@ class ModelRunnerCpp(_Runner):
 
 
 class ModelRunner(_Runner):
+    whole_rows = True
+
     @classmethod
     def from_dir(cls, engine_dir, *, rank=0, max_output_len=None, lora_dir=None, debug_mode=False):
         return cls(engine_dir, rank, {"python": True})

@@ -55,6 +55,9 @@ class LLM:
     max_model_len: int | None = None
     enable_prefix_caching: bool = True
     enable_lora: bool = False
+    max_lora_rank: int = 16
+    max_logprobs: int = 20
+    tokenizer: str | None = None
     hf_overrides: dict | None = None
     distributed_executor_backend: str | None = None
 
