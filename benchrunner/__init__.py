@@ -5,10 +5,23 @@ from typing import TYPE_CHECKING, Any
 from benchrunner.errors import UsageError
 from benchrunner.version import __version__
 
-__all__ = ["UsageError", "__version__", "check", "compare", "load", "run", "score"]
+__all__ = [
+    "CheckSummary",
+    "Compared",
+    "DryRun",
+    "Summary",
+    "UsageError",
+    "__version__",
+    "check",
+    "compare",
+    "load",
+    "run",
+    "score",
+]
 
 if TYPE_CHECKING:
     from benchrunner.api import check, compare, load, run, score
+    from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 else:
 
     def __getattr__(name: str) -> Any:

@@ -31,6 +31,8 @@ Place = str | os.PathLike[str]
 def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: Literal[False] = False, **flags: Any) -> Summary: ...
 @overload
 def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: Literal[True], **flags: Any) -> DryRun: ...
+@overload
+def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool, **flags: Any) -> Summary | DryRun: ...
 def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool = False, **flags: Any) -> Summary | DryRun:
     """Runs tasks on a model, scores them and gives a verdict. `ranks` above 1 starts that many through mpirun.
 
@@ -38,7 +40,7 @@ def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool = False, 
     """
     given = _given(flags, request.RUN_SETTINGS)
     names = [name for task in tasks for name in values.texts(task, "A task's name")]
-    if not dry_run and (folder := request.intended_folder(names, given, ranks)):
+    if not values.switch(dry_run, "dry_run") and (folder := request.intended_folder(names, given, ranks)):
         retire_verdict(folder)
     with _checked(given, request.RUN_SETTINGS):
         if not names:
@@ -48,17 +50,18 @@ def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool = False, 
             return _on_ranks(
                 work_of(settings, dry_run), ranks, ["run", *names, *_as_flags(given, request.RUN_SETTINGS)]
             )
-        except RunError as error:  # the ranks died before they could say so
+        except (RunError, OSError) as error:  # the ranks died before they could say so
             if dry_run:
-                raise
+                raise UsageError(f"The run cannot be planned: {error}") from error
             return Summary(format=FORMAT, **_invalid(error), folder=request.folder_of(settings, ranks).absolute())
 
 
 def check(name: str = "all", *, ranks: int = 1, **flags: Any) -> CheckSummary:
     """Runs "parity", "golden", "perplexity" or "sampler", or all that need no file."""
+    values.choice("all", *CHECKS)(name, "check")
     groups = [CHECKS[name], *ENGINE_AND_REFERENCE] if name in CHECKS else ENGINE_AND_REFERENCE
     with _checked(given := _given(flags, groups), groups):
-        settings = check_settings(values.choice("all", *CHECKS)(name, "check"), given)
+        settings = check_settings(name, given)
         try:
             return _on_ranks(work_of(settings), ranks, ["check", name, *_as_flags(given, groups)])
         except RunError as error:
@@ -67,7 +70,8 @@ def check(name: str = "all", *, ranks: int = 1, **flags: Any) -> CheckSummary:
 
 def compare(baseline: Place, candidate: Place, **flags: Any) -> Compared:
     """Compares two runs of the same prompts, example by example. Each is a folder, or what `run` returned."""
-    with _checked(given := _given(flags | {"baseline": baseline}, [ComparisonSettings]), [ComparisonSettings]):
+    given = _given(flags, [ComparisonSettings]) | {"baseline": values.path(baseline, "The baseline")}
+    with _checked(given, [ComparisonSettings]):
         return summary.compare(read(ComparisonSettings, given), values.path(candidate, "The candidate"))
 
 
@@ -78,7 +82,7 @@ def score(path: Place, **flags: Any) -> Summary:
 
 
 def load(folder: Place) -> Summary:
-    """The summary of a stored run or sign-off. It is `invalid` if there is none, or if records have since gone."""
+    """The summary of a stored run or sign-off. It is `invalid` if the run left none, or if records have gone."""
     return summary.standing(values.path(folder, "The folder"))
 
 
@@ -110,7 +114,11 @@ def _given(flags: Given, groups: Sequence[Any]) -> dict[str, Any]:
     keys = {setting.flag: key for key, (_, setting) in declared(*groups).items() if setting.flag}
     meanings = {"threshold": "none", "model": ""}
     given = {keys.get(name, name): meanings.get(name) if value is None else value for name, value in flags.items()}
-    return {key: value for key, value in given.items() if value is not None or key not in declared(*groups)}
+    return {
+        key: list(value) if isinstance(value, Iterator) else value  # each is read more than once
+        for key, value in given.items()
+        if value is not None or key not in declared(*groups)
+    }
 
 
 @contextmanager
@@ -130,11 +138,11 @@ def _as_flags(given: Given, groups: Sequence[Any]) -> Iterator[str]:
             if value != getattr(EngineSettings, key, False):
                 yield flag if value else f"--no-{flag[2:]}"
         elif isinstance(value, Mapping):
-            yield from (f"{flag}={name}={json.dumps(item, default=str)}" for name, item in value.items())
+            yield from (f"{flag}={name}={json.dumps(item)}" for name, item in values.pairs(value, flag).items())
         elif value is not None:
             items = values.texts(value, flag) if setting.repeats else [values.text(value, flag)]
             yield from (f"{flag}={item}" for item in items)
 
 
-def _invalid(error: RunError) -> dict[str, Any]:
+def _invalid(error: Exception) -> dict[str, Any]:
     return dict(gates.conclude([Finding(Verdict.INVALID, scrub(str(error)))]))

@@ -8,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -144,3 +145,31 @@ def test_a_new_setting_is_part_of_the_identity_and_needs_support_unless_it_opts_
     changed = read(WithFlag, {"kv_bits": "8", "dtype": "float16"})
     assert (in_identity(changed), needing_support(changed)) == ({"kv_bits": 8}, ["kv_bits"])
     assert not in_identity(read(WithFlag, {"kv_bits": 16}))
+
+
+def test_an_iterator_is_read_whole_and_numpys_numbers_stay_numbers(run):
+    result = run(lengths=iter([256, 512]), stop_string=(text for text in ["!"]), engine_arg={"sees": np.int64(300)})
+    identity = manifest(result.folder)["identity"]
+    assert (result.verdict, identity["stop_strings"], identity["engine_args"]) == ("fail", ["!"], {"sees": 300})
+    assert run(engine_arg=iter(["sees=300"])).verdict == "fail"
+
+
+def test_a_pass_does_not_stand_without_its_manifest(run):
+    assert run(out="run", reference_spec={}).verdict == "pass"
+    Path("run/manifest.json").unlink()
+    assert benchrunner.load("run").verdict == "invalid"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda run: benchrunner.compare(None, "b"),
+        lambda run: benchrunner.check(["parity"]),
+        lambda run: run(dry_run="no"),
+        lambda run: run(out=["a", "b"]),
+        lambda run: run(ranks=2, engine_arg={"notes": "x" * 100_000}),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_bad_usage(run, call):
+    with pytest.raises(benchrunner.UsageError):
+        call(run)

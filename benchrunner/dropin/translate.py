@@ -11,13 +11,14 @@ from typing import Any
 
 from benchrunner import log
 from benchrunner.dropin import flags
-from benchrunner.engines.protocol import EngineSettings
 from benchrunner.engines.trtllm import built
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
 from benchrunner.runs.request import run_settings
-from benchrunner.settings.fields import key_of
+from benchrunner.settings.engine import EngineSettings, Sampling
+from benchrunner.settings.fields import key_of, read
 from benchrunner.settings.run import RunSettings
+from benchrunner.settings.values import whole
 
 BUDGETS = {"passkey": 6, "kv_retrieval": 50}
 # The architectures for which the original wraps its prompt as a chat.
@@ -68,18 +69,20 @@ def translate(args: Namespace) -> Translation:
         "lora": args.lora_dir and args.lora_dir[0],
         "stop_strings": args.stop_words and list(filter(None, args.stop_words[0])),
         "bos": "off" if args.no_add_special_tokens else "auto",
-        "max_input_length": flags.DEFAULT_MAX_INPUT if args.max_input_length is None else args.max_input_length,
         "max_new_tokens": BUDGETS[args.task],
     }
-    # There, 0 leaves top-k or top-p unset, and with both unset decoding is greedy.
+    drawn = {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p or 1, "min_p": args.min_p}
+    # In the original, a top-k or top-p of 0 is unset, and decoding is greedy when both are.
     if not (args.top_k == 1 or args.temperature == 0 or (args.top_k, args.top_p) == (0, 0) or args.num_beams > 1):
-        given |= {"temperature": args.temperature, "top_k": args.top_k, "top_p": args.top_p or 1, "min_p": args.min_p}
+        given |= drawn
     with in_its_spelling():
+        read(Sampling, drawn)  # a value out of range is an error, even where greedy decoding would not use it
         settings = run_settings([args.task], {key: value for key, value in given.items() if value is not None})
     model_name = engine.architecture if engine else _architecture(settings.engine)
     data = replace(
         settings.data,
         chat="on" if model_name in CHATS and not args.no_prompt_template else "off",
+        max_input_length=args.max_input_length or flags.DEFAULT_MAX_INPUT,
         truncate="error" if args.max_input_length is None else "start",
     )
     return Translation(replace(settings, data=data, fresh_if_changed=True), model_name)
@@ -87,7 +90,7 @@ def translate(args: Namespace) -> Translation:
 
 @contextmanager
 def in_its_spelling() -> Iterator[None]:
-    """Bad usage names the original's flags."""
+    """Rewrites our flags in an error's message as the original's."""
     try:
         yield
     except UsageError as error:
@@ -100,6 +103,8 @@ def in_its_spelling() -> Iterator[None]:
 
 
 def _check(args: Namespace) -> None:
+    if args.max_input_length is not None:
+        whole(1)(args.max_input_length, "--max_input_length")
     if 0 < (threshold := args.tensorrt_llm_accuracy_threshold) <= 1:
         raise UsageError(
             f"--tensorrt_llm_accuracy_threshold is a percentage, so {threshold:g} may be meant as {100 * threshold:g}."

@@ -17,6 +17,8 @@ from benchrunner.errors import RunError, UsageError
 from benchrunner.session.session import Session
 
 RANK_PROGRAM = "benchrunner.cli.launched"
+MOST_INPUT_BYTES = 60_000  # MPICH's mpirun aborts when its standard input holds more than a pipe does
+OUR_WARNINGS = ("warning: ", "benchrunner: ")
 
 
 def launched(work: Callable[[Session], Any], ranks: int, command: Sequence[str]) -> Any:
@@ -24,12 +26,14 @@ def launched(work: Callable[[Session], Any], ranks: int, command: Sequence[str])
     mpirun = shutil.which("mpirun", path=Path(sys.executable).parent) or shutil.which("mpirun")
     if mpirun is None:
         raise UsageError(f"ranks={ranks} needs mpirun. Load your cluster's MPI module, or `pip install mpich`.")
+    if len(message := pickle.dumps((work, list(command)))) > MOST_INPUT_BYTES:
+        raise UsageError(f"These settings take {len(message)} bytes, and mpirun can carry {MOST_INPUT_BYTES}.")
     # The ranks import what the caller can, such as an in-house engine.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
         result, last_lines = Path(folder, "result"), deque[str](maxlen=5)
         with subprocess.Popen(
-            [mpirun, "-n", str(ranks), sys.executable, "-m", RANK_PROGRAM, result],
+            [mpirun, "-n", str(ranks), sys.executable, "-P", "-m", RANK_PROGRAM, result],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -38,19 +42,20 @@ def launched(work: Callable[[Session], Any], ranks: int, command: Sequence[str])
             assert job.stdin and job.stdout
             try:
                 with suppress(BrokenPipeError), job.stdin:
-                    pickle.dump((work, list(command)), job.stdin)
+                    job.stdin.write(message)
                 for line in job.stdout:
-                    last_lines.append(line.decode(errors="replace").rstrip())
-                    log.say(last_lines[-1])
+                    text = line.decode(errors="replace").rstrip()
+                    (log.warn if text.startswith(OUR_WARNINGS) else log.say)(text)
+                    if text.strip("=- "):  # launchers frame their messages in rules
+                        last_lines.append(text)
             except BaseException:
                 job.terminate()  # the ranks then write that they were interrupted
                 job.stdout.read()
                 job.wait()
                 raise
         if not result.exists():
-            said = " ".join(filter(None, last_lines))
             error = UsageError if job.returncode == UsageError.exit_code else RunError
-            raise error(f"mpirun ended with exit code {job.returncode} and no result: {said}")
+            raise error(f"mpirun ended with exit code {job.returncode} and no result: {' '.join(last_lines)}")
         outcome = pickle.loads(result.read_bytes())
     if isinstance(outcome, Exception):
         raise outcome

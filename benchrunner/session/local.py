@@ -30,9 +30,11 @@ def local_session(command: Sequence[str]) -> Iterator[Session]:
         try:
             yield session
         finally:
-            idle = session.ranks.dismiss()
-            world.send(0, Channel.WORKER, Exit(0))
-            sentry.stop()
+            try:
+                idle = session.ranks.dismiss()
+            finally:  # a second Ctrl-C must not leave the threads running
+                world.send(0, Channel.WORKER, Exit(0))
+                sentry.stop()
             if idle:
                 sentry.worker.join()
     if session.interrupted:

@@ -99,7 +99,7 @@ ENGINE_AND_REFERENCE = (EngineSettings, Parallelism, ReferenceModelSettings, Pat
 
 
 def check_settings(name: str, given: Given) -> CheckSettings:
-    """For "all", it leaves the choice of checks to benchrunner."""
+    """The name "all" gives an empty `checks`, which the suite reads as every check that needs no file."""
     return read(
         CheckSettings,
         given,

@@ -90,7 +90,7 @@ class EngineSettings:
     config: Mapping[str, Any] = key_values("Override a field of the model's config, by its dotted name.")
     float32_head: bool = setting(False, switch, "Compute the logits in float32.")
 
-    # The rest are no flags. They are filled in by the time that an engine is loaded.
+    # The user does not set these: benchrunner fills them in before it loads the engine.
     sampling: Sampling = field(default_factory=Sampling)  # what a run's requests will carry
     scoring: bool = False  # whether `logprobs` will be called
     layout: Layout = field(default_factory=Layout)

@@ -23,9 +23,9 @@ class Setting:
     path: Literal["always", "if it exists", None] = None  # whether, in a plan, it counts from the plan's folder
     needs: str | None = None  # another key, without which it would have no effect
     excludes: str | None = None
-    # These two concern the settings of the engine and of the examples, and forgetting them errs on the safe side.
+    # The last two apply to the settings of the engine and of the examples. Their defaults are the strict choice.
     identity: bool = True  # a run cannot be resumed with another value
-    support: bool = True  # an engine must list it in its facts
+    support: bool = True  # it is refused unless the engine lists it in Facts.supports
 
 
 def setting(default: Any, parse: Parser, help: str, **options: Any) -> Any:
@@ -48,7 +48,7 @@ def read(group: type[S], given: Given, **others: Any) -> S:
         if key in given:
             values[key] = declaration.parse(given[key], flag_of(declaration.flag or key))
             others[name] = values[key]
-    active = {key for key, value in values.items() if value is not False}
+    active = {key for key, value in values.items() if value is not False and value != {}}
     for key in sorted(active):
         declaration = settings[key][1]
         if declaration.needs and declaration.needs not in active:

@@ -18,7 +18,7 @@ Rules = Literal["2024-09", "2024-06"]
 Threshold = float | Literal["task", "none"]
 LATEST: Rules = "2024-09"
 
-# A run's identity holds what these lead to, such as the hash of a file's prompts.
+# These settings are not in a run's identity themselves. The plan that they produce is, with its lengths and prompts.
 planned = partial(setting, None, identity=False)
 a_file = partial(planned, values.path, path="always")
 a_scorer = partial(planned, values.name, "Default: the task's, or whole_word.", metavar="NAME")
@@ -63,7 +63,9 @@ class ComparisonSettings:
     confidence: float | None = setting(None, values.confidence, "Such as 0.95: a bound must then show the threshold.")
     margin: float = setting(2.0, real(0, 100), "Points that may be lost.", needs="baseline", excludes="same")
     same: bool = setting(False, switch, "Gate on the drift of log-odds from the baseline instead.", needs="baseline")
-    tolerance: float | None = setting(None, real(0, 10), "Default: by dtype.", needs="same", excludes="noise_floor")
+    tolerance: float | None = setting(
+        None, real(0, 10), "Up to 10. Default: by dtype.", needs="same", excludes="noise_floor"
+    )
     noise_floor: Path | None = a_file("For --same: a run known to be harmless.", metavar="RUN", needs="same")
 
 

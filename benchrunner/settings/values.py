@@ -43,7 +43,9 @@ def texts(value: Any, flag: str) -> tuple[str, ...]:
 
 
 def path(value: Any, flag: str) -> Path:
-    return Path(text(value, flag))
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{flag} takes a path, not {value!r}.")
+    return Path(value)
 
 
 def existing(value: Any, flag: str) -> str:
@@ -137,7 +139,7 @@ def confidence(value: Any, flag: str) -> float:
 def pairs(value: Any, flag: str) -> dict[str, Any]:
     """A table, or KEY=VALUE texts in which a value that reads as JSON is taken as JSON."""
     if isinstance(value, Mapping):
-        return json.loads(json.dumps(dict(value), default=str), parse_constant=str)
+        return json.loads(json.dumps(dict(value), default=_plain), parse_constant=str)
     result = {}
     for item in texts(value, flag):
         key, equals, written = item.partition("=")
@@ -148,6 +150,11 @@ def pairs(value: Any, flag: str) -> dict[str, Any]:
         except (ValueError, RecursionError):
             result[key] = written
     return result
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers stay numbers. Anything else that JSON lacks, such as a path or a date, becomes text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _shown_as(metavar: str, parse: Parser) -> Parser:

@@ -110,7 +110,7 @@ class Step(Stored):
 
 
 class Worst(ExampleDrift, Step):
-    severity: float  # the share that it uses of the limit that it comes nearest to
+    severity: float  # its largest ratio of a gap to its limit; above 1 it fails
 
 
 class TaskComparison(Change):

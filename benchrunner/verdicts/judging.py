@@ -14,7 +14,9 @@ from benchrunner.verdicts.gates import Levels
 from benchrunner.verdicts.pairing import Pairing, Pairs
 from benchrunner.verdicts.reference_gate import reference_gate
 
-SATURATED = "both runs are all right, so accuracy cannot show gradual damage. Use --same, or a harder task"
+SATURATED = (
+    "both runs are all right, so accuracy cannot show gradual damage. Use --same, or a harder task such as kv_retrieval"
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def counted(asked: Gates, tasks: Iterable[PlannedTask]) -> CountedGates:
 def judge_task(
     task: str, planned: PlannedTask, asked: CountedGates, records: Sequence[Record] = (), pairing: Pairing | None = None
 ) -> list[Finding]:
-    """Nothing, if it has no gate."""
+    """The findings of the task's gates at each length. A task without gates has none."""
     findings, levels = [], Levels(asked.confidence, asked.tests)
     groups = gates.by_length(records, planned.lengths)
     for length in planned.lengths:

@@ -122,7 +122,7 @@ def fault(drift: Drift, tolerance: float) -> str | None:
 
 
 def severity(drift: Drift, tolerance: float) -> tuple[float, float]:
-    """First as a share of the limit that it comes nearest to."""
+    """A key that sorts the worst example last: by its largest ratio of a gap to its limit, then by its drift."""
     return min(max(ratio for ratio, _ in _against_limits(drift, tolerance)), 1e9), drift.mean or 0.0
 
 

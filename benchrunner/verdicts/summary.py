@@ -52,8 +52,11 @@ def compare(asked: ComparisonSettings, candidate: Path) -> Compared:
 def standing(folder: Path) -> Summary:
     """The summary of a run or a sign-off, unless it is a pass that the records no longer account for."""
     written = read_summary(folder)
-    if written and not (folder / MANIFEST).exists():  # a sign-off, or a run that ended before it had a plan
-        runs = {name: standing(folder / Path(name).name) for name in written.runs}
+    if written and not (folder / MANIFEST).exists():
+        if written.tasks:
+            return _voided(written, f"its {MANIFEST} is gone, so nothing accounts for its examples")
+        # A sign-off, or a run that ended before it had a plan.
+        runs = {name: _of_part(folder / Path(name).name, part) for name, part in written.runs.items()}
         changed = [
             Finding(Verdict.INVALID, f"[{name}] its verdict is now {now.verdict}: {now.reasons[0]}")
             for name, now in runs.items()
@@ -69,6 +72,17 @@ def standing(folder: Path) -> Summary:
     else:
         return written
     return summarize(run, None, [Finding(Verdict.INVALID, reason)])
+
+
+def _of_part(folder: Path, written: Summary) -> Summary:
+    try:
+        return standing(folder)
+    except UsageError as error:
+        return _voided(written, str(error))
+
+
+def _voided(written: Summary, reason: str) -> Summary:
+    return written.changed(**dict(gates.conclude([Finding(Verdict.INVALID, reason)])))
 
 
 def suites(of_ruler: Mapping[str, TaskSummary]) -> dict[str, Any]:

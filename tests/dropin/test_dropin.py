@@ -147,3 +147,9 @@ def test_the_real_files_on_two_ranks(launch, shared):
     done = rows("out/LlamaForCausalLM/preds_passkey_0-10.jsonl")
     right = sum(row["prediction"].strip() == row["ground_truth"] for row in done)
     assert f"passkey accuracy: {10 * right:.2f} (10)" in result.out and result.code == (right < 10)
+
+
+@pytest.mark.parametrize("options", ["--top_p 7", "--temperature -1", "--max_input_length 0"])
+def test_a_value_out_of_range_is_refused_even_where_it_would_not_be_used(cli, tiny_model, options):
+    result = cli("eval-long-context", "--task", "passkey", "--engine_dir", tiny_model, *options.split())
+    assert result.refused(options.split()[0])

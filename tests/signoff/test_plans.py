@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import benchrunner
 from tests.support import ROOT, SCRIPTED, manifest, mpirun, rows, summary
 
 RUNS = """
@@ -47,6 +48,12 @@ def test_a_plan_loads_once_resumes_and_gives_one_verdict(signoff, monkeypatch):
     failing = signoff(scripted_plan("sees = 310"), "--fresh", "--json")
     assert failing.code == 1 and failing.json["reasons"][0].startswith("[digits] number_string at 500")
     assert "FAIL" in Path("out/report.html").read_text()
+
+
+def test_a_sign_off_does_not_stand_without_its_runs(signoff):
+    assert signoff(scripted_plan()).code == 0
+    shutil.rmtree("out/digits")
+    assert benchrunner.load("out").verdict == "invalid"
 
 
 def test_a_statistical_fail_is_corrected_for_every_run(signoff):
