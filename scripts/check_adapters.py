@@ -1,9 +1,9 @@
-"""Checks every name and argument that the vLLM and lmdeploy adapters use against the libraries' own source.
+"""Checks every name and argument that the lmdeploy adapter uses against the library's own source.
 
-The tests run the adapters on stand-ins that accept nothing but the names that they declare. This finds each of those
+The tests run the adapter on a stand-in that accepts nothing but the names that it declares. This finds each of those
 names in the real wheel, which is downloaded and read but never installed or run:
 
-    .venv/bin/python -m scripts.check_adapters [vllm==0.35.0] [lmdeploy==0.18.0] [path/to/a.whl]
+    .venv/bin/python -m scripts.check_adapters [lmdeploy==0.18.0 | path/to/a.whl]
 """
 
 import ast
@@ -17,10 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 STANDINS = Path(__file__).parents[1] / "tests/standins"
-DEFAULTS = ["vllm==0.35.0", "lmdeploy==0.18.0"]
-# vLLM's LLM hands the keywords that it does not name to EngineArgs.
-ALSO_IN = {"LLM": "EngineArgs"}
-REACHED_THROUGH_OBJECTS = {"vllm": {"LLMEngine": {"model_config"}, "ModelConfig": {"max_model_len"}}}
+DEFAULTS = ["lmdeploy==0.18.0"]
 
 Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -63,17 +60,12 @@ def check(wheel: Path) -> bool:
     package = wheel.name.split("-")[0]
     used = index([path.read_text() for path in (STANDINS / package).rglob("*.py")])
     used = {name: {m for m in own if not m.startswith("_") and m != "self"} for name, own in used.items()}
-    used |= REACHED_THROUGH_OBJECTS.get(package, {})
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
         sources = [archive.read(name).decode() for name in names if name.endswith(".py") and "third_party" not in name]
-    relevant = re.compile(rf"^(class|def) ({'|'.join([*used, *ALSO_IN.values()])}|\w+Mixin)\b", re.MULTILINE)
-    real = index([source for source in sources if relevant.search(source)], {*used, *ALSO_IN.values()})
-    missing = [
-        f"{name}.{member}"
-        for name, own in used.items()
-        for member in own - real[name] - real.get(ALSO_IN.get(name, ""), set())
-    ]
+    relevant = re.compile(rf"^(class|def) ({'|'.join(used)}|\w+Mixin)\b", re.MULTILINE)
+    real = index([source for source in sources if relevant.search(source)], set(used))
+    missing = [f"{name}.{member}" for name, own in used.items() for member in own - real[name]]
     modules = [str(path.relative_to(STANDINS)) for path in (STANDINS / package).rglob("*.py")]
     missing += [module for module in modules if module not in names]
     print(

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.stub_server import Stub
 from tests.support import BIN, GPT2, SCRIPTED, SMOL, STANDINS, Launched, Result
 
-GPU_LIBRARIES = ("vllm", "lmdeploy", "tensorrt_llm")
+GPU_LIBRARIES = ("lmdeploy", "tensorrt_llm")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -13,7 +13,7 @@ class Stub:
 
     def __init__(self, tokenizer, core=None, takes=("ids", "text", "chat"), owner="vllm", **behaviour):
         self.tokenizer, self.core, self.takes, self.owner, self.behaviour = tokenizer, core, takes, owner, behaviour
-        self.requests, self.script, self.keys = [], [], set()
+        self.requests, self.probes, self.script, self.keys = [], [], [], set()
         self.active = self.peak = 0
         self._lock = threading.Lock()
         stub = self
@@ -56,6 +56,7 @@ class Stub:
         else:
             ids = self.tokenizer(body["prompt"]).input_ids if kind == "text" else body["prompt"]
         if len(ids) < 30:  # a probe
+            self.probes.append(body)
             return 200, self.complete(body, ids, kind)
         with self._lock:
             self.requests.append(body | {"ids": ids, "beside": self.active})

@@ -97,6 +97,7 @@ def in_its_spelling() -> Iterator[None]:
         message, too_long, _ = str(error).partition("fit --max-input-length")
         if too_long:
             message += f"fit the default --max_input_length of {flags.DEFAULT_MAX_INPUT}. Give a larger one."
+        message = message.partition(" If its card")[0]  # the original has no --config
         message = message.replace("--chat off", "--no_prompt_template")
         spelt = re.sub(r"--([a-z][\w-]+)", lambda flag: "--" + SPELLINGS.get(key_of(flag[1]), key_of(flag[1])), message)
         raise UsageError(spelt) from error

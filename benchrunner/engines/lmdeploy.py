@@ -59,7 +59,10 @@ class LmdeployEngine(Checkpoint):
         if unknown := options.keys() - {field.name for field in fields(kind)}:
             raise UsageError(f"--engine-arg {min(unknown)} is not a field of lmdeploy's {kind.__name__}.")
         self.pipe = pipeline(str(self.with_weights()), kind(**options), trust_remote_code=settings.trust_remote_code)
-        return Loaded(max_length=self.pipe.async_engine.session_len)
+        engine = self.pipe.async_engine
+        if settings.args.get("backend", engine.backend) != engine.backend:
+            raise UsageError("TurboMind cannot run this model here. To test it, use --engine-arg backend=pytorch.")
+        return Loaded(max_length=engine.session_len, backend=engine.backend)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         async def together() -> list[Completion]:

@@ -45,6 +45,7 @@ class Loaded:
     device: str | None = None
     weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
+    backend: str | None = None  # where the library chooses among several
 
 
 class Engine(Protocol):

@@ -52,8 +52,12 @@ class Limits:
         return min((limit for limit in limits if limit), default=None)
 
     def refusal(self, what: str, room: int, cure: str) -> UsageError:
-        limit = f"--max-input-length {room}" if room == self.data.max_input_length else f"this model's {self.window}"
-        return UsageError(f"{what} does not fit {limit}. Use {cure}--truncate middle.")
+        if room == self.data.max_input_length:
+            return UsageError(f"{what} does not fit --max-input-length {room}. Use {cure}--truncate middle.")
+        return UsageError(
+            f"{what} does not fit this model's {self.window}. Use {cure}--truncate middle. If its card extends the "
+            "window by YaRN, add --config rope_parameters.rope_type=yarn --config rope_parameters.factor=FACTOR."
+        )
 
 
 def nothing_selected(task: Task, data: DataSettings, available: int) -> UsageError:

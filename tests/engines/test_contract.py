@@ -1,4 +1,7 @@
-"""One suite for every adapter: on stand-ins, and on the real library where it is installed."""
+"""One suite for every adapter: on the real library where it is installed, and else on a stand-in.
+
+test_real_vllm.py runs it inside vLLM's environment.
+"""
 
 import importlib.util
 import json
@@ -21,15 +24,15 @@ from tests.support import ROOT, manifest, rows
 
 GRID = ("passkey", "--lengths", "200,260", "--depths", "0,100", "--samples", 1)
 STANDINS = {
-    "vllm": ("vllm", {}),
     "lmdeploy": ("lmdeploy", {}),
     "lmdeploy pytorch": ("lmdeploy", {"backend": "pytorch"}),
     "trtllm llm": ("trtllm", {}),
     "trtllm cpp": ("trtllm", {}),
     "trtllm python": ("trtllm", {"use_py_session": True}),
 }
-REAL = {"real lmdeploy": "lmdeploy", "real trtllm": "tensorrt_llm"}
+REAL = {"real vllm": "vllm", "real lmdeploy": "lmdeploy", "real trtllm": "tensorrt_llm"}
 ADAPTERS = ["transformers", "openai", *STANDINS, *REAL]
+VLLM_ROOM = {"max_model_len": 400, "max_logprobs": 20, "enforce_eager": True, "kv_cache_memory_bytes": 1 << 26}
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +44,32 @@ def model(tmp_path_factory):
     )
 
 
+@pytest.fixture(scope="module")
+def one_vllm(model):
+    """A start is slow, so every test gets the first LLM that the adapter makes, with room for all of them."""
+    import vllm
+
+    real, made = vllm.LLM, []
+
+    def shared(_, **options):
+        if not made:
+            made.append(real(str(model), **options | VLLM_ROOM | {"tokenizer": None}))
+        return made[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(vllm, "LLM", shared)
+        yield
+
+
 @pytest.fixture
 def settings(request, model, tmp_path, stub):
     name, folder = request.param, Path(shutil.copytree(model, tmp_path / "model"))
     if name in REAL:
         if not importlib.util.find_spec(REAL[name]):
             pytest.skip(f"{REAL[name]} is not installed")
-        return EngineSettings(name.split()[1], str(folder))
+        if name == "real vllm":
+            request.getfixturevalue("one_vllm")
+        return EngineSettings(name.split()[1], str(folder), dtype="float32" if name == "real vllm" else "auto")
     request.getfixturevalue("standins")
     if name == "openai":
         from standin_core import Core
@@ -134,7 +156,7 @@ def test_every_end_token_ends_the_reply(run, plain):
     assert rows("run")[0]["output_ids"] in ([], [ids[0]])
 
 
-@each(["vllm", "trtllm llm", "trtllm cpp", "trtllm python"])
+@each(["real vllm", "trtllm llm", "trtllm cpp", "trtllm python"])
 def test_beams_give_only_the_best_beams_new_tokens(run, cli):
     run("--beams", 2)
     cli("prepare", *GRID, "--model", "model", "--out", "prompts.jsonl")
@@ -166,7 +188,7 @@ def test_a_failure_that_looks_like_an_empty_reply_is_an_error(run, monkeypatch):
     assert "Verdict: INVALID" in run(code=3).out
 
 
-@each(["vllm", "lmdeploy", "trtllm llm"])
+@each(["lmdeploy", "trtllm llm"])
 def test_a_budget_that_shrinks_quietly_is_an_error(run, monkeypatch):
     monkeypatch.setenv("STANDIN_QUIRKS", '{"shrunk_budget": 3}')
     assert "ran out of room after 3 of 12" in run(code=3).err
@@ -189,6 +211,20 @@ def test_prefix_caching_is_recorded_and_can_be_turned_off(run, standins, setting
             assert f"caching={expected}" in repr(standins[0]).replace("reuse': ", "caching=").replace(
                 "reuse=", "caching="
             )
+
+
+@each(["real vllm"])
+def test_a_cached_prefix_is_not_counted_as_computed(run):
+    assert run() == run()
+    assert all(row["computed_tokens"] < row["input_lengths"][0] for row in rows("run"))
+
+
+@each(["lmdeploy"])
+def test_a_change_of_backend_is_recorded_and_refused_if_the_other_was_asked_for(run, monkeypatch):
+    monkeypatch.setenv("STANDIN_QUIRKS", '{"no_turbomind": true}')
+    run()
+    assert manifest("run")["hosts"][0]["backend"] == "pytorch"
+    assert run("--engine-arg", "backend=turbomind", code=2).refused("backend=pytorch")
 
 
 def test_the_documented_example_runs_by_name_and_by_entry_point(cli, tiny_model, tmp_path, monkeypatch):

@@ -108,19 +108,22 @@ def test_a_missing_library_gets_the_install_command(cli, tiny_model, engine, pac
         ("transformers", "--concurrency 2"),
         ("transformers", "--base-url http://127.0.0.1"),
         ("transformers", "--config rope_thet=1"),
-        ("vllm", "--sink-tokens 4"),
-        ("vllm", "--cp 2"),
         ("lmdeploy", "--presence-penalty 1"),
         ("lmdeploy", "--engine-arg nonsense=1"),
         ("lmdeploy", "--temperature 3"),
         ("trtllm", "--config a=1"),
         ("trtllm", "--repetition-penalty 2"),
         ("trtllm", "--sink-tokens 4"),
-        ("vllm", "--tp 2"),
     ],
 )
 def test_an_option_that_an_engine_cannot_honour_is_refused_by_name(cli, standins, tiny_model, engine, flags):
     assert cli(*GRID, "--engine", engine, "--model", tiny_model, *flags.split()).refused(flags.split()[0])
+
+
+@pytest.mark.parametrize("flags", ["--sink-tokens 4", "--cp 2", "--tp 2"])
+def test_what_vllm_cannot_do_is_refused_without_loading_it(cli, tiny_model, flags):
+    result = cli(*GRID, "--engine", "vllm", "--model", tiny_model, "--dry-run", *flags.split())
+    assert result.refused(flags.split()[0])
 
 
 def test_load_time_options_reach_the_library(cli, standins, tiny_model):
@@ -128,11 +131,13 @@ def test_load_time_options_reach_the_library(cli, standins, tiny_model):
     Path("adapter").mkdir()
     Path("adapter/weights").write_text("one")
     flags = (*GRID, "--model", tiny_model, "--lora", "adapter")
-    assert cli(*flags, "--engine", "vllm", "--config", "rope_parameters.factor=2", "--out", "run").code == 0
-    assert (standins[0].enable_lora, standins[0].hf_overrides) == (True, {"rope_parameters": rope | {"factor": 2}})
+    on_lmdeploy = (*flags, "--engine", "lmdeploy", "--config", "rope_parameters.factor=2", "--out", "run")
+    assert cli(*on_lmdeploy).code == 0
+    assert standins[0].adapters == {"adapter": "adapter"}
+    assert standins[0].hf_overrides == {"rope_parameters": rope | {"factor": 2}}
     assert manifest("run")["identity"]["lora"] == "adapter"
     Path("adapter/weights").write_text("two")
-    assert cli(*flags, "--engine", "vllm", "--config", "rope_parameters.factor=2", "--out", "run").refused("weights")
+    assert cli(*on_lmdeploy).refused("weights")
     assert cli(*flags, "--engine", "trtllm", "--attention-window", "1k").code == 0
     assert standins[-1].kv_cache_config.max_attention_window == [1024]
 

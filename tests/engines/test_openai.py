@@ -1,7 +1,11 @@
+import time
+from email.utils import formatdate
 from pathlib import Path
 
+import httpx
 import pytest
 
+from benchrunner.engines.openai.client import _asked_wait
 from tests import gguf_file
 from tests.servers import serving
 from tests.support import BIN, SMOL, manifest, need, rows, summary
@@ -102,6 +106,32 @@ def test_a_null_or_unfinished_thought_is_cut_off_and_earns_nothing(against, stub
     result = against(server)
     assert result.code == 1 and "--max-new-tokens" in result.out and len(server.requests) == 8
     assert {(row["outcome"], row["score"]) for row in rows("run")} == {("cut_off", 0)}
+
+
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_thinking_is_turned_off_and_a_reply_that_is_only_reasoning_is_no_miss(against, stub, field):
+    server = stub(takes=["chat"], always=choice(message={"content": None, field: "Let me see"}))
+    result = against(server)
+    assert result.code == 3 and "only reasoning" in result.err
+    assert server.requests[0]["chat_template_kwargs"] == {"enable_thinking": False}
+
+
+def test_the_probe_is_shaped_like_the_requests(against, stub):
+    server = stub()
+    assert against(server, "--engine-arg", 'extra_body={"priority": 1, "temperature": null}').code == 0
+    assert all(sent["priority"] == 1 and "temperature" not in sent for sent in (*server.probes, *server.requests))
+
+
+def test_lmdeploy_is_told_that_top_k_is_off(against, stub):
+    server = stub(owner="lmdeploy")
+    assert against(server, "--temperature", 0.7).code == 0
+    assert {sent["top_k"] for sent in server.requests} == {0}
+
+
+def test_retry_after_is_read_as_seconds_or_as_a_date():
+    in_two_minutes = formatdate(time.time() + 120, usegmt=True)
+    for stated in ("120", in_two_minutes):
+        assert _asked_wait(httpx.Response(429, headers={"Retry-After": stated})) == pytest.approx(120, abs=10)
 
 
 def test_concurrency_is_used_and_recorded(against, stub):

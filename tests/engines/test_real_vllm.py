@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.servers import serving
-from tests.support import Launched, rows, summary
+from tests.support import ROOT, Launched, rows, summary
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
 GRID = ("passkey", "--lengths", 200, "--depth-steps", 6, "--samples", 1, "--threshold", "none")
@@ -53,6 +53,12 @@ def same_as_ours(inside, cli, model, tmp_path):
         return summary("run")
 
     return run
+
+
+def test_the_contract_suite(inside, tmp_path):
+    tests = [ROOT / "tests/engines/test_contract.py", "-k", "vllm", "-q", "--basetemp", tmp_path / "inner"]
+    result = Launched([*inside, "python", "-m", "pytest", *tests], tmp_path).wait(500)
+    assert result.code == 0 and "skipped" not in result.out, result.out[-5000:]
 
 
 def test_a_config_override_builds_our_model_and_yarn_widens_the_window(same_as_ours):

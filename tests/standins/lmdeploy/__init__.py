@@ -51,6 +51,8 @@ class GenOut:
 class AsyncEngine:
     def __init__(self, model_path, backend_config):
         self._core, self.backend_config = Core(model_path), backend_config
+        on_pytorch = isinstance(backend_config, PytorchEngineConfig) or quirk("no_turbomind")
+        self.backend = "pytorch" if on_pytorch else "turbomind"
         self.session_len = quirk("kv_tokens") or backend_config.session_len or self._core.window
 
     async def preprocess(self, messages, session_id, gen_config=None, adapter_name=None, input_ids=None):
