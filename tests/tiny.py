@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchrunner.data import tasks
+from benchrunner.models.architectures import auto_class
 
 VOCABULARY = 509  # a prime, so that no rank count divides it
 CHAT = (
@@ -71,7 +72,8 @@ def plain_generate(folder, prompts, new_tokens, **options):
     """What transformers alone gives: for each prompt, the new ids and their log-probabilities."""
     results = []
     for ids in prompts:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        auto = auto_class(AutoConfig.from_pretrained(folder))
+        model = auto.from_pretrained(folder, dtype=torch.float32)
         output = model.generate(
             torch.tensor([ids]),
             attention_mask=torch.ones(1, len(ids), dtype=torch.long),

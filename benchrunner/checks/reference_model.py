@@ -20,7 +20,7 @@ from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.files.atomic import replacing
-from benchrunner.models import configs, hub
+from benchrunner.models import architectures, configs, hub
 from benchrunner.settings.checks import ReferenceModelSettings
 
 ROWS, CANDIDATES = 256, 256
@@ -120,9 +120,10 @@ class ReferenceModel:
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(self.threads)
         choose_cuda_kernels()
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        config = configs.load_config(self._folder, self.source)
+        model, report = (architectures.auto_class(config) or transformers.AutoModelForCausalLM).from_pretrained(
             self._folder,
-            config=configs.load_config(self._folder, self.source),
+            config=config,
             dtype=getattr(torch, self.asked.dtype),
             trust_remote_code=self.source.trust_remote_code,
             output_loading_info=True,

@@ -52,7 +52,8 @@ class Engine(Protocol):
     """Made cheaply from EngineSettings. Rank 0 asks one for its facts; then every rank loads one and calls it alike."""
 
     launch: Launch
-    # It may also have `built_for`, the only Layout that it can run in.
+    # It may also have `built_for`, the only Layout that it can run in, or `default_parallelism(ranks)`, for when the
+    # user names no layout.
 
     def facts(self) -> Facts:
         """Raises UsageError for a setting that it cannot honour."""

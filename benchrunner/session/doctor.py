@@ -37,7 +37,7 @@ def examine(group: Group) -> Checkup:
     import torch
 
     from benchrunner.engines import hardware
-    from benchrunner.engines.builtin import parallel
+    from benchrunner.engines.builtin.parallel import axes
 
     kinds = group.all_gather(hardware.device_kind("auto"))
     device, problem = torch.device("cpu"), None
@@ -53,13 +53,13 @@ def examine(group: Group) -> Checkup:
     on_gpus = all(group.all_gather(device.type == "cuda"))
     backend, times = "nccl" if on_gpus else "mpi", []
     if group.size > 1:
-        reduce = parallel.connect(group, backend, device)
+        reduce = axes.connect(group, backend, device).tp.all_reduce
         for _ in range(5):
             part, began = torch.full((PROBE_FLOATS,), group.rank + 1.0, device=device), time.perf_counter()
             if not bool((reduce(part) == group.size * (group.size + 1) / 2).all()):
                 problem = f"the all-reduce through {backend} gave a wrong sum on rank {group.rank}. Try another build."
             times.append(1000 * (time.perf_counter() - began))
-        parallel.disconnect()
+        axes.disconnect()
     used = frozenset().union(*group.host_all_gather(group.place.process.cores))
     return Checkup(
         rank=group.rank,

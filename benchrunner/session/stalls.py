@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from benchrunner.cluster.messages import Here
 from benchrunner.errors import RunError
 
-COLLECTIVES = ("all_reduce ", "gather_asleep ")
+COLLECTIVES = ("all_reduce ", "all_gather ", "gather_asleep ", "recv ", "send ")
 
 
 def diagnose(label: str, seconds: float, waiting: Sequence[int], answers: Mapping[int, Here]) -> RunError:

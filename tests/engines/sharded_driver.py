@@ -1,4 +1,4 @@
-"""Run under mpirun: loads each case at its TP and writes what every rank generated. One launch imports once."""
+"""Run under mpirun: loads each case in its layout and writes what every rank generated. One launch imports once."""
 
 import json
 import os
@@ -9,21 +9,35 @@ from pathlib import Path
 from benchrunner.cluster import launchers
 from benchrunner.cluster.world import World
 from benchrunner.engines import registry
-from benchrunner.engines.protocol import EngineSettings
+from benchrunner.errors import UsageError
+from benchrunner.settings.engine import EngineSettings, Layout
 from benchrunner.types import Request, Sampling
+
+
+def run(case, layout, group):
+    options = {"dtype": case.get("dtype", "float32"), "args": case["args"], "longest": 400}
+    engine = registry.create(EngineSettings(model=case["model"], device="cpu", layout=layout, **options))
+    try:
+        batches = engine.facts().batch_tokens > 0
+        loaded, sampling = engine.load(group), Sampling(**case.get("sampling", {}))
+    except UsageError as error:
+        engine.close()
+        return {"refused": str(error)}
+    requests = [Request(ids, case["new"], sampling, i) for i, ids in enumerate(case["prompts"])]
+    done = engine.generate(requests)
+    path = {} if batches else {"chunks": engine.runner.chunks, "our_attention": engine.runner.attention.active}
+    engine.close()
+    return {"completions": [asdict(completion) for completion in done], **asdict(loaded), **path}
+
 
 world = World(launchers.detect(os.environ))
 results = {}
 for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
-    group = world.group(int(world.rank >= case["tp"]), lambda: None)
-    if world.rank < case["tp"]:
-        engine = registry.create(
-            EngineSettings(model=case["model"], dtype=case["dtype"], device="cpu", args=case["args"])
-        )
-        loaded = engine.load(group)
-        sampling = Sampling(**case["sampling"])
-        done = engine.generate([Request(ids, case["new"], sampling, i) for i, ids in enumerate(case["prompts"])])
-        results[name] = {"completions": [asdict(completion) for completion in done], **asdict(loaded)}
-        engine.close()
+    tp, pp, cp = (case.get(axis, 1) for axis in ("tp", "pp", "cp"))
+    width = tp * pp * cp
+    group = world.group(int(world.rank >= width), lambda: None)
+    if world.rank < width:
+        print(name, flush=True)
+        results[name] = run(case, Layout(width, tp, pp, cp), group)
 Path(f"rank-{world.rank}.json").write_text(json.dumps(results))
 world.leave()

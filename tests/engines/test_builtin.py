@@ -130,8 +130,9 @@ def test_overflow_is_an_engine_fault_not_a_wrong_answer(tiny_model):
 @pytest.mark.parametrize(
     ("family", "options", "ranks", "advice"),
     [
-        ("gpt2", {"num_attention_heads": 4}, 4, "Use --tp 1 for 4 replicas"),
-        ("llama", {"num_attention_heads": 3}, 4, "Use --tp 2 for 2 replicas"),
+        ("gpt2", {"num_attention_heads": 4}, 4, "Use --tp 1 --pp 2 for 2 replicas"),
+        ("gpt2", {"num_attention_heads": 4, "num_hidden_layers": 1}, 4, "Use --tp 1 for 4 replicas"),
+        ("llama", {"num_attention_heads": 3}, 4, "Use --tp 2 --pp 2."),
     ],
 )
 def test_what_cannot_be_split_gets_a_layout_that_works(tmp_path, family, options, ranks, advice):

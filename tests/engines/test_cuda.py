@@ -9,9 +9,10 @@ import torch
 from benchrunner.cluster.launchers import Launcher
 from benchrunner.cluster.world import World
 from benchrunner.engines import hardware
-from benchrunner.engines.builtin import kernels, parallel
+from benchrunner.engines.builtin import kernels
+from benchrunner.engines.builtin.parallel import axes
 from benchrunner.types import Request, Sampling
-from tests import tiny
+from tests import tiny, zoo
 from tests.engines.test_builtin import OTHER_MODELS, PROMPTS, assert_like_plain, load, one_by_one
 from tests.support import ROOT
 
@@ -68,6 +69,24 @@ def test_attention_over_a_million_keys_is_right_and_holds_no_scores(dtype, new):
     torch.testing.assert_close(results[0][:, -1:].double(), expected, rtol=0, atol=error)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("new", "total", "causal"), [(1, 1, True), (70, 70, True), (1, 999, False), (70, 999, False)])
+def test_attention_in_parts_gives_the_mass_that_plain_products_do(dtype, new, total, causal):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(h, n, 64, device="cuda", dtype=dtype) for h, n in ((6, new), *[(2, total)] * 2))
+    mask = torch.ones(new, total, dtype=torch.bool, device="cuda").tril() if causal else None
+    expected = kernels.in_blocks(query.float(), key.float(), value.float(), 0.125, None, mask)
+    fused = kernels.attend_part(query, key, value, 0.125, None, causal)
+    torch.testing.assert_close(fused, expected, rtol=0, atol=1e-4 + 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "qwen3_next"])
+def test_sinks_latents_and_recurrent_states_take_our_attention_and_match_plain_generate(tmp_path, name):
+    engine = load(zoo.build(name, tmp_path), device="cuda")
+    assert engine.runner.attention.active
+    assert_like_plain(one_by_one(engine), tmp_path)
+
+
 def test_the_float32_reference_holds_no_scores(cli, tmp_path):
     length = 16384
     model = tiny.save_model(tmp_path / "model", max_position_embeddings=length)
@@ -88,7 +107,7 @@ def test_nccl_starts_and_sums():
     group = World(Launcher("none", 1)).group(0, lambda: None)
     device = hardware.claim("cuda", group)
     try:
-        total = parallel.connect(group, "nccl", device)(torch.arange(4, device=device, dtype=torch.bfloat16))
+        total = axes.connect(group, "nccl", device).tp.all_reduce(torch.arange(4, device=device, dtype=torch.bfloat16))
         assert total.tolist() == [0, 1, 2, 3]
     finally:
-        parallel.disconnect()
+        axes.disconnect()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchrunner.data import tasks
 from benchrunner.data.grid import Cell
 from benchrunner.data.haystacks import haystack
-from benchrunner.engines.builtin.shares import shares
+from benchrunner.engines.builtin.parallel.shares import shares
 from benchrunner.prompts.builder import Builder
 from tests import tiny
 from tests.support import ROOT, Launched, mpirun, rows, summary
@@ -38,6 +38,7 @@ def sharded(tmp_path_factory, smol, tokenizers):
 
     cases = {f"{name} {tp}": case(name, tp) for name in models for tp in WIDTHS}
     cases |= {f"sampled {tp}": case("llama", tp, SAMPLING) for tp in (1, 4)}
+    cases |= {f"{name} {axis}": case(name, 2) | {axis: 2} for name in tiny.FAMILIES for axis in ("pp", "cp")}
     cases |= {"gloo": case("qwen2", 3, collectives="gloo"), "bfloat16": case("llama", 2, dtype="bfloat16")}
     (folder / "cases.json").write_text(json.dumps(cases))
     result = Launched(
@@ -74,6 +75,15 @@ def test_each_ranks_weights_and_cache_shrink_with_tp(sharded, name):
     # A key-value head is the smallest unit, so the fullest rank holds the rounded-up share of them.
     kv_heads = tiny.FAMILIES.get(name, {"num_key_value_heads": 3})["num_key_value_heads"]
     assert cache == [cache[0] // kv_heads * -(-kv_heads // tp) for tp in WIDTHS]
+
+
+@pytest.mark.parametrize("axis", ["pp", "cp"])
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_the_uneven_split_combines_with_the_other_axes(sharded, name, axis):
+    expected, cases = sharded
+    assert len(cases[f"{name} {axis}"]) == 4
+    for rank in cases[f"{name} {axis}"]:
+        assert_same(rank, expected[name])
 
 
 def test_torch_distributed_sums_like_mpi(sharded):

@@ -17,9 +17,13 @@ class Slot:
         return self.tensor.shape[3]
 
     def shared_with(self, ids: Sequence[int]) -> int:
-        size = min(len(self.ids), len(ids))
-        differ = np.flatnonzero(np.asarray(self.ids[:size]) != np.asarray(ids[:size]))
-        return int(differ[0]) if len(differ) else size
+        return common_prefix(self.ids, ids)
+
+
+def common_prefix(one: Sequence[int], other: Sequence[int]) -> int:
+    size = min(len(one), len(other))
+    differ = np.flatnonzero(np.asarray(one[:size]) != np.asarray(other[:size]))
+    return int(differ[0]) if len(differ) else size
 
 
 class Cache:

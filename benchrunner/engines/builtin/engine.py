@@ -1,5 +1,6 @@
 import gc
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -8,13 +9,16 @@ from pydantic import PositiveFloat, PositiveInt
 
 from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments, hardware
-from benchrunner.engines.builtin import decoding, shares
+from benchrunner.engines.builtin import decoding
+from benchrunner.engines.builtin.parallel import axes, shares
+from benchrunner.engines.builtin.parallel.choice import Choice
 from benchrunner.engines.builtin.rope import LENGTH_DEPENDENT
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.models import configs, hub
+from benchrunner.models import architectures, configs, hub
+from benchrunner.settings.engine import Parallelism
 from benchrunner.types import Completion, Passage, Request
 from benchrunner.version import __version__
 
@@ -40,29 +44,41 @@ class TransformersEngine(Checkpoint):
         self.args = arguments.parse(Arguments, "transformers", settings.args)
         transformers.logging.disable_progress_bar()
 
-    def facts(self) -> Facts:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    @cached_property
+    def choice(self) -> Choice:
+        if architectures.auto_class(self.config) is None:
+            kind = self.config.model_type
+            raise UsageError(f"{self.settings.model} is a {kind} model, not a causal language model.")
+        return Choice(self.config, self.settings.trust_remote_code)
 
+    def default_parallelism(self, ranks: int) -> Parallelism | None:
+        return self.choice.default(ranks)
+
+    @property
+    def _reuses(self) -> bool:
+        """Where the rotation depends on a prompt's length, two prompts share no keys."""
+        rope = str(getattr(self.config.get_text_config(), "rope_parameters", None) or configs.rope(self.config))
+        return self.settings.prefix_reuse and not any(kind in rope for kind in LENGTH_DEPENDENT)
+
+    def facts(self) -> Facts:
         config, layout = self.config, self.settings.layout
-        if config.is_encoder_decoder or not (config.model_type in CAUSAL or getattr(config, "auto_map", None)):
-            raise UsageError(f"{self.settings.model} is a {config.model_type} model, not a causal language model.")
-        shares.check_splittable(config, layout.tp, layout.ranks)
-        device = hardware.device_kind(self.settings.device)
+        self.choice.check(layout)
+        device, only_tp = hardware.device_kind(self.settings.device), layout.pp * layout.cp == 1
         if self.args.collectives == ("nccl" if device == "cpu" else "gloo"):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
-        rope = configs.rope(config)["rope_type"]
-        batches = not shares.why_not_splittable(config) and rope not in LENGTH_DEPENDENT
-        reuse = self.settings.prefix_reuse and batches
-        supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws"}
+        if self.args.collectives == "mpi" and layout.dp < layout.ranks and not (shares.applies(config) and only_tp):
+            raise UsageError("--engine-arg collectives=mpi cannot carry this model in this layout. Leave it out.")
+        batches = shares.applies(config) and only_tp and configs.rope(config)["rope_type"] not in LENGTH_DEPENDENT
+        supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws", "pp", "cp"}
         dtype = hardware.fast_dtype(self.settings.dtype, device, config)
         return Facts(
             version=f"benchrunner {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
             max_length=self.args.max_length or configs.window(config),
-            supports=supports | {"answer_logprobs"} if reuse else supports,
+            supports=supports | {"answer_logprobs"} if self._reuses and batches else supports,
             dtype=dtype,
             device=device,
             revision=hub.commit_of(self.folder),
-            prefix_reuse=reuse,
+            prefix_reuse=self._reuses,
             batch_tokens=self._batch_tokens(dtype) if batches and not self.settings.batch_size else 0,
         )
 
@@ -74,7 +90,7 @@ class TransformersEngine(Checkpoint):
         return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS)
 
     def load(self, group: Group) -> Loaded:
-        from benchrunner.engines.builtin import parallel, split_runner, weights, whole_runner
+        from benchrunner.engines.builtin import loading, self_check
 
         settings, config, folder = self.settings, self.config, self.with_weights()
         device = hardware.claim(settings.device, group)
@@ -83,23 +99,30 @@ class TransformersEngine(Checkpoint):
         self.unread_steps = self.args.unread_steps or UNREAD_STEPS[device.type]
         decode = configs.load_tokenizer(settings).decode if settings.sampling.stop_strings else None
         self.ending = decoding.Ending(configs.end_tokens(folder, config), decode)
-        if shares.why_not_splittable(config):
-            model = whole_runner.load_whole(folder, config, like, settings.trust_remote_code)
-            self.runner = whole_runner.WholeRunner(model, chunk, group.beat)
-        else:
-            share = shares.shares(config, group.size)[group.rank]
-            model = weights.load_share(folder, config, share, like, group.beat)
-            if group.size > 1:
-                backend = self.args.collectives or ("nccl" if device.type == "cuda" else "mpi")
-                parallel.hook_sums(model, share, parallel.connect(group, backend, device))
-            self.runner = split_runner.SplitRunner(model, share, chunk, settings.prefix_reuse, group.beat)
+        try:
+            grid = self._connect(group, device)
+            self.runner = loading.Loader(settings, folder, config, group, grid, like, chunk, self._reuses).runner()
+        except self_check.Mismatch as mismatch:
+            advice = self.choice.advice(settings.layout)
+            raise UsageError(f"The transformers engine cannot run this model so: {mismatch}. {advice}") from None
+        model = self.runner.model
         if settings.float32_head:
             head = model.get_output_embeddings()
             for name, value in list(head.named_parameters()):  # new tensors: the old may be the embedding's too
                 setattr(head, name, torch.nn.Parameter(value.float(), requires_grad=False))
             head.register_forward_pre_hook(lambda module, args: (args[0].float(),))
-        held = {value.data_ptr(): value.nbytes for value in model.parameters()}
+        local = [value.to_local() if hasattr(value, "to_local") else value for value in model.parameters()]
+        held = {value.data_ptr(): value.nbytes for value in local}
         return Loaded(None, str(device), sum(held.values()), self.runner.kv_bytes_per_token)
+
+    def _connect(self, group: Group, device: torch.device) -> axes.Axes:
+        if group.size == 1:
+            return axes.Axes()
+        pp, cp = self.settings.layout.pp, self.settings.layout.cp
+        on_cpu = "mpi" if shares.applies(self.config) and pp * cp == 1 else "gloo"
+        return axes.connect(
+            group, self.args.collectives or ("nccl" if device.type == "cuda" else on_cpu), device, pp, cp
+        )
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         self._check_vocabulary(max(max(request.ids) for request in requests))
@@ -129,9 +152,7 @@ class TransformersEngine(Checkpoint):
             return decoding.draws(self.runner, requests, seeds, self.ending)
 
     def close(self) -> None:
-        from benchrunner.engines.builtin import parallel
-
-        parallel.disconnect()
+        axes.disconnect()
         self.__dict__.pop("runner", None)
         gc.collect()
         torch.cuda.empty_cache()

@@ -10,9 +10,9 @@ from transformers import AttentionInterface
 
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.cache import Cache, Slot
+from benchrunner.engines.builtin.parallel.shares import Share
 from benchrunner.engines.builtin.rope import LengthDependentRope
 from benchrunner.engines.builtin.runner import LOGIT_ROWS
-from benchrunner.engines.builtin.shares import Share
 from benchrunner.types import Passage
 
 ATTENTION = "benchrunner"

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM
 
-from benchrunner.engines.builtin.shares import Share
+from benchrunner.engines.builtin.parallel.shares import Share
 from benchrunner.errors import UsageError
 from benchrunner.models import hub
 
@@ -16,12 +15,11 @@ EVERYTHING = slice(None)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def load_share(folder: Path, config: Any, share: Share, like: torch.Tensor, beat: Callable[[], None]) -> Any:
-    """The model with this rank's slices as its parameters, on `like`'s device and in its dtype."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+def load_share(model: Any, folder: Path, share: Share, like: torch.Tensor, beat: Callable[[], None]) -> None:
+    """Gives a model without weights this rank's slices of those that it has room for, as `like` is stored."""
+    config = model.config
     shapes = {name: tuple(value.shape) for name, value in model.named_parameters(remove_duplicate=False)}
-    head_dim = model.model.layers[0].self_attn.head_dim
+    head_dim = next(module.head_dim for module in model.modules() if hasattr(module, "q_proj"))
     state = {}
     for name, shape, source in _tensors(folder):
         name = name if name in shapes else f"model.{name}"
@@ -48,7 +46,7 @@ def load_share(folder: Path, config: Any, share: Share, like: torch.Tensor, beat
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(value, requires_grad=False))
     model.model.rotary_emb = type(model.model.rotary_emb)(config).to(like.device)
-    return model.eval()
+    model.eval()
 
 
 def missing_weights(folder: Path, names: list[str]) -> UsageError:

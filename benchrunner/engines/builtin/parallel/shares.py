@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from benchrunner.errors import UsageError
-
 # Families whose layers are q/k/v/o and gate/up/down projections, with nothing that mixes heads in between.
 SPLITTABLE = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -35,27 +33,10 @@ class Share:
         return runs
 
 
-def why_not_splittable(config: Any) -> str | None:
-    if config.model_type not in SPLITTABLE:
-        return f"it splits the {', '.join(SPLITTABLE)} families, and this model is {config.model_type}"
-    if getattr(config, "quantization_config", None):
-        return "this checkpoint is quantized"
-    if getattr(config, "auto_map", None):
-        return "this checkpoint brings its own code"
-    return None
-
-
-def check_splittable(config: Any, tp: int, ranks: int) -> None:
-    if tp == 1:
-        return
-    if reason := why_not_splittable(config):
-        raise UsageError(f"The transformers engine cannot run TP {tp}: {reason}. Use --tp 1 for {ranks} replicas.")
-    heads = config.num_attention_heads
-    if tp > heads:
-        best = max(width for width in range(1, heads + 1) if ranks % width == 0)
-        raise UsageError(
-            f"{heads} attention heads cannot be split {tp} ways. Use --tp {best} for {ranks // best} replicas."
-        )
+def applies(config: Any) -> bool:
+    """Whether this split can be used. It needs plain weights, and transformers' own code."""
+    is_special = getattr(config, "quantization_config", None) or getattr(config, "auto_map", None)
+    return config.model_type in SPLITTABLE and not is_special
 
 
 def shares(config: Any, tp: int) -> list[Share]:

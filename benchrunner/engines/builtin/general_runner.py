@@ -1,0 +1,114 @@
+"""Runs any causal language model, one sequence at a time, with transformers' own cache."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from benchrunner.engines.builtin.attention import Attention
+from benchrunner.engines.builtin.parallel import context
+from benchrunner.engines.builtin.parallel.pipeline import Stage
+from benchrunner.engines.builtin.rope import LengthDependentRope
+from benchrunner.engines.builtin.runner import LOGIT_ROWS
+from benchrunner.engines.builtin.snapshots import History
+from benchrunner.types import Passage
+
+# What models call their cache, in different families and versions of transformers.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class GeneralRunner:
+    """A sequence is the list of its tokens that the cache does not hold yet. self_check.py sets the two switches."""
+
+    batches = False
+    kv_bytes_per_token: int | None = None
+    chunks = False  # whether the model can take a prompt in pieces
+    reuses = False  # whether a prompt may start from the cache of the one before
+
+    def __init__(
+        self, model: Any, attention: Attention, stage: Stage | None, chunk: int, beat: Callable[[], None]
+    ) -> None:
+        self.model, self.attention, self.stage, self.chunk, self.beat = model, attention, stage, chunk, beat
+        self.rope = LengthDependentRope(model)
+        self.parameters = inspect.signature(model.forward).parameters
+        self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
+        self.history = History()
+
+    def open(self, ids: Sequence[int], reserve: int) -> tuple[list[int], int]:
+        self.rope.start(len(ids))
+        return self._prefill(ids[:-1])
+
+    def step(self, sequences: Sequence[list[int]], tokens: torch.Tensor) -> torch.Tensor:
+        (waiting,) = sequences
+        waiting.extend(tokens.tolist())
+        return self._forward(waiting, len(waiting), rows=1)
+
+    def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
+        for index, passage in enumerate(passages):
+            self.rope.start(len(passage.ids))
+            waiting, _ = self._prefill(passage.ids[: passage.start - 1])
+            wanted = passage.ids[passage.start - 1 : -1]
+            rows = min(self.chunk, LOGIT_ROWS) if self.chunks else max(len(wanted), 1)
+            for start in range(0, len(wanted), rows):
+                waiting.extend(new := wanted[start : start + rows])
+                yield index, self._forward(waiting, len(waiting), len(new))
+
+    def release(self, sequence: list[int]) -> None:
+        if not self.reuses:
+            self.history = History()
+
+    def _prefill(self, ids: Sequence[int]) -> tuple[list[int], int]:
+        if not (self.reuses and self.history.rewind(ids)):
+            self.history = History(self._new_cache())
+        history = self.history
+        reused = len(history.ids)
+        waiting = list(ids[reused:])
+        while self.chunks:
+            held = len(history.ids)
+            spacing = history.spacing(len(ids), self._least_spacing) if self.reuses else None
+            if spacing and held and held % spacing == 0 and held not in history.snapshots:
+                history.take_snapshot()
+            count = min(self.chunk, spacing - held % spacing) if spacing else self.chunk
+            if len(waiting) < count:
+                break
+            self._forward(waiting, count, rows=0)
+            if history.cache is None:  # the model keeps none
+                break
+        return waiting, reused
+
+    @property
+    def _least_spacing(self) -> int:
+        """Each snapshot ends a pass, and much shorter passes would waste the device."""
+        return max(self.chunk // 4, 1)
+
+    def _new_cache(self) -> Any:
+        """None lets the model make its own kind."""
+        striped = self.attention.active and self.attention.axis.size > 1
+        if not (self.attention.active or self.stage):
+            return None
+        cache = DynamicCache(config=self.model.config)
+        if striped:
+            context.stripe(cache, self.attention.axis)
+        return cache
+
+    def _forward(self, waiting: list[int], count: int, rows: int) -> Any:
+        """Moves `count` tokens into the cache. Returns the logits after the last `rows` of them."""
+        history, inputs = self.history, torch.tensor([waiting[:count]], device=self.model.device)
+        self.attention.new_tokens = count
+        options: dict[str, Any] = {"logits_to_keep": max(rows, 1)} if "logits_to_keep" in self.parameters else {}
+        if self.cache_name:
+            options |= {"use_cache": True, self.cache_name: history.cache}
+
+        def forward() -> torch.Tensor:
+            output = self.model(input_ids=inputs, **options)
+            history.cache = next((cache for name in CACHE_NAMES if (cache := output.get(name)) is not None), None)
+            return output.logits[0, -max(rows, 1) :]
+
+        logits = self.stage.run(forward, history.cache, count, rows > 0) if self.stage else forward()
+        if history.cache is not None:
+            history.ids += waiting[:count]
+            del waiting[:count]
+        self.beat()
+        return logits

@@ -1,0 +1,142 @@
+"""From a checkpoint and a rank's place in the grid to a runner."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchrunner.cluster.group import Group
+from benchrunner.engines.builtin import weights
+from benchrunner.engines.builtin.attention import Attention
+from benchrunner.engines.builtin.general_runner import GeneralRunner
+from benchrunner.engines.builtin.parallel import pipeline, plans, shares, sums
+from benchrunner.engines.builtin.parallel.axes import Axes
+from benchrunner.engines.builtin.runner import Runner
+from benchrunner.engines.builtin.self_check import SelfCheck
+from benchrunner.engines.builtin.split_runner import SplitRunner
+from benchrunner.models import architectures, hub
+from benchrunner.settings.engine import EngineSettings
+
+SMALL_BYTES = 1 << 30  # a checkpoint up to this size is also loaded unsplit, to check the split against
+
+
+@dataclass(frozen=True)
+class Loader:
+    settings: EngineSettings
+    folder: Path
+    config: Any
+    group: Group
+    axes: Axes
+    like: torch.Tensor  # has the dtype and the device
+    chunk: int
+    reuse: bool
+
+    def runner(self) -> Runner:
+        with torch.inference_mode(False), torch.no_grad():
+            return self._with_our_split() if shares.applies(self.config) else self._with_transformers_loader()
+
+    def _with_our_split(self) -> Runner:
+        axes, beat = self.axes, self.group.beat
+        share = shares.shares(self.config, axes.tp.size)[axes.tp.rank]
+        model = architectures.skeleton(self.config, trust_remote_code=False)
+        if stage := self._stage(model):
+            stage.cut(model)
+        weights.load_share(model, self.folder, share, self.like, beat)
+        if axes.tp.size > 1:
+            sums.hook(model, share, axes.tp.all_reduce)
+        if axes.size == axes.tp.size:
+            return SplitRunner(model, share, self.chunk, self.reuse, beat)
+        attention = Attention(model, model.model.layers, axes.cp, share.runs())
+        attention.use(True)
+        runner = GeneralRunner(model, attention, stage, self.chunk, beat)
+        runner.chunks, runner.reuses, attention.trusted = True, self.reuse, True
+        self.group.all_gather(None)
+        self._shed(runner, SelfCheck(runner, self.group, self.like.dtype))
+        return runner
+
+    def _with_transformers_loader(self) -> Runner:
+        axes, stage = self.axes, None
+        if axes.pp.size * axes.tp.size == 1:
+            model = self._from_pretrained(architectures.auto_class(self.config), self.config)
+        else:
+            skeleton = architectures.skeleton(self.config, self.settings.trust_remote_code)
+            options: dict[str, Any] = {}
+            kind, config = type(skeleton), self.config
+            if type(skeleton.config) is not type(config):  # the class runs only the text model of a wrapper
+                config = config.get_text_config()
+                if quantization := getattr(self.config, "quantization_config", None):
+                    config.quantization_config = quantization
+            if stage := self._stage(skeleton):
+                kind = stage.apply(kind)
+            if axes.tp.size > 1:
+                kind, options = plans.apply(kind, skeleton, axes, self.like.device)
+            model = self._from_pretrained(kind, config, **options)
+        layers = stage.layers if stage else architectures.decoder_layers(model)
+        _shed_towers(model, layers)
+        runner = GeneralRunner(model, Attention(model, layers, axes.cp), stage, self.chunk, self.group.beat)
+        # A GPU's quantized kernels round the activations too, whatever the dtype.
+        is_coarse = getattr(model, "is_quantized", False) and not self.like.is_cpu
+        check = SelfCheck(runner, self.group, torch.bfloat16 if is_coarse else self.like.dtype)
+        self.group.all_gather(None)  # a slow disk must not run down the timeouts of transformers' collectives
+        check.choose_path(self.reuse, self._unsplit_logits)
+        self._shed(runner, check)
+        return runner
+
+    def _stage(self, skeleton: Any) -> pipeline.Stage | None:
+        axes = self.axes
+        if axes.pp.size == 1:
+            return None
+        costs = pipeline.costs(skeleton, (self.settings.longest or 0) // axes.cp.size)
+        return pipeline.Stage(axes.pp, pipeline.balance(costs, axes.pp.size)[axes.pp.rank])
+
+    def _shed(self, runner: GeneralRunner, check: SelfCheck) -> None:
+        before = check.logits()
+        if runner.stage:
+            runner.stage.shed_embedding(runner.model, lambda: check.agrees_with(before))
+            runner.stage.shed_head(runner.model)
+
+    def _from_pretrained(self, kind: Any, config: Any, **options: Any) -> Any:
+        if getattr(self.config, "quantization_config", None) and not options:  # it cannot be moved once it is loaded
+            options = {"device_map": {"": self.like.device}}
+        with _without_load_report():
+            model, report = kind.from_pretrained(
+                self.folder,
+                config=config,
+                dtype=self.like.dtype,
+                trust_remote_code=self.settings.trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+        if report["missing_keys"]:  # transformers would fill them with random numbers
+            raise weights.missing_weights(self.folder, sorted(report["missing_keys"]))
+        return (model if options else model.to(self.like.device)).eval()
+
+    def _unsplit_logits(self, ids: list[int]) -> torch.Tensor | None:
+        is_split = self.axes.pp.size * self.axes.tp.size > 1
+        is_small = sum(file.stat().st_size for file in hub.weight_files(self.folder)) <= SMALL_BYTES
+        if not (is_split and is_small and self.group.rank == 0):
+            return None
+        model = self._from_pretrained(architectures.auto_class(self.config), self.config)
+        return model(input_ids=torch.tensor([ids], device=self.like.device), use_cache=False).logits[0]
+
+
+def _shed_towers(model: Any, layers: Any) -> None:
+    """A wrapper's vision and audio models, which text never reaches."""
+    for module in model.modules() if layers and model.config.get_text_config() is not model.config else ():
+        if isinstance(module, transformers.PreTrainedModel) and not any(part is layers for part in module.modules()):
+            pipeline.free(module)
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It would list every tensor of the other stages as unexpected."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -1,0 +1,110 @@
+"""A replica's ranks as a grid with named axes, and what ranks along one axis say to each other."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from benchrunner.cluster.group import Group
+
+NEVER = timedelta(days=7)  # a hang is the stall watch's to report, with the rank and example
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Through torch.distributed. The default is an axis of one rank."""
+
+    rank: int = 0
+    size: int = 1
+    team: Any = None  # its process group
+    device: torch.device | None = None
+    launched: Callable[[], None] = lambda: None
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.contiguous()
+        self.launched()
+        dist.all_reduce(tensor, group=self.team)
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        tensor = tensor.contiguous()
+        everyones = [torch.empty_like(tensor) for _ in range(self.size)]
+        self.launched()
+        dist.all_gather(everyones, tensor, group=self.team)
+        return everyones
+
+    def send(self, value: Any, rank: int) -> None:
+        """Any nest of tuples, lists and dicts. Only its outline is pickled: tensors go from device to device."""
+        outline = pickle.dumps(tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value))
+        header = [torch.tensor([len(outline)]), torch.frombuffer(bytearray(outline), dtype=torch.uint8)]
+
+        def send_tensor(tensor: torch.Tensor) -> None:
+            dist.send(tensor.to(self.device).contiguous(), group=self.team, group_dst=rank)
+
+        tree_map_only(torch.Tensor, send_tensor, [header, value])
+
+    def receive(self, rank: int) -> Any:
+        def receive_like(like: torch.Tensor) -> torch.Tensor:
+            tensor = torch.empty(like.shape, dtype=like.dtype, device=self.device)
+            dist.recv(tensor, group=self.team, group_src=rank)
+            return tensor
+
+        size = int(receive_like(torch.empty(1, dtype=torch.long)))
+        outline = receive_like(torch.empty(size, dtype=torch.uint8)).cpu().numpy().tobytes()
+        return tree_map_only(torch.Tensor, receive_like, pickle.loads(outline))
+
+
+@dataclass(frozen=True)
+class MpiAxis(Axis):
+    """For the sums of our own split, which MPI makes faster than gloo on a CPU."""
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        total = tensor.to("cpu", torch.float32).contiguous()
+        self.team.all_reduce(total.numpy())
+        return total.to(tensor)
+
+
+@dataclass(frozen=True)
+class Axes:
+    """TP varies fastest and PP slowest, so that neighbouring ranks, which share a node, talk most."""
+
+    pp: Axis = field(default_factory=Axis)
+    cp: Axis = field(default_factory=Axis)
+    tp: Axis = field(default_factory=Axis)
+
+    @property
+    def size(self) -> int:
+        return self.pp.size * self.cp.size * self.tp.size
+
+
+def connect(group: Group, backend: str, device: torch.device, pp: int = 1, cp: int = 1) -> Axes:
+    """Through "mpi", "gloo" or "nccl". The group's remaining factor is TP."""
+    if backend == "mpi":
+        return Axes(tp=MpiAxis(group.rank, group.size, group))
+    address, port, listener = group.rendezvous()
+    held = {"master_listen_fd": listener.detach(), "wait_for_workers": False} if listener else {}
+    store = dist.TCPStore(address, port, group.size, listener is not None, timedelta(minutes=5), **held)
+    bound = {"device_id": device} if backend == "nccl" else {}
+    dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=NEVER, **bound)
+    grid = torch.arange(group.size).reshape(pp, cp, -1)
+
+    def along(dim: int) -> Axis:
+        size, team = grid.shape[dim], dist.group.WORLD
+        if size == 1 < group.size:
+            return Axis()
+        if size < group.size:
+            team, _ = dist.new_subgroups_by_enumeration(grid.movedim(dim, -1).reshape(-1, size).tolist(), NEVER)
+        # Stages make different numbers of collectives, so there the counts say nothing of who is behind.
+        return Axis(dist.get_rank(team), size, team, device, group.launched if pp == 1 else lambda: None)
+
+    return Axes(along(0), along(1), along(2))
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

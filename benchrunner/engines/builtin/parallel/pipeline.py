@@ -1,0 +1,169 @@
+"""PP: each stage holds a run of decoder layers. Every stage runs the model's own forward, with stubs for the rest."""
+
+import math
+from collections import UserDict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from benchrunner.engines.builtin.parallel.axes import Axis
+from benchrunner.models.architectures import decoder_layers
+
+
+class StageDone(Exception):
+    """Ends a forward pass once this stage's last layer has sent its output on."""
+
+
+def costs(model: Any, tokens: int) -> list[float]:
+    """The numbers that each layer holds for a sequence of this length. The ends also hold the embedding and head."""
+    config = model.config.get_text_config()
+    layers = decoder_layers(model)
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
+    configs = getattr(config, "per_layer_config", None) or [config] * len(layers)
+    found = [
+        float(sum(value.numel() for value in layer.parameters()) + _cached(own, kind, tokens))
+        for layer, own, kind in zip(layers, configs, kinds, strict=False)
+    ]
+    for end in (0, -1):
+        found[end] += model.get_input_embeddings().weight.numel()
+    return found
+
+
+def _cached(config: Any, kind: str, tokens: int) -> int:
+    """An estimate, which only moves the cuts. A recurrent state counts as nothing."""
+    if "attention" not in kind or kind == "linear_attention":
+        return 0
+    if kind in ("sliding_attention", "chunked_attention"):
+        tokens = min(tokens, getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", tokens))
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    return tokens * (getattr(config, "kv_lora_rank", None) or 2 * kv_heads * head_dim)
+
+
+def balance(costs: Sequence[float], stages: int) -> list[range]:
+    """The runs of layers, none of them empty, whose dearest costs least."""
+    before = [0.0, *accumulate(costs)]
+    # For each number of leading layers: the cost of the dearest stage so far, and the stages.
+    best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}
+    for stage in range(stages):
+        best = {
+            stop: min(
+                (
+                    (max(dearest, before[stop] - before[start]), [*runs, range(start, stop)])
+                    for start, (dearest, runs) in best.items()
+                    if start < stop
+                ),
+                key=lambda option: option[0],
+            )
+            for stop in range(stage + 1, len(costs) + 1)
+        }
+    return best[len(costs)][1]
+
+
+class Stage:
+    """What it does not hold reads as NaN, so a model that reaches past the layer before cannot be wrong in silence."""
+
+    def __init__(self, axis: Axis, own: range) -> None:
+        self.axis, self.own = axis, own
+        self.is_last = axis.rank == axis.size - 1
+        self._received: Any = None
+
+    def cut(self, model: Any) -> None:
+        """Empties the other stages' layers. A loader then reads none of their weights."""
+        layers = decoder_layers(model)
+        for index, layer in enumerate(layers):
+            if index not in self.own:
+                for held in (layer._modules, layer._parameters, layer._buffers):
+                    held.clear()
+                layer.forward, layer._is_hf_initialized = partial(self._stand_in, index), True
+        if not self.is_last:
+            layers[self.own[-1]].register_forward_hook(self._send, with_kwargs=True)
+        self.layers = layers
+
+    def apply(self, base: Any) -> type:
+        """A class that cuts itself as it is built."""
+
+        def build(model: Any, *args: Any, **kwargs: Any) -> None:
+            base.__init__(model, *args, **kwargs)
+            self.cut(model)
+
+        return type(base.__name__, (base,), {"__init__": build, "__module__": base.__module__})
+
+    def run(self, forward: Callable[[], torch.Tensor], cache: Any, tokens: int, wanted: bool) -> torch.Tensor | None:
+        """The last stage's logits, on every stage, if they are wanted. If not, nobody waits, and the stages overlap."""
+        self._received, logits = None, None
+        with suppress(StageDone):
+            logits = forward()
+        self._advance_foreign_layers(cache, tokens)
+        if wanted and not self.is_last:
+            return self.axis.receive(self.axis.size - 1)
+        for rank in range(self.axis.rank) if wanted else ():
+            self.axis.send(logits, rank)
+        return logits
+
+    def shed_head(self, model: Any) -> None:
+        if not self.is_last:
+            free(model.get_output_embeddings())
+
+    def shed_embedding(self, model: Any, is_unchanged: Callable[[], bool]) -> None:
+        """Collective. Later stages keep the embedding only if their layers read it too, which a trial shows."""
+        embedding = model.get_input_embeddings()
+        forward, width, dtype = embedding.forward, embedding.weight.shape[-1], embedding.weight.dtype
+        if self.axis.rank > 0:
+            embedding.forward = lambda ids: torch.full((*ids.shape, width), math.nan, dtype=dtype, device=ids.device)
+        if not is_unchanged():
+            embedding.forward = forward
+        elif self.axis.rank > 0:
+            free(embedding)
+
+    def _stand_in(self, index: int, *args: Any, **kwargs: Any) -> Any:
+        if self._received is None:
+            self._received, shared = self.axis.receive(self.axis.rank - 1)
+            for name, value in _side_channels(kwargs).items():
+                value.update(shared[name])
+        if index == self.own.start - 1:
+            output, self._received = self._received, _unknown(self._received)
+            return output
+        # A model may reshape between its layers, so an early stub keeps the shape that it was given.
+        return _unknown(args[0] if args and isinstance(self._received, torch.Tensor) else self._received)
+
+    def _send(self, layer: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        shared = {name: dict(value) for name, value in _side_channels(kwargs).items()}
+        self.axis.send((output, shared), self.axis.rank + 1)
+        raise StageDone
+
+    def _advance_foreign_layers(self, cache: Any, tokens: int) -> None:
+        """Positions and masks are read from the lengths of these layers, so each gets one number for each token."""
+        zeros = torch.zeros(1, 1, tokens, 1, device=self.axis.device)
+        for index, layer in enumerate(cache.layers):
+            if index not in self.own and hasattr(layer, "get_seq_length"):
+                if hasattr(layer, "keys"):
+                    layer.update(zeros, zeros)
+                if hasattr(layer, "conv_states"):
+                    layer.update_conv_state(zeros[..., 0], conv_kernel_size=1)
+
+
+def free(module: Any) -> None:
+    """Its parameters keep their dtype and device, which models ask for. One that is tied lives on in its twin."""
+    for part in module.modules():
+        for name, value in part.named_parameters(recurse=False):
+            empty = torch.empty(0, dtype=value.dtype, device=value.device)
+            part._parameters[name] = torch.nn.Parameter(empty, requires_grad=False)
+
+
+def _side_channels(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """What layers hand each other beside their output, such as keys and values that they share."""
+    return {name: value for name, value in kwargs.items() if isinstance(value, dict | UserDict)}
+
+
+def _unknown(like: Any) -> Any:
+    def blank(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_full((), math.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(torch.Tensor, blank, like)

@@ -1,0 +1,75 @@
+"""Going back to an earlier position of transformers' cache, whose windows and recurrent states cannot be cropped."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from benchrunner.engines.builtin.cache import common_prefix
+from benchrunner.engines.builtin.parallel.context import Striped
+
+MOST = 8  # snapshots of one prompt
+MOST_IF_COMPRESSED = 4  # such a layer's snapshot grows with the prompt
+
+
+@dataclass
+class History:
+    """A cache, the tokens that it holds, and the positions that it can return to."""
+
+    cache: Any = None
+    ids: list[int] = field(default_factory=list)
+    snapshots: dict[int, list[Any]] = field(default_factory=dict)
+
+    def spacing(self, tokens: int, least: int) -> int | None:
+        """Between the snapshots of a prompt this long. None if the cache needs none, or allows none."""
+        if type(self.cache) is not DynamicCache or self._can_crop:
+            return None
+        most = MOST_IF_COMPRESSED if any(hasattr(x, "compressed_states") for x in self.cache.layers) else MOST
+        while tokens > least * most:
+            least *= 2
+        self.snapshots = {position: kept for position, kept in self.snapshots.items() if position % least == 0}
+        return least
+
+    def take_snapshot(self) -> None:
+        self.snapshots[len(self.ids)] = [_without_growing_keys(layer) for layer in self.cache.layers]
+
+    def rewind(self, ids: Sequence[int]) -> bool:
+        """To the last position that it can reach within the prefix that it shares with `ids`, if there is one."""
+        shared = common_prefix(self.ids, ids)
+        self.snapshots = {position: kept for position, kept in self.snapshots.items() if position <= shared}
+        if shared and self._can_crop:
+            for layer in self.cache.layers if shared < len(self.ids) else ():
+                layer.crop(shared - len(self.ids))
+        elif self.snapshots:
+            shared = max(self.snapshots)
+            self.cache.layers[:] = map(_restored, self.snapshots[shared], self.cache.layers)
+        else:
+            return False
+        del self.ids[shared:]
+        return True
+
+    @property
+    def _can_crop(self) -> bool:
+        layers = self.cache.layers if type(self.cache) is DynamicCache else ()
+        return bool(layers) and all(type(layer) in (DynamicLayer, Striped) for layer in layers)
+
+
+def grows(layer: Any) -> bool:
+    """Whether it holds a key for every position so far."""
+    return isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None
+
+
+def _without_growing_keys(layer: Any) -> Any:
+    """A copy. Keys that only grow are still in the cache when they are needed, so just their number is kept."""
+    tensors = [tensor for name in ("keys", "values") if (tensor := getattr(layer, name, None)) is not None]
+    # A window is a view of more than itself, all of which deepcopy would keep.
+    return copy.deepcopy(layer, {id(own): own.shape[-2] if grows(layer) else own.clone() for own in tensors})
+
+
+def _restored(kept: Any, now: Any) -> Any:
+    layer = copy.deepcopy(kept)
+    if grows(kept):
+        layer.keys, layer.values = now.keys[..., : kept.keys, :], now.values[..., : kept.values, :]
+    return layer
