@@ -4,7 +4,7 @@ import hashlib
 import math
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple
@@ -78,6 +78,9 @@ class Request:
     max_new_tokens: int
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
+    thinking: bool = False  # whether the reply may think first. The budget then has room for that
+    # For an engine that applies the chat template itself: the variables that our copy of the prompt was rendered with.
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Completion:
     computed_tokens: int | None = None  # prompt tokens that no cache supplied
     error: str | None = None
     answer_logprobs: tuple[float, ...] | None = None  # added after generation, never by the engine
+    thinking: str | None = None  # from engines that set it apart from `text`
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ class Outcome(StrEnum):
     EMPTY = "empty"
     CUT_OFF = "cut_off"
     REPEATING = "repeating"
+    OUT_OF_BUDGET = "out_of_budget"  # thinking left no room for an answer
     EVIDENCE_LOST = "evidence_lost"
     ERROR = "error"
 
@@ -121,8 +126,8 @@ class Outcome(StrEnum):
 
     @property
     def counts(self) -> bool:
-        """Whether the model saw the test, so that the record's score is evidence about it."""
-        return self not in (Outcome.EVIDENCE_LOST, Outcome.ERROR)
+        """Whether the model saw the test and had room to answer, so that the record's score is evidence about it."""
+        return self not in (Outcome.OUT_OF_BUDGET, Outcome.EVIDENCE_LOST, Outcome.ERROR)
 
 
 @dataclass(frozen=True)

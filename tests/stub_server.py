@@ -52,7 +52,10 @@ class Stub:
         if kind not in self.takes:
             return 400, {"error": {"message": f"no {kind} here"}}
         if kind == "chat":
-            ids = self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True)["input_ids"]
+            variables = body.get("chat_template_kwargs", {})
+            ids = self.tokenizer.apply_chat_template(body["messages"], add_generation_prompt=True, **variables)[
+                "input_ids"
+            ]
         else:
             ids = self.tokenizer(body["prompt"]).input_ids if kind == "text" else body["prompt"]
         if len(ids) < 30:  # a probe

@@ -13,7 +13,7 @@ from benchrunner.settings.fields import Given, declared
 from benchrunner.settings.run import DataSettings
 from benchrunner.store.stored import StoredRun
 
-BEYOND_THE_MODEL = declared(EngineSettings).keys() - {"model", "tokenizer", "revision", "trust_remote_code"}
+BEYOND_THE_MODEL = declared(EngineSettings).keys() - {"model", "tokenizer", "revision", "trust_remote_code", "config"}
 
 
 @with_flags(EngineSettings, DataSettings, without=BEYOND_THE_MODEL)

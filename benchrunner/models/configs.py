@@ -1,14 +1,17 @@
 """A Hugging Face checkpoint's tokenizer and config, and what they say of its window and end tokens."""
 
+import copy
 import json
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from benchrunner.errors import UsageError
-from benchrunner.models import hub
+from benchrunner.models import hub, overrides
+from benchrunner.models import rope as rotary
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.settings.engine import EngineSettings
 
@@ -37,65 +40,40 @@ def load_config(folder: Path, settings: EngineSettings) -> Any:
             raise UsageError(f"{folder} brings its own code. Add --trust-remote-code to run it.") from error
         raise UsageError(f"Cannot read {folder / 'config.json'}: {str(error).strip().splitlines()[0]}") from error
 
-    for name, value in nested(settings.config).items():
-        _override(config, name, value)
+    if settings.config:
+        overrides.apply(config, nested(settings.config), _json(folder / "config.json"))
     return config
 
 
-def nested(overrides: Mapping[str, Any]) -> dict[str, Any]:
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     """{"a.b": 1} as {"a": {"b": 1}}."""
     result: dict[str, Any] = {}
-    for dotted, value in overrides.items():
+    for dotted, value in flat.items():
         *parents, name = dotted.split(".")
-        reduce(lambda table, key: table.setdefault(key, {}), parents, result)[name] = value
+        table = result
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise UsageError(f"{dotted} cannot be set, since {parent} is given a value of its own.")
+        if isinstance(value, dict) and isinstance(table.get(name), dict):
+            value = table[name] | value
+        table[name] = copy.deepcopy(value)
     return result
 
 
-def _override(config: Any, name: str, value: Any) -> None:
-    """An override that nothing reads would test the unchanged model, so unknown names are refused."""
-    if name in ("rope_theta", "rope_scaling") and getattr(config, "rope_parameters", None):
-        name, value = "rope_parameters", {name: value} if name == "rope_theta" else value
-    if name == "rope_parameters" and isinstance(value, dict) and not hasattr(config, name):  # transformers 4
-        for old_name, part in _in_old_fields(value).items():
-            _override(config, old_name, part)
-        return
-    if not hasattr(config, name):
-        raise UsageError(f"--config {name}: a {config.model_type} config has no such field.")
-    current = getattr(config, name)
-    if isinstance(value, dict) and hasattr(current, "model_type"):
-        for inner, inner_value in value.items():
-            _override(current, inner, inner_value)
-        return
-    if (
-        name in ("rope_parameters", "rope_scaling") and isinstance(value, dict) and "type" in value
-    ):  # the older spelling
-        value = value | {"rope_type": value["type"]}
-    try:
-        setattr(config, name, current | value if isinstance(value, dict) and isinstance(current, dict) else value)
-    except Exception as error:
-        raise UsageError(f"--config {name}: {' '.join(str(error).split())}") from error
-
-
-def _in_old_fields(parameters: dict[str, Any]) -> dict[str, Any]:
-    scaling = {name: value for name, value in parameters.items() if name != "rope_theta"}
-    fields = {"rope_theta": parameters.get("rope_theta"), "rope_scaling": scaling}
-    return {name: value for name, value in fields.items() if value}
-
-
 def rope(config: Any) -> dict[str, Any]:
-    """Its RoPE scaling, which transformers 4 and 5 keep under different names."""
-    found = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    return {"rope_type": found.get("type"), **found}
+    """The RoPE scaling of the layers that see the whole context."""
+    return rotary.scaling(config.get_text_config())
 
 
 def resolved_overrides(folder: Path, settings: EngineSettings) -> dict[str, Any]:
     """The whole new value of each field that --config changes, for libraries that replace where we merge."""
     config = load_config(folder, settings)
-    text, scaling = config.get_text_config(), rope(config.get_text_config())
+    text, scaling = config.get_text_config(), rope(config)
     if scaling["rope_type"] == "yarn" and (scaled := window(config)) != text.max_position_embeddings:
         # vLLM expects the window to be stated, where we work it out from the factor.
-        original = scaling.get("original_max_position_embeddings") or text.max_position_embeddings
-        _override(text, "rope_parameters", {"original_max_position_embeddings": original})
+        original = scaling.get(rotary.ORIGINAL) or text.max_position_embeddings
+        rotary.override(text, {rotary.ORIGINAL: original})
         text.max_position_embeddings = scaled
     before = load_config(folder, replace(settings, config={})).to_dict()
     return {name: value for name, value in config.to_dict().items() if value != before.get(name)}
@@ -103,12 +81,28 @@ def resolved_overrides(folder: Path, settings: EngineSettings) -> dict[str, Any]
 
 def window(config: Any) -> int | None:
     """The longest sequence that the model is set up for, RoPE scaling included."""
-    config = config.get_text_config()
-    size = next((value for name in WINDOW_FIELDS if (value := getattr(config, name, None)) and value > 0), None)
-    scaling = rope(config)
-    if size and scaling.get("rope_type") in ("linear", "dynamic", "yarn") and scaling.get("factor"):
-        return max(size, int(scaling["factor"] * (scaling.get("original_max_position_embeddings") or size)))
-    return size
+    text = config.get_text_config()
+    size = _stated_size(text)
+    return rotary.stretched(text, size) if size else None
+
+
+def yarn_for(settings: EngineSettings, limit: int, tokens: int) -> dict[str, Any]:
+    """The overrides that stretch the window from `limit` to `tokens`. Empty if YaRN cannot do that for this model."""
+    with suppress(UsageError):
+        folder = hub.locate(settings.model, settings.revision)
+        config = load_config(folder, settings)
+        scaling = rope(config)
+        # Another kind of scaling would be lost, and a limit that is the engine's own would stay.
+        if window(config) == limit and scaling["rope_type"] in (None, "default", "yarn"):
+            original = scaling.get(rotary.ORIGINAL) or _stated_size(config.get_text_config())
+            changes = {"rope_parameters.rope_type": "yarn", "rope_parameters.factor": math.ceil(tokens / original)}
+            load_config(folder, replace(settings, config={**settings.config, **changes}))
+            return changes
+    return {}
+
+
+def _stated_size(text: Any) -> Any:
+    return next((value for name in WINDOW_FIELDS if (value := getattr(text, name, None)) and value > 0), None)
 
 
 def stated_window(settings: EngineSettings) -> int | None:

@@ -96,4 +96,6 @@ def _fetch_generation_config(name: str, commit: str) -> None:
 def _has_vocabulary(folder: Path) -> bool:
     """Whether a cached snapshot holds a tokenizer. A download that was cut short must not pass for a whole one."""
     names = {path.name for path in folder.iterdir()}
-    return "tokenizer_config.json" in names and bool(names & {"tokenizer.json", "tokenizer.model", "vocab.json"})
+    if "tokenizer_config.json" not in names:
+        return False
+    return bool(names & {"tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"})

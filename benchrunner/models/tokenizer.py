@@ -4,7 +4,8 @@ import json
 import re
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -13,13 +14,17 @@ from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
-from benchrunner.models import hub
+from benchrunner.models import hub, vocabularies
 
 # Some chat templates print today's date, which would change every prompt overnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
 # Shows how a tokenizer normalizes and splits text.
 PROBE = 'It\'s  A key:\t1234567.\r\n\n{"a-b": "9f"} Cafe\u0301 \ufb01n \u4e16\u754c \U0001f511 '
+PLAIN_MESSAGE = "MESSAGE_TEXT"
+NO_THINKING: Mapping[str, Any] = {"enable_thinking": False}
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -35,18 +40,19 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "Tokenizer":
         folder = hub.locate(name, revision)
-        from transformers import AutoTokenizer
-
+        cure = vocabularies.missing_library(folder) or "Name one with --tokenizer."
         try:
-            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+            tokenizer = cls(vocabularies.load(folder, trust_remote_code))
+        except UsageError:
+            raise
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise UsageError(f"{name} brings its own code. Add --trust-remote-code to run it.") from error
             cause = str(error).strip().split("\n")[0]
-            raise UsageError(f"Cannot load a tokenizer from {name} ({cause}). Name one with --tokenizer.") from error
+            raise UsageError(f"Cannot load a tokenizer from {name} ({cause}). {cure}") from error
         # Without vocabulary files transformers makes a tokenizer that knows only its special tokens.
         if "key" not in tokenizer.decode(tokenizer.encode("a key").ids):
-            raise UsageError(f"{name} has no usable tokenizer. Name one with --tokenizer.")
+            raise UsageError(f"{name} has no usable tokenizer. {cure}")
         return tokenizer
 
     @property
@@ -107,15 +113,48 @@ class Tokenizer:
         ends = list(accumulate(sizes))
         return ends if ends[-1:] == [len(text)] else None
 
-    def chat(self, messages: list[dict[str, str]]) -> str:
-        """The conversation, up to where the reply starts. A cued reply leaves no place for a thinking block."""
+    def without_special(self, text: str) -> str:
+        return "".join(self.between_special(text))
+
+    def between_special(self, text: str) -> list[str]:
+        """The stretches of `text` that its special tokens set apart."""
+        return re.split("|".join(map(re.escape, self._special_tokens)), text) if self._special_tokens else [text]
+
+    @cached_property
+    def _special_tokens(self) -> list[str]:
+        return [token.content for token in self.backend.added_tokens_decoder.values() if token.special]
+
+    def chat(self, messages: list[Message], variables: Mapping[str, Any] = NO_THINKING, finished: bool = False) -> str:
+        """The conversation as the template writes it, with the generation prompt unless it is `finished`."""
         try:
-            return self.backend.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,
-                chat_template=self.chat_template,
-            )
+            return self._render(list(map(_in_parts, messages)) if self._wants_parts else messages, variables, finished)
         except Exception as error:
             raise UsageError(f"The tokenizer's chat template failed ({error}). Use --chat off.") from error
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some multimodal templates take only lists of content parts. They skip a string, or fail on it."""
+
+        def keeps(message: Message) -> bool:
+            with suppress(Exception):
+                text = self._render([message], NO_THINKING, finished=False)
+                return is_written_out(PLAIN_MESSAGE, text)
+            return False
+
+        plain = {"role": "user", "content": PLAIN_MESSAGE}
+        return not keeps(plain) and keeps(_in_parts(plain))
+
+    def _render(self, messages: list[Message], variables: Mapping[str, Any], finished: bool) -> str:
+        return self.backend.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=not finished, chat_template=self.chat_template, **variables
+        )
+
+
+def is_written_out(content: str, rendered: str) -> bool:
+    """A template that takes only strings may print a list of parts as Python or JSON would, in quotes."""
+    return content in rendered and not re.search(rf""": ["']{content}["']}}""", rendered)
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

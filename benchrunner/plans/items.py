@@ -39,25 +39,38 @@ class TaskPlan:
 
 @dataclass(frozen=True)
 class Limits:
-    window: int | None  # prompt plus output
+    whole_window: int | None  # prompt plus output
     data: DataSettings
+    # The --config overrides that would make the window hold a number of tokens, if there are any.
+    yarn_for: Callable[[int], dict[str, Any]] = lambda tokens: {}
+
+    @property
+    def window(self) -> int | None:
+        """For the prompt and the answer: thinking comes on top of them."""
+        return None if self.whole_window is None else self.whole_window - self.data.thinking_tokens
 
     def room(self, budget: int) -> int | None:
         """The most tokens that a prompt may have."""
         if self.window is not None and budget >= self.window:
+            flag = "--thinking-budget" if self.data.thinking_tokens > budget else "--max-new-tokens"
             raise UsageError(
-                f"{budget} new tokens leave no room for a prompt in this model's {self.window}. Lower --max-new-tokens."
+                f"{budget + self.data.thinking_tokens} new tokens leave no room for a prompt in this model's "
+                f"{self.whole_window}. Lower {flag}."
             )
         limits = [self.data.max_input_length, self.window and self.window - budget]
         return min((limit for limit in limits if limit), default=None)
 
-    def refusal(self, what: str, room: int, cure: str) -> UsageError:
+    def refusal(self, what: str, room: int, cure: str, needed: int) -> UsageError:
+        """`needed` is the longest prompt with its answer that is known to come."""
         if room == self.data.max_input_length:
             return UsageError(f"{what} does not fit --max-input-length {room}. Use {cure}--truncate middle.")
-        return UsageError(
-            f"{what} does not fit this model's {self.window}. Use {cure}--truncate middle. If its card extends the "
-            "window by YaRN, add --config rope_parameters.rope_type=yarn --config rope_parameters.factor=FACTOR."
-        )
+        if thinking := self.data.thinking_tokens:
+            what, cure = f"{what}, with {thinking} more for thinking,", f"a lower --thinking-budget, {cure}"
+        message = f"{what} does not fit this model's {self.whole_window}. Use {cure}--truncate middle."
+        if overrides := self.yarn_for(needed + thinking):
+            flags = " ".join(f"--config {name}={value}" for name, value in overrides.items())
+            message += f" If its card allows YaRN, add {flags} to extend the window."
+        return UsageError(message)
 
 
 def nothing_selected(task: Task, data: DataSettings, available: int) -> UsageError:

@@ -79,7 +79,7 @@ class RowReader:
         if data.truncate == "error":
             cure = "--lengths to choose shorter rows, or " if length else "a model with a longer window, or "
             what = f"{row.where}: a prompt of {size} tokens with {budget} more for the reply"
-            raise self.limits.refusal(what, room, cure)
+            raise self.limits.refusal(what, room, cure, max(size + budget, length or 0))
         return truncate(prompt, room, data.truncate, len(self.builder.leading_ids))
 
     def _within_window(self, prompt: Prompt) -> int:

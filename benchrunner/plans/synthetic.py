@@ -42,7 +42,7 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
     _check_scorer(task, source(cells.cell(0)))
     for length in lengths:
         if room and length - budget > room and data.truncate == "error":
-            raise limits.refusal(f"{task.name} at {length} tokens", room, "--lengths max, or ")
+            raise limits.refusal(f"{task.name} at {length} tokens", room, "--lengths max, or ", lengths[-1])
         own = [cell for _, cell in chosen if cell.length == length]
         _check_large_enough(task, builder, source, own or [Cell(length, depths[0], 0)])
         if 2 * budget > min(length, (room or length) + budget):

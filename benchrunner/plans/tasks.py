@@ -2,27 +2,31 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from benchrunner.data import prompt_files, sources, tasks
 from benchrunner.data.definitions import Task
 from benchrunner.data.materials import Materials, flag_for
 from benchrunner.engines.protocol import Facts
 from benchrunner.errors import UsageError
+from benchrunner.models import configs
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.plans import from_file, synthetic
-from benchrunner.plans.items import Limits, TaskPlan
+from benchrunner.plans.chat_settings import check_chat_settings
+from benchrunner.plans.items import Item, Limits, TaskPlan
 from benchrunner.prompts.builder import Builder
 from benchrunner.scoring.scorers import SCORERS
 from benchrunner.settings.run import DataSettings, RunSettings
-from benchrunner.types import Answer
+from benchrunner.types import Answer, Prompt
 
 PREAMBLE_TOKENS = 16
 
 
 def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check: Callable[[], None]) -> list[TaskPlan]:
-    data, limits = settings.data, Limits(facts.max_length, settings.data)
-    if data.chat == "on" and not tokenizer.chat_template:
-        raise UsageError("--chat on: this tokenizer has no chat template. Use --chat off, or another --tokenizer.")
+    data, limits = settings.data, Limits(facts.max_length, settings.data, partial(_yarn_for, settings, facts))
+    check_chat_settings(settings, tokenizer, facts.takes_chat)
     if data.bos == "on" and not tokenizer.bos_ids:
         raise UsageError("--bos on: this tokenizer has no BOS token.")
     if data.data and data.data.is_file() and len(settings.tasks) > 1:
@@ -45,7 +49,24 @@ def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check:
             plans.append(from_file.plan(task, builder, limits, files, check))
         else:
             plans.append(synthetic.plan(task, builder, limits, materials, settings.smoke))
-    return plans
+    return [_with_room_to_think(plan, data.thinking_tokens) for plan in plans]
+
+
+def _yarn_for(settings: RunSettings, facts: Facts, tokens: int) -> dict[str, Any]:
+    if "config" not in facts.supports or facts.max_length is None:
+        return {}
+    return configs.yarn_for(settings.engine, facts.max_length, tokens)
+
+
+def _with_room_to_think(plan: TaskPlan, tokens: int) -> TaskPlan:
+    """Added last, so that a prompt is the same whatever the thinking budget."""
+
+    def load(item: Item) -> Prompt:
+        prompt = item.load()
+        return replace(prompt, max_new_tokens=prompt.max_new_tokens + tokens)
+
+    items = [replace(item, budget=item.budget + tokens, load=partial(load, item)) for item in plan.items]
+    return replace(plan, items=items)
 
 
 def _as_asked(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts) -> Task:
@@ -53,7 +74,7 @@ def _as_asked(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts
         task = prompt_files.reworded(task, data.prompts)
     if data.scorer:
         task = task.model_copy(update={"scorer": data.scorer})
-    if facts.takes_chat:  # the reply will open with words of its own
+    if facts.takes_chat or data.thinking == "on":  # the reply will open with words of its own
         budget = task.max_new_tokens + tokenizer.count(task.cue) + PREAMBLE_TOKENS
         task = task.model_copy(update={"cue": "", "max_new_tokens": budget})
     return task
@@ -68,4 +89,7 @@ def _builder(task: Task, data: DataSettings, tokenizer: Tokenizer, facts: Facts,
         return max(math.ceil(task.reply_scale * needed), needed + 1 - task.max_new_tokens)
 
     chat = data.chat != "off" and bool(tokenizer.chat_template)
-    return Builder(tokenizer, chat, data.max_new_tokens or task.max_new_tokens, data.bos, not facts.takes_chat, extra)
+    budget = data.max_new_tokens or task.max_new_tokens
+    return Builder(
+        tokenizer, chat, budget, data.bos, facts.takes_chat, extra, data.thinking_tokens, data.chat_template_arg
+    )

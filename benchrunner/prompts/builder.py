@@ -1,10 +1,13 @@
 """Example -> Prompt: the chat template, the cue, one BOS, and the tokens."""
 
 from array import array
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from benchrunner.errors import UsageError
+from benchrunner.models.chat import Chat
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.settings.run import Switch
 from benchrunner.types import Answer, Example, Prompt, Span
@@ -16,9 +19,20 @@ class Builder:
     chat: bool
     max_new_tokens: int
     bos: Switch = "auto"
-    cued: bool = True  # False for a server that takes only chat messages: the reply's start is not ours to write
+    takes_chat: bool = False  # whether the engine is a server that takes only chat messages
     # The new tokens that an answer gets on top of `max_new_tokens`.
     extra_budget: Callable[[Answer], int] = lambda answer: 0
+    thinking_budget: int = 0  # 0 if thinking is off. Prompts are built and sized without it
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def cued(self) -> bool:
+        """Whether the start of the answer is ours to write."""
+        return not (self.takes_chat or self.thinking_budget)
+
+    @cached_property
+    def template(self) -> Chat:
+        return Chat.of(self.tokenizer, self.thinking_budget > 0, self.template_arguments)
 
     @property
     def leading_ids(self) -> list[int]:
@@ -47,9 +61,8 @@ class Builder:
             earlier = "".join(f"{turn.content}\n\n" for turn in example.history)
             return earlier + joined, len(earlier)
         question, cue = (example.text, example.cue) if self.cued else (joined, "")
-        text = self.tokenizer.chat(
-            [*(turn._asdict() for turn in example.history), {"role": "user", "content": question}]
-        )
+        messages = [*(turn._asdict() for turn in example.history), {"role": "user", "content": question}]
+        text = self.template.prompt_for_answer(messages) if self.cued else self.template.prompt(messages)
         start = text.rfind(example.text.strip())  # many templates trim a message
         if start < 0:
             raise UsageError("The tokenizer's chat template drops or rewrites the message. Use --chat off.")

@@ -11,8 +11,9 @@ from benchrunner.prompts.builder import Builder
 from benchrunner.types import Prompt, Span
 
 
-def to_row(task: Task, example_id: int, prompt: Prompt, tokenizer: Tokenizer) -> dict[str, Any]:
-    return {
+def to_row(task: Task, example_id: int, prompt: Prompt, builder: Builder) -> dict[str, Any]:
+    tokenizer = builder.tokenizer
+    row = {
         "id": example_id,
         "prompt": tokenizer.decode(prompt.ids, special=True),
         "input_ids": prompt.ids.tolist(),
@@ -29,6 +30,7 @@ def to_row(task: Task, example_id: int, prompt: Prompt, tokenizer: Tokenizer) ->
         "truncated": prompt.truncated,
         "evidence_lost": prompt.evidence_lost,
     }
+    return row | {"thinking_budget": builder.thinking_budget} if builder.thinking_budget else row
 
 
 def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
@@ -40,7 +42,7 @@ def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
     return Prompt(
         ids=ids,
         answer=read_answer(task, row),
-        max_new_tokens=row.count("max_new_tokens") or builder.max_new_tokens,
+        max_new_tokens=_answer_budget(row, builder),
         # Without spans nothing is known to be safe to cut.
         context=_spans(row, "context_span", [row.get("context_span") or [0, 0]], len(ids))[0],
         needles=_spans(row, "needle_spans", needles, len(ids)),
@@ -48,6 +50,18 @@ def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
         truncated=row.count("truncated", low=0) or 0,
         evidence_lost=row.get("evidence_lost") not in (None, False, "false", "False"),
     )
+
+
+def _answer_budget(row: Row, builder: Builder) -> int:
+    """A row's `max_new_tokens` includes its `thinking_budget`, in whose place the run's own is added."""
+    total, thinking = row.count("max_new_tokens"), row.count("thinking_budget", low=0) or 0
+    if thinking and not builder.thinking_budget:
+        raise row.error(f"this row was prepared for thinking. Add --thinking on --thinking-budget {thinking}.")
+    if builder.thinking_budget and not thinking and row.get("tokenizer") is not None:
+        raise row.error("this row was prepared without thinking. Prepare it again with --thinking on.")
+    if total and total <= thinking:
+        raise row.error("the field 'max_new_tokens' must exceed 'thinking_budget', which it includes.")
+    return total - thinking if total else builder.max_new_tokens
 
 
 def _ids(row: Row, tokenizer: Tokenizer) -> "array[int]":

@@ -60,6 +60,8 @@ def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan]) -> str:
         tokens = sum(item.tokens for item in each.items)
         size = f"{counted(len(each.items), 'example')} at {', '.join(map(str, each.lengths))} tokens"
         rows.append(("Task", f"{each.task.name}: {size}, about {tokens:,} prompt tokens in all"))
+    if budget := max((each.builder.thinking_budget for each in plans), default=0):
+        rows.append(("Thinking", f"up to {counted(budget, 'token')} on top of each length"))
     return "\n".join([*([SMOKE] if smoke else []), "Plan", table(rows, left=2)])
 
 

@@ -8,6 +8,7 @@ from itertools import accumulate
 from benchrunner.engines.protocol import ScoringEngine
 from benchrunner.files.secrets import scrub
 from benchrunner.plans.items import Item, TaskPlan
+from benchrunner.runs import thinking
 from benchrunner.scoring.outcomes import Grade, grade
 from benchrunner.scoring.scorers import SCORERS
 from benchrunner.session.replies import before_stop, fault, text_fault
@@ -20,7 +21,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
     tokenizer = plan.builder.tokenizer
     ids = [int(token) for token in completion.ids]
     error = fault(len(prompt.ids), prompt.max_new_tokens, completion)
-    error = error or text_fault(tokenizer, prompt, completion, stops)
+    error = error or text_fault(tokenizer, prompt, completion, stops) or thinking.fault(plan.builder, completion)
     text, ends = "", None
     if error:
         result = Grade("", None, 0.0, Outcome.ERROR, False)
@@ -28,7 +29,11 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         whole = tokenizer.decode(ids) if completion.text is None else completion.text
         text = before_stop(whole, stops)
         out_of_budget = completion.finish == "length" and text == whole
-        result = grade(SCORERS[plan.task.scorer], text, prompt.answer, out_of_budget=out_of_budget)
+        scorer = SCORERS[plan.task.scorer]
+        if thinking.may_think(plan.builder, prompt):
+            result = thinking.grade_answer(plan.builder, scorer, prompt, completion, text, out_of_budget=out_of_budget)
+        else:
+            result = grade(scorer, text, prompt.answer, out_of_budget=out_of_budget)
         if completion.logprobs:
             ends = _piece_ends(completion.pieces, whole) or tokenizer.ends(ids, whole)
     answer = completion.answer_logprobs
@@ -52,7 +57,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         computed_tokens=completion.computed_tokens,
         output_logprobs=None if error or completion.logprobs is None else list(map(float, completion.logprobs)),
         thinking=result.thinking,
-        reply=None if result.thinking is None else text,
+        reply=None if result.thinking is None and result.prediction == text else text,
         loops=result.loops or None,
         error=error and scrub(error),
     )
@@ -82,7 +87,9 @@ def generate_and_score(
 
 
 def answer_ids(plan: TaskPlan, prompt: Prompt) -> list[int]:
-    """The right reply as it would follow the prompt. Nothing, if it would not fit the budget."""
+    """The right reply as it would follow the prompt. Nothing, if it would not fit, or if a thought comes first."""
+    if plan.builder.thinking_budget:
+        return []
     tokenizer = plan.builder.tokenizer
     tail = tokenizer.decode(prompt.ids[-TAIL_TOKENS:], special=True)
     space = " " if re.search(r"[A-Za-z0-9:]\Z", tail) else ""

@@ -52,7 +52,11 @@ class Loop:
     def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
         prompts = [item.load() for item in items]
         seed, sampling = self.settings.data.seed, self.session.settings.sampling
-        requests = [Request(list(p.ids), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256)) for p in prompts]
+        thinking, variables = plan.builder.thinking_budget > 0, plan.builder.template.variables
+        requests = [
+            Request(list(p.ids), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256), thinking, variables)
+            for p in prompts
+        ]
         label = f"{plan.task.name} example {', '.join(str(item.id) for item in items)}"
         if "answer_logprobs" not in self.session.facts.supports:
             return Call(label, "generate", (requests,), (plan, items, prompts))

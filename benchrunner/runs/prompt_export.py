@@ -21,14 +21,15 @@ from benchrunner.verdicts.baseline import Baseline
 
 def prepare(settings: RunSettings, out: Path, check: Callable[[], None]) -> None:
     tokenizer = configs.load_tokenizer(settings.engine)
-    (plan,) = plan_tasks(settings, tokenizer, Facts("none", configs.stated_window(settings.engine)), check)
+    facts = Facts("none", configs.stated_window(settings.engine), supports=frozenset({"config"}))
+    (plan,) = plan_tasks(settings, tokenizer, facts, check)
     if out.exists() and any(path.exists() and out.samefile(path) for path in (*plan.files, Path(plan.task.source))):
         raise UsageError(f"--out {out} would overwrite the data file.")
 
     def rows() -> Iterator[dict[str, Any]]:
         for item in sorted(plan.items, key=lambda item: item.id):
             check()
-            yield to_row(plan.task, item.id, item.load(), tokenizer)
+            yield to_row(plan.task, item.id, item.load(), plan.builder)
 
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +55,10 @@ def export(
     prompt = plan.items[0].load()
     if prompt.sha256 != record.prompt_sha256:
         raise UsageError(f"{task} example {record.id} cannot be rebuilt: its data or tokenizer has since changed.")
-    row = to_row(plan.task, record.id, prompt, tokenizer) | {"prediction": record.prediction, "outcome": record.outcome}
+    row = to_row(plan.task, record.id, prompt, plan.builder) | {
+        "prediction": record.prediction,
+        "outcome": record.outcome,
+    }
     body = {"model": settings.engine.model, "prompt": row["input_ids"], "max_tokens": prompt.max_new_tokens}
     row["request"] = body | {"temperature": settings.engine.sampling.temperature}
     write_rows(out, [row | {"worst": worst.as_json()} if worst else row])

@@ -24,6 +24,8 @@ def run_settings(names: Sequence[str], given: Given) -> RunSettings:
             raise UsageError("This suite reads its published files. To generate examples, name its tasks one by one.")
         given = {**given, "data": sources.HUB}
     data = read(DataSettings, given).checked()
+    if "thinking_budget" in given and data.thinking != "on":
+        raise UsageError("--thinking-budget needs --thinking on.")
     scorers.check_name(data.scorer)
     return read(
         RunSettings,

@@ -141,10 +141,10 @@ def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[
 
 
 def _our_fields(row: Row) -> tuple[int | None, Outcome]:
-    """A copy of one of our own files still knows its lengths, and which examples the model never saw."""
+    """A copy of one of our own files still knows its lengths, and which examples are no evidence."""
     if row.get("prompt_sha256") is None:
         return None, Outcome.WRONG
-    unseen = row.get("outcome") in (Outcome.ERROR, Outcome.EVIDENCE_LOST)
+    unseen = row.get("outcome") in [outcome for outcome in Outcome if not outcome.counts]
     return row.count("length"), Outcome(row.get("outcome")) if unseen else Outcome.WRONG
 
 

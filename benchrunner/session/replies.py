@@ -46,7 +46,7 @@ def fault(sent: int, budget: int, completion: Completion) -> str | None:
         return f"the engine ran out of room after {len(completion.ids)} of {budget} new tokens"
     if why := impossible_logprobs(completion.logprobs or ()):
         return f"the engine's log-probabilities {why}"
-    if re.search(r"[\ud800-\udfff]", completion.text or ""):
+    if re.search(r"[\ud800-\udfff]", (completion.text or "") + (completion.thinking or "")):
         return "the reply is not valid Unicode: it holds half of a surrogate pair"
     return None
 

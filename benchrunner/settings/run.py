@@ -50,6 +50,13 @@ class DataSettings:
     )
     max_input_length: int | None = planned(values.length, "A limit on the prompt's tokens.", metavar="N")
     max_new_tokens: int | None = planned(whole(1), "The reply's budget. Default: the task's.")
+    thinking: Literal["off", "on"] = setting("off", choice("off", "on"), "Let the model think, and score its answer.")
+    thinking_budget: int = setting(2048, values.length, "Its tokens, on top of each length.", metavar="N")
+    chat_template_arg: Mapping[str, Any] = key_values("A variable for the chat template, here or on the server.")
+
+    @property
+    def thinking_tokens(self) -> int:
+        return self.thinking_budget if self.thinking == "on" else 0
 
     def checked(self) -> "DataSettings":
         if self.stop is not None and self.stop <= self.start:

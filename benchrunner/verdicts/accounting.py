@@ -16,6 +16,7 @@ MOST_ALIKE = 0.05  # the share of generated prompts that can equal another by ch
 class Account:
     problems: list[str]  # no further example can mend these
     missing: list[int]
+    unanswered: str | None = None  # if some thought until their budget ended, which leaves the verdict open
 
 
 def account(planned: PlannedTask, records: Sequence[Record], first_id: int = 0, generated: bool = False) -> Account:
@@ -27,7 +28,14 @@ def account(planned: PlannedTask, records: Sequence[Record], first_id: int = 0, 
     if generated and not (planned.prompt_hashes or problems) and repeats > MOST_ALIKE * len(answered):
         problems.append(f"{repeats} records repeat another's prompt")
     present = {record.id for record in answered}
-    return Account(problems, [number for number in ids if number not in present])
+    return Account(problems, [number for number in ids if number not in present], unanswered(records))
+
+
+def unanswered(records: Sequence[Record]) -> str | None:
+    """A reply that thought until its budget ended is neither right nor wrong."""
+    if ids := [record.id for record in records if record.outcome == Outcome.OUT_OF_BUDGET]:
+        return f"{len(ids)} of {len(records)} replies ran out of budget while thinking (example {_some(ids)})"
+    return None
 
 
 def accounts(run: StoredRun) -> dict[str, Account]:

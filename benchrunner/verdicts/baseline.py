@@ -99,6 +99,10 @@ class Baseline:
             raise UsageError(f"The noise floor {floor.path} is the baseline itself, so it shows no noise.")
         self.check(floor)
         need_logprobs(floor)
+        for run in (self.run, floor):
+            for task, own in accounting.accounts(run).items():
+                if own.unanswered:
+                    raise UsageError(f"{run.path} cannot show a noise floor: in {task}, {own.unanswered}.")
         noise = Pairing(self.run, floor)
         widest = Tolerance.of(sameness.NOISIEST[noise.dtype], f"the most for a floor in {noise.dtype}")
         for task, planned in floor.manifest.tasks.items():

@@ -6,7 +6,7 @@ from itertools import takewhile
 from statistics import fmean
 
 from benchrunner.store.summary import Diagnosis
-from benchrunner.types import Record
+from benchrunner.types import Outcome, Record
 from benchrunner.verdicts.gates import ROUNDING, by_length
 
 RULER_BAR = 85.6  # for a task without a threshold
@@ -17,6 +17,9 @@ def diagnose(records: Sequence[Record], threshold: float | None) -> Diagnosis:
     groups, bar = by_length(records), threshold or RULER_BAR
     good = list(takewhile(lambda n: 100 * fmean(r.score for r in groups[n]) >= bar - ROUNDING, groups))
     first_bad = next((length for length in groups if length not in good), None)
+    # The replies that were finished do not speak for a length at which others were not.
+    undecided = [record.length for record in records if record.outcome == Outcome.OUT_OF_BUDGET]
+    good = [length for length in good if all(length < other for other in undecided)]
     misses = [record for group in groups.values() for record in group if record.score < 1]
     there = [record for record in misses if record.length == first_bad]
     return Diagnosis(

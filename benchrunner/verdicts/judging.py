@@ -1,7 +1,7 @@
 """Where gates are assembled and judged, for a run, a dry run, `score` and `compare` alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchrunner.settings.run import Gates
@@ -21,7 +21,7 @@ SATURATED = (
 
 @dataclass(frozen=True)
 class Evidence:
-    """One task at one length. An example that has not run counts as right, so a failure found early is certain."""
+    """One task at one length. An example that has no answer yet counts as right, so a failure is certain."""
 
     where: str
     length: int
@@ -73,13 +73,28 @@ def judge_task(
             reason = f"{where} has no example and needs at least 1. Widen --start and --stop"
             findings.append(Finding(Verdict.INCONCLUSIVE, reason, where))
         else:
-            findings += [gate.judge(levels) for gate in own]
+            unanswered = _unanswered([record for record in records if record.length == length], seen.pairs)
+            findings += [_in_doubt(gate.judge(levels), unanswered) for gate in own]
     # A gate at a requested length cannot be met by shorter prompts.
     untested = [
         Finding(Verdict.INVALID, f"{task} at {length} tokens was not tested: its prompts were cut to {got}")
         for length, got in planned.cut_lengths.items()
     ]
     return untested + findings if findings else []
+
+
+def _unanswered(records: Sequence[Record], pairs: Pairs | None) -> str | None:
+    of_baseline = f"in the baseline, {pairs.unanswered}" if pairs and pairs.unanswered else None
+    return accounting.unanswered(records) or of_baseline
+
+
+def _in_doubt(finding: Finding, unanswered: str | None) -> Finding:
+    """A gate has taken each missing answer at its best, so its failure stands and its pass does not."""
+    if unanswered and finding.verdict == Verdict.FAIL:
+        return replace(finding, reason=f"{finding.reason}, even with the unanswered examples in its favour")
+    if unanswered and finding.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE):
+        return Finding(Verdict.INCONCLUSIVE, f"{finding.gate} is undecided: {unanswered}", finding.gate)
+    return finding
 
 
 def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding] = ()) -> Conclusion:
@@ -105,7 +120,13 @@ def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding]
 
 
 def problems(accounts: Mapping[str, accounting.Account]) -> list[Finding]:
-    return [Finding(Verdict.INVALID, f"{task}: {why}") for task, own in accounts.items() for why in own.problems]
+    findings = []
+    for task, own in accounts.items():
+        findings += [Finding(Verdict.INVALID, f"{task}: {why}") for why in own.problems]
+        if own.unanswered:
+            cure = "Use --thinking on with a larger --thinking-budget"
+            findings.append(Finding(Verdict.INCONCLUSIVE, f"{task}: {own.unanswered}. {cure}"))
+    return findings
 
 
 def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:

@@ -8,9 +8,8 @@ from typing import Any
 from benchrunner.store.identity import differences
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Change, Comparison, ExampleDrift, Flip, TaskComparison, Worst
-from benchrunner.verdicts import drift, paired, sameness
+from benchrunner.verdicts import accounting, drift, paired, sameness
 from benchrunner.verdicts.drift import Decoding, Drift
-from benchrunner.verdicts.gates import by_length
 from benchrunner.verdicts.sameness import Tolerance
 
 
@@ -21,6 +20,7 @@ class Pairs:
     changes: Sequence[float]  # in score, for every planned example
     drifts: Sequence[Drift] = ()  # of those that have run
     tolerance: Tolerance = field(default_factory=lambda: Tolerance.of(0, "a dry run"))
+    unanswered: str | None = None  # of the baseline's examples. Their score of 0 is the candidate's best case
 
 
 class Pairing:
@@ -38,13 +38,13 @@ class Pairing:
         self.drifts = {task: self._measure(task) for task in candidate.records}
 
     def at(self, task: str, length: int) -> Pairs:
-        drifts = self._at(task, length)
-        scores = {each.records[1].id: each.records[1].score for each in drifts}
-        changes = [scores.get(old.id, 1.0) - old.score for old in by_length(self.baseline.records[task])[length]]
-        return Pairs(changes, drifts, self._tolerance(task, length))
+        scores = {record.id: record.score for record in self.candidate.records[task] if record.outcome.counts}
+        before = [record for record in self.baseline.records[task] if record.length == length]
+        changes = [scores.get(old.id, 1.0) - old.score for old in before]
+        return Pairs(changes, self._at(task, length), self._tolerance(task, length), accounting.unanswered(before))
 
     def all_right(self, task: str) -> bool:
-        return all(record.score == 1 for each in self.drifts[task] for record in each.records)
+        return all(record.score == 1 for run in (self.baseline, self.candidate) for record in run.records[task])
 
     def describe(self) -> Comparison:
         return Comparison(
@@ -57,7 +57,8 @@ class Pairing:
         runs = (self.baseline, self.candidate)
         decoding = Decoding.of([run.manifest.settings.engine.sampling for run in runs], [r.records[task] for r in runs])
         done = {record.id: record for record in self.candidate.records[task] if record.outcome.counts}
-        return [drift.measure(old, done[old.id], decoding) for old in self.baseline.records[task] if old.id in done]
+        answered = [old for old in self.baseline.records[task] if old.outcome.counts and old.id in done]
+        return [drift.measure(old, done[old.id], decoding) for old in answered]
 
     def _at(self, task: str, length: int) -> list[Drift]:
         return [each for each in self.drifts[task] if each.records[0].length == length]

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchrunner.types import Sampling
+from benchrunner.models.tokenizer import NO_THINKING
+from benchrunner.types import Request, Sampling
 
 
 def same(*names: str) -> dict[str, str]:
@@ -26,6 +27,12 @@ class Dialect:
     no_reuse: Mapping[str, Any] | None = None  # turns its prompt cache off for a request
     token_ids: bool = False  # whether it takes return_token_ids
     template_arguments: bool = False  # whether it takes chat_template_kwargs
+    special_tokens: bool = False  # whether it takes skip_special_tokens
+
+    def template_variables(self, request: Request) -> dict[str, Any] | None:
+        """A server that is not known to take them gets them only if the user has asked for some."""
+        variables = {**NO_THINKING, **request.template_variables}
+        return variables if self.template_arguments or variables != NO_THINKING else None
 
     def fields(self, sampling: Sampling) -> dict[str, Any]:
         body = {theirs: getattr(sampling, ours) for ours, theirs in self.neutral.items()}
@@ -39,8 +46,10 @@ class Dialect:
 
 # By the `owned_by` of the models that a server lists.
 DIALECTS = {
-    "vllm": Dialect("vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1, token_ids=True, template_arguments=True),
-    "sglang": Dialect("SGLang", EXTENDED, WITH_MINIMUM, no_top_k=-1, template_arguments=True),
+    "vllm": Dialect(
+        "vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1, token_ids=True, template_arguments=True, special_tokens=True
+    ),
+    "sglang": Dialect("SGLang", EXTENDED, WITH_MINIMUM, no_top_k=-1, template_arguments=True, special_tokens=True),
     # It does not say its version, and before 1.4 it takes penalties and min-p, and drops them.
     "tensorrt_llm": Dialect("trtllm-serve", optional=same("top_p", "top_k") | {"min_new_tokens": "min_tokens"}),
     "lmdeploy": Dialect("lmdeploy", same("repetition_penalty", "top_k"), same("top_p", "min_p")),

@@ -16,7 +16,7 @@ from benchrunner.engines.protocol import EngineSettings, Facts, Launch
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files import secrets
 from benchrunner.models import configs
-from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.models.tokenizer import NO_THINKING, Tokenizer
 from benchrunner.types import Completion, Passage, Request
 
 OURS = ("model", "prompt", "messages", "stream", "echo", "n", "max_tokens", "max_completion_tokens")
@@ -112,13 +112,15 @@ class OpenAIEngine:
 
     def _generate(self, request: Request) -> Completion:
         server, sampling = self.server, request.sampling
-        fields = {"temperature": sampling.temperature, **server.dialect.fields(sampling), **self._input(request.ids)}
+        fields = {"temperature": sampling.temperature, **server.dialect.fields(sampling), **self._input(request)}
         fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": 1 if server.logprobs else None}
         fields |= {"stop": list(sampling.stop_strings[:4]) or None}
         if server.dialect.token_ids:
             fields["return_token_ids"] = True
-        if server.dialect.template_arguments and server.input == "chat":  # as our own copy of the prompt was rendered
-            fields["chat_template_kwargs"] = {"enable_thinking": False}
+        if server.input == "chat":
+            fields["chat_template_kwargs"] = server.dialect.template_variables(request)
+        if request.thinking and server.dialect.special_tokens:  # they may be what ends a thought
+            fields["skip_special_tokens"] = False
         if not self.settings.prefix_reuse:
             fields |= server.dialect.no_reuse or {}
         try:
@@ -130,18 +132,17 @@ class OpenAIEngine:
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             return Completion(error=f"the server's reply is not a completion ({type(error).__name__}: {error})")
 
-    def _input(self, ids: list[int]) -> dict[str, Any]:
+    def _input(self, request: Request) -> dict[str, Any]:
+        ids = request.ids
         if self.server.input == "ids":
             return {"prompt": ids}
         leading = self.tokenizer.leading_ids
         if (self.server.adds_bos or self.server.input == "chat") and ids[: len(leading)] == leading:
             ids = ids[len(leading) :]
         text = self.tokenizer.decode(ids, special=True)
-        return {"prompt": text} if self.server.input == "text" else {"messages": self._turns.split(text)}
-
-    @cached_property
-    def _turns(self) -> Turns:
-        return Turns(self.tokenizer)
+        if self.server.input == "text":
+            return {"prompt": text}
+        return {"messages": Turns(self.tokenizer, request.template_variables or NO_THINKING).split(text)}
 
     def _completion(self, request: Request, reply: dict[str, Any]) -> Completion:
         choice, usage, size = reply["choices"][0], reply.get("usage") or {}, len(request.ids)
@@ -154,25 +155,37 @@ class OpenAIEngine:
         if reason == "length" and made is not None and made < request.max_new_tokens:
             budget = request.max_new_tokens
             return Completion(error=f"the server ran out of context after {made} of {budget} new tokens")
-        message = choice.get("message") or {}
-        if not text and (message.get("reasoning") or message.get("reasoning_content")):
-            return Completion(error="the reply is only reasoning. Turn thinking off, or raise --max-new-tokens")
+        thinking = _thinking(choice.get("message") or {}, usage)
+        if thinking is not None and not (text or request.thinking):
+            return Completion(
+                error="the reply is only reasoning. Use --thinking on, or turn thinking off on the server"
+            )
         steps = (choice.get("logprobs") or {}).get("content") or ()
         logprobs = probe.generated_logprobs(reply)
         pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
         ids = tuple(choice.get("token_ids") or _ids(steps, pieces))
+        if thinking is not None:  # the ids spell the thought too, and the text does not
+            ids = ()
         if made is not None and not ids and not _could_spell(pieces, made, text or ""):
             return Completion(error="the server's text disagrees with its tokens; it may echo the prompt")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Completion(
             ids=ids if len(ids) == made else (),
-            finish="length" if reason == "length" or text is None else "stop",
+            finish="length" if reason == "length" or (text is None and thinking is None) else "stop",
             text=text or "",
             pieces=() if ids and len(ids) == made else pieces,
             logprobs=tuple(logprobs) if logprobs and None not in logprobs else None,
             prompt_tokens=size if abs(counted - size) <= self.args.count_tolerance * size else counted,
             computed_tokens=None if cached is None else counted - cached,
+            thinking=thinking,
         )
+
+
+def _thinking(message: dict[str, Any], usage: dict[str, Any]) -> str | None:
+    """What a server's reasoning parser has set apart. Some servers only count it."""
+    if thought := message.get("reasoning") or message.get("reasoning_content"):
+        return str(thought)
+    return "" if (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") else None
 
 
 def _ids(steps: Sequence[dict[str, Any]], pieces: Sequence[str]) -> tuple[int, ...]:

@@ -1,7 +1,9 @@
 """A prompt's text as the messages that it was made of, for a server that applies the chat template itself."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import cycle
+from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.models.tokenizer import Tokenizer
@@ -11,8 +13,8 @@ Messages = list[dict[str, str]]
 
 
 class Turns:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
+        self.tokenizer, self.variables = tokenizer, variables
         # What the template writes around and between messages. Some refuse a system turn.
         self.single, self.several, self.system = (
             self._between(*roles) for roles in (["user"], ["user", "assistant", "user"], ["system", "user"])
@@ -49,5 +51,5 @@ class Turns:
 
     def _written(self, messages: Messages) -> str:
         tokenizer = self.tokenizer
-        text = tokenizer.decode(tokenizer.encode(tokenizer.chat(messages)).ids, special=True)
+        text = tokenizer.decode(tokenizer.encode(tokenizer.chat(messages, self.variables)).ids, special=True)
         return text.removeprefix(tokenizer.decode(tokenizer.leading_ids, special=True))
