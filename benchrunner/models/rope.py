@@ -5,6 +5,8 @@ transformers 5 keeps them in `rope_parameters`, as one table or as one for each 
 """
 
 import copy
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 from benchrunner.errors import UsageError
@@ -122,9 +124,17 @@ def _override_old_fields(text: Any, changes: Table) -> None:
     if others := {name: value for name, value in changes.items() if name not in fields}:
         fields["rope_scaling"] = _merged(_stated(text), others)
     for name, value in fields.items():
-        if not hasattr(text, name):
+        if not (hasattr(text, name) or (name == "rope_scaling" and _looks_for_scaling(text))):
             raise UsageError(f"--config {name}: a {text.model_type} config has no such field.")
         setattr(text, name, value)
+
+
+def _looks_for_scaling(text: Any) -> bool:
+    """In transformers 4, a model may apply a `rope_scaling` that its config does not declare, by the shared code."""
+    with suppress(ImportError):
+        modeling = import_module(type(text).__module__.replace(".configuration_", ".modeling_"))
+        return hasattr(modeling, "ROPE_INIT_FUNCTIONS")
+    return False
 
 
 def _validate(text: Any) -> None:

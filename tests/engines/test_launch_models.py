@@ -131,10 +131,10 @@ def test_load_time_options_reach_the_library(cli, standins, tiny_model):
     Path("adapter").mkdir()
     Path("adapter/weights").write_text("one")
     flags = (*GRID, "--model", tiny_model, "--lora", "adapter")
-    on_lmdeploy = (*flags, "--engine", "lmdeploy", "--config", "rope_parameters.factor=2", "--out", "run")
+    on_lmdeploy = (*flags, "--engine", "lmdeploy", "--config", "rope_parameters.rope_theta=2", "--out", "run")
     assert cli(*on_lmdeploy).code == 0
     assert standins[0].adapters == {"adapter": "adapter"}
-    assert standins[0].hf_overrides == {"rope_parameters": rope | {"factor": 2}}
+    assert standins[0].hf_overrides == {"rope_parameters": rope | {"rope_theta": 2}}
     assert manifest("run")["identity"]["lora"] == "adapter"
     Path("adapter/weights").write_text("two")
     assert cli(*on_lmdeploy).refused("weights")
