@@ -29,7 +29,7 @@ def script(asked: SlurmSettings, words: Sequence[str], settings: Sequence[Any], 
         launch = layouts.check_job(engine, parallelism, ranks, asked.nodes)
         tp = parallelism.tp or ranks // (parallelism.pp * parallelism.cp)
         if tp > tasks and launch != Launch.SERVER:
-            log.warn(f"warning: TP {tp} crosses nodes, which is slow. --tp {tasks} keeps each replica on one.")
+            log.warn(f"warning: TP {tp} crosses nodes, which is slow. --tp {tasks} keeps it within each.")
         if engine.name == "trtllm":
             plugin = plugin or "pmix"  # it is built against Open MPI
         if launch == Launch.LLM_API:  # even one worker is spawned through MPI, which fails under srun

@@ -48,7 +48,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Parallelism:
-    tp: int | None = basic(None, whole(1), "Tensor parallelism; all ranks by default. Further ranks form replicas.")
+    tp: int | None = basic(None, whole(1), "Tensor parallelism. Further ranks form replicas. Default: all ranks.")
     pp: int = setting(1, whole(1), "Pipeline parallelism, where the engine has it.")
     cp: int = setting(1, whole(1), "Context parallelism, where the engine has it.")
 

@@ -62,7 +62,7 @@ def one_vllm(model):
 
 
 @pytest.fixture
-def settings(request, model, tmp_path, stub):
+def settings(request, model, tmp_path):
     name, folder = request.param, Path(shutil.copytree(model, tmp_path / "model"))
     if name in REAL:
         if not importlib.util.find_spec(REAL[name]):
@@ -74,6 +74,7 @@ def settings(request, model, tmp_path, stub):
     if name == "openai":
         from standin_core import Core
 
+        stub = request.getfixturevalue("stub")
         return EngineSettings(name, str(folder), base_url=stub(Tokenizer.load(str(folder)), core=Core(folder)).url)
     if name in ("trtllm cpp", "trtllm python"):
         return EngineSettings(

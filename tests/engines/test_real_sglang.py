@@ -42,19 +42,21 @@ def test_it_gives_our_text_and_numbers_up_to_its_window(server, cli, model, form
     result = cli(*grid, *server, f"--engine-arg=input={form}", "--concurrency", 3, *gate, "--out", "run")
     assert result.code == 0, result.out + result.err
     assert "SGLang" in result.out
-    assert column("run", "prediction") == column("ours", "prediction")
+    assert column("run", "output_ids") == column("ours", "output_ids")
 
 
 def test_chat_input_is_counted_as_we_count_it_and_cached_tokens_are_reported(server, cli):
     result = cli(*GRID, "--lengths", 200, *server, "--engine-arg=input=chat", "--out", "run")
     assert result.code == 0, result.out + result.err
     assert sum(column("run", "computed_tokens")) < sum(size for (size,) in column("run", "input_lengths"))
+    assert all(column("run", "output_ids"))
 
 
 def test_a_seed_repeats_a_sample(server, cli):
     for name, temperature in (("first", 1), ("second", 1), ("greedy", 0)):
         assert cli(*GRID, "--lengths", 200, *server, "--temperature", temperature, "--out", name).code == 0
     assert column("first", "prediction") == column("second", "prediction") != column("greedy", "prediction")
+    assert not any("output_logprobs" in row for row in rows("first")), "they come after the temperature"
 
 
 def test_parity(server, cli):

@@ -1,7 +1,7 @@
 """What each kind of server takes beyond OpenAI's own fields. Some reject a field that they do not know."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchrunner.models.tokenizer import NO_THINKING
@@ -28,6 +28,11 @@ class Dialect:
     token_ids: bool = False  # whether it takes return_token_ids
     template_arguments: bool = False  # whether it takes chat_template_kwargs
     special_tokens: bool = False  # whether it takes skip_special_tokens
+    processed_logprobs: bool = False  # whether it reports them after the temperature and penalties
+
+    def reports_raw_logprobs(self, sampling: Sampling) -> bool:
+        penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        return not (self.processed_logprobs and (penalized or sampling.temperature or sampling.min_new_tokens))
 
     def template_variables(self, request: Request) -> dict[str, Any] | None:
         """A server that is not known to take them gets them only if the user has asked for some."""
@@ -44,12 +49,13 @@ class Dialect:
         return body
 
 
+VLLM = Dialect(
+    "vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1, token_ids=True, template_arguments=True, special_tokens=True
+)
 # By the `owned_by` of the models that a server lists.
 DIALECTS = {
-    "vllm": Dialect(
-        "vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1, token_ids=True, template_arguments=True, special_tokens=True
-    ),
-    "sglang": Dialect("SGLang", EXTENDED, WITH_MINIMUM, no_top_k=-1, template_arguments=True, special_tokens=True),
+    "vllm": VLLM,
+    "sglang": replace(VLLM, name="SGLang", processed_logprobs=True),
     # It does not say its version, and before 1.4 it takes penalties and min-p, and drops them.
     "tensorrt_llm": Dialect("trtllm-serve", optional=same("top_p", "top_k") | {"min_new_tokens": "min_tokens"}),
     "lmdeploy": Dialect("lmdeploy", same("repetition_penalty", "top_k"), same("top_p", "min_p")),

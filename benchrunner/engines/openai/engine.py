@@ -113,7 +113,8 @@ class OpenAIEngine:
     def _generate(self, request: Request) -> Completion:
         server, sampling = self.server, request.sampling
         fields = {"temperature": sampling.temperature, **server.dialect.fields(sampling), **self._input(request)}
-        fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": 1 if server.logprobs else None}
+        scored = server.logprobs and server.dialect.reports_raw_logprobs(sampling)
+        fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": 1 if scored else None}
         fields |= {"stop": list(sampling.stop_strings[:4]) or None}
         if server.dialect.token_ids:
             fields["return_token_ids"] = True
@@ -163,7 +164,7 @@ class OpenAIEngine:
         steps = (choice.get("logprobs") or {}).get("content") or ()
         logprobs = probe.generated_logprobs(reply)
         pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
-        ids = tuple(choice.get("token_ids") or _ids(steps, pieces))
+        ids = tuple(choice.get("token_ids") or choice.get("response_token_ids") or _ids(steps, pieces))
         if thinking is not None:  # the ids spell the thought too, and the text does not
             ids = ()
         if made is not None and not ids and not _could_spell(pieces, made, text or ""):
