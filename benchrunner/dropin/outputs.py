@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchrunner.errors import RunError
+from benchrunner import log
 from benchrunner.files.atomic import write_rows
 from benchrunner.types import Record
 
@@ -21,7 +21,9 @@ def write_logprobs(path: Path, records: Sequence[Record], budget: int, *, summed
     table = np.zeros((len(records), 1, budget), np.float32)
     for row, record in zip(table, records, strict=True):
         if record.output_logprobs is None and record.output_ids:
-            raise RunError(f"{path} was not written: the engine gave no log-probabilities for example {record.id}")
+            log.warn(f"warning: {path} was not written: the engine gave no log-probabilities for example {record.id}")
+            path.unlink(missing_ok=True)  # an earlier run's must not pass for this one's
+            return
         row[0, : len(record.output_logprobs or ())] = record.output_logprobs or ()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as file:

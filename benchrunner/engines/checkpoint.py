@@ -45,6 +45,8 @@ def library_facts(package: str, settings: EngineSettings) -> Facts:
     """A GPU library's version, found without its import, which is slow, claims a device and may wait for all ranks."""
     if settings.device == "cpu":
         raise UsageError(f"The {settings.name} engine chooses its own device. Leave out --device cpu.")
+    if settings.config and "hf_overrides" in settings.args:
+        raise UsageError("--engine-arg hf_overrides would replace --config. Give only one of them.")
     spec = importlib.util.find_spec(package.replace("-", "_"))
     if spec is None:
         return Facts(

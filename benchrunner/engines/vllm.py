@@ -33,7 +33,7 @@ class VllmEngine(Checkpoint):
         sampling = self.settings.sampling
         if sampling.beams > 1 and (other := changed_fields(sampling).keys() - {"beams", "stop_strings"}):
             raise UsageError(f"vLLM's beam search cannot honour {flag_of(min(other))}.")
-        self._check_tp()
+        self.check_tp(self.settings.layout.tp)
         return replace(
             library,
             max_length=self.settings.args.get("max_model_len") or configs.window(self.config),
@@ -44,8 +44,8 @@ class VllmEngine(Checkpoint):
             batch_tokens=0 if self.settings.batch_size else BATCH_TOKENS,
         )
 
-    def _check_tp(self) -> None:
-        config, tp = self.config.get_text_config(), self.settings.layout.tp
+    def check_tp(self, tp: int) -> None:
+        config = self.config.get_text_config()
         heads = getattr(config, "num_attention_heads", None) or tp
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         possible = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]

@@ -40,9 +40,26 @@ def load_config(folder: Path, settings: EngineSettings) -> Any:
             raise UsageError(f"{folder} brings its own code. Add --trust-remote-code to run it.") from error
         raise UsageError(f"Cannot read {folder / 'config.json'}: {str(error).strip().splitlines()[0]}") from error
 
+    _check_rope_is_read(folder, config.get_text_config())
     if settings.config:
         overrides.apply(config, nested(settings.config), _json(folder / "config.json"))
     return config
+
+
+def _check_rope_is_read(folder: Path, text: Any) -> None:
+    """transformers 4 would ignore `rope_parameters` in silence, and so would an engine or a reference that uses it."""
+    import transformers
+
+    if not (transformers.__version__.startswith("4.") and "rope_parameters" in vars(text)):
+        return
+    stated = vars(text).pop("rope_parameters") or {}
+    read = {"rope_type": "default", "rope_theta": getattr(text, "rope_theta", None)}
+    read |= getattr(text, "rope_scaling", None) or {}
+    if any(read.get(name) != value for name, value in stated.items()):
+        raise UsageError(
+            f"{folder / 'config.json'} has rope_parameters, which transformers {transformers.__version__} ignores. "
+            "State the same as rope_theta and rope_scaling there, or use transformers 5."
+        )
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:

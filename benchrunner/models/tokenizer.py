@@ -48,6 +48,8 @@ class Tokenizer:
         except Exception as error:
             if "trust_remote_code" in str(error):
                 raise UsageError(f"{name} brings its own code. Add --trust-remote-code to run it.") from error
+            if "TokenizersBackend" in str(error):
+                cure = "It was saved by transformers 5, and needs that version."
             cause = str(error).strip().split("\n")[0]
             raise UsageError(f"Cannot load a tokenizer from {name} ({cause}). {cure}") from error
         # Without vocabulary files transformers makes a tokenizer that knows only its special tokens.

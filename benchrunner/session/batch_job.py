@@ -4,17 +4,21 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from benchrunner import log
-from benchrunner.cluster import sbatch
+from benchrunner.cluster import container, sbatch
 from benchrunner.engines.protocol import Launch
+from benchrunner.engines.vllm import VllmEngine
 from benchrunner.errors import UsageError
 from benchrunner.files import secrets
 from benchrunner.session import layouts
 from benchrunner.settings.fields import declared, flag_of
 from benchrunner.settings.slurm import SlurmSettings
+
+OUTPUT_FLAGS = ("--out", "--record", "--reference-cache")  # by their start, so the drop-in's --output_dir too
 
 
 def script(asked: SlurmSettings, words: Sequence[str], settings: Sequence[Any], takes_tp: bool) -> str:
@@ -28,26 +32,33 @@ def script(asked: SlurmSettings, words: Sequence[str], settings: Sequence[Any], 
         engine, parallelism = settings[0].engine, settings[0].parallelism
         launch = layouts.check_job(engine, parallelism, ranks, asked.nodes)
         tp = parallelism.tp or ranks // (parallelism.pp * parallelism.cp)
+        if "--gres" in " ".join(asked.sbatch_arg) and not (asked.gpus_per_node or asked.cpus_per_task):
+            log.warn("warning: with --gres, no cores or memory are asked for. Add --cpus-per-task and --mem.")
+        if engine.name == "vllm" and Path(engine.model).is_dir():
+            VllmEngine(engine).check_tp(tp)
         if tp > tasks and launch != Launch.SERVER:
             log.warn(f"warning: TP {tp} crosses nodes, which is slow. --tp {tasks} keeps it within each.")
         if engine.name == "trtllm":
             plugin = plugin or "pmix"  # it is built against Open MPI
         if launch == Launch.LLM_API:  # even one worker is spawned through MPI, which fails under srun
             command.insert(0, "trtllm-llmapi-launch")
+            if engine.model.startswith("/") and not Path(engine.model).exists():
+                log.warn(f"warning: {engine.model} is taken for a checkpoint. A built engine needs no {command[0]}.")
         elif launch == Launch.ONE_PROCESS:
             tasks = 1
             if not parallelism.tp and ranks > 1:  # one task cannot tell how many GPUs it was meant for
                 if not takes_tp:
                     raise UsageError(f"The {engine.name} engine runs in one process, so it must be given its TP.")
                 command += ["--tp", str(tp)]
-    paths = list(dict.fromkeys(_paths(settings)))
+    paths = list(dict.fromkeys([*_paths(settings), *_named_in(words)]))
+    outputs = [path for flag, path in paths if flag.startswith(OUTPUT_FLAGS)]
     for flag, path in paths:
-        if flag != "--out" and not path.exists():
+        if not (path in outputs or path.exists() or container.is_mounted(path, asked.container_mounts)):
             log.warn(f"warning: {flag} {path} does not exist on this host.")
     srun = [f"--mpi={plugin or sbatch.default_mpi(bool(asked.container_image))}"]
     if asked.container_image:
-        srun += _in_container(asked.container_image, asked.container_mounts, paths)
-        command = ["env", f"HF_HOME={_hub_home()}", *command]
+        srun += container.options(asked.container_image, asked.container_mounts, (path for _, path in paths), outputs)
+        command = ["env", f"HF_HOME={container.hub_home()}", *command]
     return sbatch.script(asked, tasks, srun, command, Path.cwd())
 
 
@@ -59,7 +70,8 @@ def _paths(value: Any) -> Iterator[tuple[str, Path]]:
         for key, (name, setting) in declared(value).items():
             text = str(getattr(value, name) or "") if setting.path else ""
             text = text.rpartition(":")[0] if key == "prompts" and ":" in text else text
-            is_local = setting.path == "always" or text.startswith(("/", ".", "~")) or Path(text).exists()
+            is_no_name = text.startswith(("/", ".", "~")) or text.count("/") > 1
+            is_local = setting.path == "always" or is_no_name or Path(text).exists()
             if text and is_local and (key, text) != ("data", "hub"):
                 yield flag_of(key), Path(text).expanduser().absolute()
         files = [Path(task.rpartition(":")[0] or task) for task in getattr(value, "tasks", ())]
@@ -67,23 +79,12 @@ def _paths(value: Any) -> Iterator[tuple[str, Path]]:
         yield from _paths(list(vars(value).values()))
 
 
-def _in_container(image: str, given: str | None, paths: Sequence[tuple[str, Path]]) -> list[str]:
-    # Pyxis takes a value for a file only if it starts with . or /, and pulls any other from a registry.
-    if image.endswith(".sqsh") or Path(image).is_file():
-        image = str(Path(image).absolute())
-    # A folder is mounted whole, with the place that a link leads to. --out may not exist yet.
-    named = [path if path.is_dir() else path.parent for _, path in paths]
-    folders = {form for folder in (*named, _hub_home()) if folder.exists() for form in (folder, folder.resolve())}
-    here, folders = Path.cwd(), folders - {Path("/")}
-    outermost = sorted(f for f in folders if f != here and not any(other in f.parents for other in (here, *folders)))
-    mounts = ",".join(filter(None, [*(f"{folder}:{folder}" for folder in (here, *outermost)), given]))
-    return [f"--container-image={image}", f"--container-mounts={mounts}", f"--container-workdir={here}"]
-
-
-def _hub_home() -> Path:
-    """It holds the hub's cache and token. A container has no home folder of the user's."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("HF_HOME") or cache / "huggingface").absolute()
+def _named_in(words: Sequence[str]) -> Iterator[tuple[str, Path]]:
+    """What a command names beside its settings: files that exist, such as a plan, and the drop-in's outputs."""
+    split = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for before, word in pairwise(split):
+        if before.startswith(OUTPUT_FLAGS) or os.path.isfile(word):  # noqa: PTH113 (it takes any text)
+            yield before, Path(word).absolute()
 
 
 def _program(asked: SlurmSettings) -> list[str]:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -90,6 +91,29 @@ def test_a_container_job_mounts_what_it_reads_and_is_warned_of_what_it_lacks(cli
         "slurm", "--gpus-per-node", 2, "--sbatch-arg=--mem=0", "--container-image", "nvcr.io#a/b:1", "--", "passkey"
     )
     assert own.out.count("--mem") == 1 and "--container-image=nvcr.io#a/b:1" in own.out and not own.err
+
+
+def test_a_container_keeps_its_results_and_its_own_system_folders(cli, tiny_model, tmp_path_factory, monkeypatch):
+    def mounts(*job, own="/real:/engine"):
+        result = cli("slurm", "--container-image", "a#b", "--container-mounts", own, "--", *job)
+        assert result.code == 0, result.err
+        return re.search(r"--container-mounts=(\S+)", result.out)[1].split(","), result.err
+
+    results, plans, cache = (tmp_path_factory.mktemp(name) for name in ("results", "plans", "cache"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    assert {f"{results}:{results}", f"{cache}:{cache}"} <= set(mounts("passkey", "--out", results / "new/run")[0])
+    assert "would vanish" in mounts("passkey", "--out", "/no/such/run")[1]
+    assert "/opt:/opt" not in mounts("passkey", "--model", "/opt/no-such-model")[0]
+    assert mounts("passkey", "--model", "/engine/llama")[1] == ""
+    (plans / "plan.toml").write_text(f'model = "{tiny_model}"\n[[run]]\nname = "a"\ntasks = "passkey"\n')
+    assert f"{plans}:{plans}" in mounts("signoff", plans / "plan.toml")[0]
+    dropin = ("eval-long-context", "--task", "passkey", "--engine_dir", tiny_model, "--output_dir", results)
+    assert f"{results}:{results}" in mounts(*dropin)[0]
+
+
+def test_an_impossible_tp_on_vllm_is_refused_before_the_queue(cli, tiny_model):
+    job = ("--", "passkey", "--engine", "vllm", "--model", tiny_model)
+    assert cli("slurm", "--gpus-per-node", 2, *job).refused("9 attention heads")
 
 
 def test_the_example_is_what_the_command_writes(cli, monkeypatch):

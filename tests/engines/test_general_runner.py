@@ -4,6 +4,7 @@ from itertools import combinations, pairwise
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.mixtral import modeling_mixtral
@@ -17,7 +18,7 @@ from benchrunner.session import layouts
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.types import Passage
 from tests import tiny, zoo
-from tests.engines.test_builtin import LONG, OTHER_MODELS, assert_like_plain, load, one_by_one
+from tests.engines.test_builtin import HEADS, LONG, OTHER_MODELS, assert_like_plain, load, one_by_one
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_next", "gemma4", "mistral4"])
@@ -47,6 +48,25 @@ def test_a_model_that_computes_otherwise_in_chunks_gets_its_prompt_whole(tmp_pat
     engine = load(zoo.build("mixtral", tmp_path))
     assert not (engine.runner.chunks or engine.runner.reuses)
     assert_like_plain(one_by_one(engine), tmp_path)
+
+
+def test_a_recurrent_state_that_a_chunk_would_drop_is_noticed_in_bfloat16_too(tmp_path):
+    config = transformers.MambaConfig(vocab_size=tiny.VOCABULARY, hidden_size=32, num_hidden_layers=2)
+    transformers.MambaForCausalLM(config).save_pretrained(tmp_path)
+    assert not load(tmp_path, dtype="bfloat16").runner.chunks
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("bamba", {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 16, "attn_layer_indices": [1]}),
+        ("minimax", {"num_local_experts": 2, "block_size": 16}),
+        ("granitemoe", {"num_local_experts": 2, "sliding_window": 48, "head_dim": None}),
+    ],
+)
+def test_models_that_count_positions_or_windows_in_their_own_way_match_plain_generate(tmp_path, family, options):
+    folder = tiny.save_model(tmp_path, family, intermediate_size=64, **HEADS | options)
+    assert_like_plain(one_by_one(load(folder)), folder)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])

@@ -76,8 +76,9 @@ def test_the_llm_api_launcher_sets_tp_and_cannot_hide_the_exit_code(cli, standin
         ("trtllm", ["--ntasks-per-node=4", "--mpi=pmix", "trtllm-llmapi-launch "], "--tp"),
     ],
 )
-def test_slurm_scripts_start_each_engine_its_own_way(cli, tiny_model, engine, present, absent):
-    script = cli("slurm", "--gpus-per-node", 4, "--", "passkey", "--engine", engine, "--model", tiny_model).out
+def test_slurm_scripts_start_each_engine_its_own_way(cli, tmp_path, engine, present, absent):
+    model = tiny.save_model(tmp_path / "model", "qwen3")
+    script = cli("slurm", "--gpus-per-node", 4, "--", "passkey", "--engine", engine, "--model", model).out
     assert all(part in script for part in present) and absent not in script
 
 
@@ -111,6 +112,7 @@ def test_a_missing_library_gets_the_install_command(cli, tiny_model, engine, pac
         ("lmdeploy", "--presence-penalty 1"),
         ("lmdeploy", "--engine-arg nonsense=1"),
         ("lmdeploy", "--temperature 3"),
+        ("lmdeploy", "--config rope_theta=7 --engine-arg hf_overrides={}"),
         ("trtllm", "--config a=1"),
         ("trtllm", "--repetition-penalty 2"),
         ("trtllm", "--sink-tokens 4"),
@@ -146,3 +148,11 @@ def test_a_built_engine_on_a_release_without_runners_says_so(cli, standins, tiny
     monkeypatch.setenv("STANDIN_QUIRKS", '{"no_runners": true}')
     built = tiny.save_built_engine(tmp_path / "one", tiny_model)
     assert cli(*GRID, "--engine", "trtllm", "--model", built, "--tokenizer", tiny_model).refused("1.3 removed")
+
+
+def test_parity_fits_its_batches_to_a_built_engine(cli, standins, tiny_model, tmp_path):
+    engine = ("--engine", "trtllm", "--model", tiny.save_built_engine(tmp_path / "one", tiny_model))
+    result = cli(
+        "check", "parity", *engine, "--tokenizer", tiny_model, "--reference-model", tiny_model, "--lengths", 200
+    )
+    assert result.code == 0, result

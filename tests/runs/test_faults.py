@@ -159,3 +159,12 @@ def test_under_nccl_the_rank_that_queued_the_fewest_collectives_is_blamed():
         return str(stalls.diagnose("passkey", 5, range(len(counts)), answers))
 
     assert "rank 2 is in" in blamed(74, 74, 31, 74) and "for their devices" in blamed(74, 74)
+
+
+def test_without_counts_the_rank_that_stands_out_is_blamed_and_else_none_alone():
+    def blamed(*places):
+        answers = {rank: Here(rank, [place], 0) for rank, place in enumerate(places)}
+        return str(stalls.diagnose("passkey", 5, range(len(places)), answers))
+
+    assert ": rank 2 is in read." in blamed("wait", "wait", "read", "wait")
+    assert "rank 0 is in wait, and rank 1 is in read" in blamed("wait", "read")

@@ -33,6 +33,7 @@ class Attention:
         is_pluggable = any(hasattr(sys.modules[type(part).__module__], "ALL_ATTENTION_FUNCTIONS") for part in parts)
         self.applies = is_plain and is_pluggable and not sparse_layer_types(model.config)
         self.active = False
+        self.saw_mask = False
         self.new_tokens = 0  # in the current pass. Every rank of CP has their keys
         AttentionInterface.register(self.name, self._forward)
         AttentionMaskInterface.register(self.name, _mask)
@@ -74,6 +75,7 @@ class Attention:
         if mask is not None and (mask.dtype != torch.bool or mask.shape[:2] != (1, 1)):
             self.unknown.add("a mask of its own")
             mask = None
+        self.saw_mask = self.saw_mask or mask is not None
         if self.unknown and self.trusted:
             raise RunError(f"the model's attention now takes {min(self.unknown)}, which is not implemented")
         return None if mask is None else mask[0, 0]

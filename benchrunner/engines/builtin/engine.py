@@ -103,8 +103,11 @@ class TransformersEngine(Checkpoint):
             grid = self._connect(group, device)
             self.runner = loading.Loader(settings, folder, config, group, grid, like, chunk, self._reuses).runner()
         except self_check.Mismatch as mismatch:
-            advice = self.choice.advice(settings.layout)
-            raise UsageError(f"The transformers engine cannot run this model so: {mismatch}. {advice}") from None
+            raise self._refusal(str(mismatch), group) from None
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            if group.size == 1:
+                raise
+            raise self._refusal(f"it fails with {type(error).__name__}: {error}".removesuffix("."), group) from error
         model = self.runner.model
         if settings.float32_head:
             head = model.get_output_embeddings()
@@ -114,6 +117,14 @@ class TransformersEngine(Checkpoint):
         local = [value.to_local() if hasattr(value, "to_local") else value for value in model.parameters()]
         held = {value.data_ptr(): value.nbytes for value in local}
         return Loaded(None, str(device), sum(held.values()), self.runner.kv_bytes_per_token)
+
+    def _refusal(self, reason: str, group: Group) -> UsageError:
+        if group.size == 1:
+            return UsageError(f"The transformers engine cannot run this model: {reason}. Use another --engine.")
+        layout = self.settings.layout
+        unsplit, other = f"Use --tp 1 for {layout.ranks} replicas.", self.choice.advice(layout)
+        advice = unsplit if other == unsplit else f"{unsplit} Or try {other.removeprefix('Use ')}"
+        return UsageError(f"The transformers engine cannot split this model in this way: {reason}. {advice}")
 
     def _connect(self, group: Group, device: torch.device) -> axes.Axes:
         if group.size == 1:

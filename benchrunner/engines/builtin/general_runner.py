@@ -35,6 +35,7 @@ class GeneralRunner:
         self.parameters = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
         self.history = History()
+        self._has_plain_cache = False  # known after its first pass
 
     def open(self, ids: Sequence[int], reserve: int) -> tuple[list[int], int]:
         self.rope.start(len(ids))
@@ -86,7 +87,7 @@ class GeneralRunner:
     def _new_cache(self) -> Any:
         """None lets the model make its own kind."""
         striped = self.attention.active and self.attention.axis.size > 1
-        if not (self.attention.active or self.stage):
+        if not (self._has_plain_cache or striped or self.stage):
             return None
         cache = DynamicCache(config=self.model.config)
         if striped:
@@ -96,8 +97,13 @@ class GeneralRunner:
     def _forward(self, waiting: list[int], count: int, rows: int) -> Any:
         """Moves `count` tokens into the cache. Returns the logits after the last `rows` of them."""
         history, inputs = self.history, torch.tensor([waiting[:count]], device=self.model.device)
-        self.attention.new_tokens = count
+        held, self.attention.new_tokens = len(history.ids), count
         options: dict[str, Any] = {"logits_to_keep": max(rows, 1)} if "logits_to_keep" in self.parameters else {}
+        # As `generate` gives them: some models cannot tell their position from their cache.
+        if "position_ids" in self.parameters:
+            options["position_ids"] = torch.arange(held, held + count, device=inputs.device)[None]
+        if "attention_mask" in self.parameters and not (self._has_plain_cache or self.attention.active):
+            options["attention_mask"] = inputs.new_ones(1, held + count)
         if self.cache_name:
             options |= {"use_cache": True, self.cache_name: history.cache}
 
@@ -107,6 +113,7 @@ class GeneralRunner:
             return output.logits[0, -max(rows, 1) :]
 
         logits = self.stage.run(forward, history.cache, count, rows > 0) if self.stage else forward()
+        self._has_plain_cache = type(history.cache) is DynamicCache
         if history.cache is not None:
             history.ids += waiting[:count]
             del waiting[:count]

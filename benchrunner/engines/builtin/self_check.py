@@ -6,6 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
+from transformers import GenerationConfig
 
 from benchrunner.cluster.group import Group
 from benchrunner.engines.builtin import snapshots
@@ -43,27 +45,71 @@ class SelfCheck:
         expected = unsplit(self.ids[:-1])
         if not all(self.group.all_gather(expected is None or self._is_close(whole, expected[rows]))):
             raise Mismatch("its logits differ from those of an unsplit copy")
-        applies = any(self.group.all_gather(attention.applies))
-        paths = [(True, True)] if applies else []
-        if attention.axis.size == 1:
-            paths += [(False, True), (False, False)]
-        for ours, chunks in paths:
-            attention.use(ours)
-            runner.chunks, runner.reuses = chunks, chunks and reuse
-            try:
-                agrees = self._is_close(self.logits(), whole) and not (ours and attention.unknown)
-            except Exception:
-                if not alone:  # the other ranks are in the middle of that pass
-                    raise
-                agrees = False
-            if all(self.group.all_gather(agrees)):
-                attention.trusted = True
-                return
-        unknown = sorted(set().union(*self.group.all_gather(attention.unknown)))
-        if attention.axis.size > 1 and (unknown or not applies):
-            raise Mismatch(f"its attention takes {', '.join(unknown) or 'a path of its own'}, which CP lacks")
-        if not alone:  # on one rank, the last path is what transformers' own `generate` does
+        if self._takes_chunks(whole, reuse):
+            attention.trusted = True
+            return
+        if attention.axis.size > 1:
+            unknown = sorted(set().union(*self.group.all_gather(attention.unknown)))
+            lacking = f"its attention takes {', '.join(unknown)}" if unknown else "it needs its own path"
+            raise Mismatch(f"{lacking}, which rules out CP")
+        attention.use(False)
+        runner.chunks = runner.reuses = False
+        if not (self.agrees_with(whole) or (alone and self._decodes_like_generate())):
             raise Mismatch("its logits from a cache differ from those of one whole pass")
+
+    def _takes_chunks(self, whole: torch.Tensor, reuse: bool) -> bool:
+        """With our attention if it can, and else with its own."""
+        runner, attention = self.runner, self.runner.attention
+        has_windows = any(getattr(layer, "is_sliding", False) for layer in getattr(runner.history.cache, "layers", ()))
+        runner.chunks, runner.reuses = True, reuse
+        if not self._everywhere(self._carries_its_state):
+            return False
+        if self._anywhere(attention.applies):
+            attention.use(True)
+            agrees = self._everywhere(lambda: self._is_close(self.logits(), whole) and not attention.unknown)
+            if has_windows and not self._anywhere(attention.saw_mask or bool(attention.unknown)):
+                return False  # its cache would drop keys that its attention reads in one whole pass
+            if agrees:
+                return True
+            attention.use(False)
+        return attention.axis.size == 1 and self._everywhere(lambda: self._is_close(self.logits(), whole))
+
+    def _carries_its_state(self) -> bool:
+        """Some recurrent layers start from zero in any pass of several tokens. In 16 bits, rounding would hide that."""
+        runner, tokens = self.runner, torch.tensor(self.ids[CHUNK : 2 * CHUNK])
+        runner.history = snapshots.History()
+        waiting, _ = runner.open(self.ids[:CHUNK], CHUNK)
+        runner.step([waiting], tokens)
+        layers = getattr(runner.history.cache, "layers", None) or ()
+        states = tree_leaves([getattr(layer, "recurrent_states", None) for layer in layers])
+        poisoned = [state.fill_(torch.nan) for state in states if isinstance(state, torch.Tensor)]
+        is_read = not runner.step([waiting], tokens).isfinite().all()
+        runner.history = snapshots.History()
+        return not self._anywhere(bool(poisoned)) or is_read
+
+    def _decodes_like_generate(self) -> bool:
+        """For a model whose own decoding differs from one whole pass."""
+        runner, prompt = self.runner, self.ids[: ENDS[0]]
+        inputs = torch.tensor([prompt], device=runner.model.device)
+        plain = GenerationConfig(max_new_tokens=len(ENDS), output_logits=True, return_dict_in_generate=True)
+        runner.model.generation_config = plain
+        waiting, _ = runner.open(prompt, len(ENDS))
+        output = runner.model.generate(inputs, attention_mask=torch.ones_like(inputs), pad_token_id=0)
+        logits = torch.cat([runner.step([waiting], token[None]) for token in output.sequences[0, len(prompt) - 1 : -1]])
+        runner.history = snapshots.History()
+        return self._is_close(logits, torch.cat(output.logits))
+
+    def _anywhere(self, fact: bool) -> bool:
+        return any(self.group.all_gather(fact))
+
+    def _everywhere(self, trial: Callable[[], bool]) -> bool:
+        try:
+            passed = trial()
+        except Exception:
+            if self.group.size > 1:  # the other ranks are in the middle of that pass
+                raise
+            passed = False
+        return all(self.group.all_gather(passed))
 
     def logits(self) -> torch.Tensor:
         """After a prefill in small chunks, which has to go back on a false start."""
@@ -72,10 +118,11 @@ class SelfCheck:
         try:
             runner.open(self.ids[: 2 * CHUNK + 1] + self.ids[::-1][:CHUNK], 1)
             waiting, _ = runner.open(self.ids[: start + 1], TOKENS - start)
-            tokens = torch.tensor(self.ids)
-            logits = torch.cat([runner.step([waiting], tokens[a:b]) for a, b in pairwise((start, *ENDS))])
+            # A model that cannot take chunks is only ever given single tokens after its prompt.
+            ends, tokens = ENDS if runner.chunks else range(ENDS[0], TOKENS + 1), torch.tensor(self.ids)
+            rows = {end: runner.step([waiting], tokens[begin:end]) for begin, end in pairwise((start, *ends))}
             runner.kv_bytes_per_token = _growing_bytes(runner.history.cache) // TOKENS
-            return logits
+            return torch.cat([rows[end] for end in ENDS])
         finally:
             runner.chunk, runner.history = chunk, snapshots.History()
 

@@ -12,6 +12,7 @@ from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.library import tensorrt_facts
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
+from benchrunner.settings.fields import changed_fields, flag_of
 from benchrunner.types import Completion, Layout, Passage, Request
 
 # The default sampler of earlier releases takes penalties and min-p, and drops them without a word.
@@ -36,6 +37,8 @@ class LlmApiEngine(Checkpoint):
         library = tensorrt_facts(self.settings)
         supports = SAMPLING | {"beams", "lora", "attention_window", "pp", "cp", "logprobs"}
         release = tuple(map(int, re.findall(r"\d+", library.version)[:2]))
+        if library.missing and (asked := changed_fields(self.settings.sampling).keys() & (PENALTIES | {"min_p"})):
+            library = replace(library, missing=f"{library.missing} {flag_of(min(asked))} needs its 1.4 or later.")
         if release < SAMPLES_FULLY and not library.missing:
             supports -= PENALTIES | {"min_p"}
         return replace(

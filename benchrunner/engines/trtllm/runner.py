@@ -102,7 +102,8 @@ class RunnerEngine:
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         # A call has one seed and one budget.
         alike = not requests[0].sampling.temperature and len({r.max_new_tokens for r in requests}) == 1
-        return [done for batch in ([requests] if alike else [[r] for r in requests]) for done in self._generate(batch)]
+        size = (self.settings.batch_size or 1) if alike else 1  # the runner was made for no larger batch
+        return [done for at in range(0, len(requests), size) for done in self._generate(requests[at : at + size])]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
         from benchrunner.engines.logits import of_passage

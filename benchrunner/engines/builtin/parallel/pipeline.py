@@ -79,9 +79,8 @@ class Stage:
         layers = decoder_layers(model)
         for index, layer in enumerate(layers):
             if index not in self.own:
-                for held in (layer._modules, layer._parameters, layer._buffers):
-                    held.clear()
-                layer.forward, layer._is_hf_initialized = partial(self._stand_in, index), True
+                _hollow(layer)
+                layer.forward = partial(self._stand_in, index)
         if not self.is_last:
             layers[self.own[-1]].register_forward_hook(self._send, with_kwargs=True)
         self.layers = layers
@@ -155,6 +154,19 @@ def free(module: Any) -> None:
         for name, value in part.named_parameters(recurse=False):
             empty = torch.empty(0, dtype=value.dtype, device=value.device)
             part._parameters[name] = torch.nn.Parameter(empty, requires_grad=False)
+
+
+def _hollow(module: Any) -> None:
+    """Leaves nothing to load. Parts without a matrix stay as shells, since some models reach into their layers."""
+    for name, child in list(module.named_children()):
+        if any(value.ndim > 1 for value in child.parameters(recurse=False)):
+            delattr(module, name)
+        else:
+            _hollow(child)
+    module._parameters.clear()
+    for name in module._buffers.keys() - module._non_persistent_buffers_set:
+        delattr(module, name)
+    module._is_hf_initialized = True
 
 
 def _side_channels(kwargs: dict[str, Any]) -> dict[str, Any]:
