@@ -50,7 +50,7 @@ def override(text: Any, changes: Table) -> None:
     """Merges `changes` in. Where RoPE differs by layer type, those that name none are for the full layers."""
     if not _rotates(text):
         raise UsageError(f"--config rope_parameters: this {text.model_type} model does not use RoPE.")
-    stated = _stated(text)
+    stated, before = _stated(text), scaling(text)
     named = {name: table for name, table in changes.items() if isinstance(table, dict)}
     plain = {name: value for name, value in changes.items() if name not in named}
     if _by_layer_type(stated):
@@ -63,6 +63,7 @@ def override(text: Any, changes: Table) -> None:
         text.rope_parameters = _merged(stated, plain)
     else:
         _override_old_fields(text, plain)
+    _check_width(text, before, scaling(text))
     _validate(text)
 
 
@@ -76,7 +77,7 @@ def _by_layer_type(stated: Table) -> bool:
 
 def _rotates(text: Any) -> bool:
     """Some configs carry RoPE parameters that another of their fields turns off."""
-    if not (_stated(text) or hasattr(text, "rope_theta")):
+    if not (_stated(text) or hasattr(text, "rope_theta")) or getattr(text, "alibi", False):
         return False
     embedding = getattr(text, "position_embedding_type", "rope")
     return embedding in ("rope", "rotary") and getattr(text, "qk_rope_head_dim", None) != 0
@@ -135,6 +136,18 @@ def _looks_for_scaling(text: Any) -> bool:
         modeling = import_module(type(text).__module__.replace(".configuration_", ".modeling_"))
         return hasattr(modeling, "ROPE_INIT_FUNCTIONS")
     return False
+
+
+def _check_width(text: Any, before: Table, after: Table) -> None:
+    """Some models rotate a set number of each head's dimensions, and need as many frequencies."""
+    was, now = (table["rope_type"] or "default" for table in (before, after))
+    old_share, share = (table.get("partial_rotary_factor", 1) for table in (before, after))
+    # Only this type fills the rest of the head with frequencies of 0.
+    if was == "proportional" and now not in (was, "default") and share != 1:
+        raise UsageError(f"--config rope_parameters: this model's heads fit its proportional RoPE, and not {now}.")
+    # The default type may ignore the share.
+    if getattr(text, "qk_rope_head_dim", None) and (share != old_share or (share != 1 and was != now == "default")):
+        raise UsageError("--config rope_parameters: this RoPE would not fit the model's qk_rope_head_dim.")
 
 
 def _validate(text: Any) -> None:

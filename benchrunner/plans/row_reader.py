@@ -36,6 +36,7 @@ class RowReader:
         # RULER applies a chat template, or none, as it makes its files, and sizes them with it.
         as_made = whole_prompts.is_ruler(first) and limits.data.chat == "auto" and builder.cued
         if first.get("input_ids") is None and (as_made or whole_prompts.has_markup(first)):
+            _check_as_they_are(first, builder)
             builder = replace(builder, chat=False)
         wording = first.text("prompts") if first.get("input_ids") and first.get("prompts") else FILE_WORDING
         return cls(task.model_copy(update={"prompts": wording}), builder, limits)
@@ -90,6 +91,19 @@ class RowReader:
 
     def _reply_tokens(self, prompt: Prompt) -> int:
         return self.builder.tokenizer.count(SCORERS[self.task.scorer].right_reply(prompt.answer))
+
+
+def _check_as_they_are(first: Row, builder: Builder) -> None:
+    """Refuses the settings that only our own rendering of the chat template could honour."""
+    if builder.takes_chat:
+        return
+    if builder.template_arguments:
+        raise UsageError(f"--chat-template-arg cannot change the prompts of {first.path}, which are sent as they are.")
+    if builder.thinking_budget and whole_prompts.is_ruler(first) and first.get("answer_prefix"):
+        raise UsageError(
+            f"--thinking on: the prompts of {first.path} have chat markup and start the answer, which leaves no place "
+            "for a thought. Make them without a chat template."
+        )
 
 
 def _scorer(row: Row) -> str:

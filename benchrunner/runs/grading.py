@@ -21,20 +21,17 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
     tokenizer = plan.builder.tokenizer
     ids = [int(token) for token in completion.ids]
     error = fault(len(prompt.ids), prompt.max_new_tokens, completion)
-    error = error or text_fault(tokenizer, prompt, completion, stops) or thinking.fault(plan.builder, completion)
-    text, ends = "", None
-    if error:
-        result = Grade("", None, 0.0, Outcome.ERROR, False)
-    else:
+    error = error or text_fault(tokenizer, prompt, completion, stops)
+    text, ends, result = "", None, Grade("", None, 0.0, Outcome.ERROR, False)
+    if not error:
         whole = tokenizer.decode(ids) if completion.text is None else completion.text
         text = before_stop(whole, stops)
         out_of_budget = completion.finish == "length" and text == whole
-        scorer = SCORERS[plan.task.scorer]
-        if thinking.may_think(plan.builder, prompt):
-            result = thinking.grade_answer(plan.builder, scorer, prompt, completion, text, out_of_budget=out_of_budget)
-        else:
-            result = grade(scorer, text, prompt.answer, out_of_budget=out_of_budget)
-        if completion.logprobs:
+        try:
+            result = _grade(plan, prompt, completion, text, out_of_budget=out_of_budget)
+        except thinking.UnclearError as unclear:
+            error = str(unclear)
+        if completion.logprobs and not error:
             ends = _piece_ends(completion.pieces, whole) or tokenizer.ends(ids, whole)
     answer = completion.answer_logprobs
     return Record(
@@ -61,6 +58,13 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         loops=result.loops or None,
         error=error and scrub(error),
     )
+
+
+def _grade(plan: TaskPlan, prompt: Prompt, completion: Completion, text: str, *, out_of_budget: bool) -> Grade:
+    scorer = SCORERS[plan.task.scorer]
+    if thinking.may_think(plan.builder, prompt, completion, text):
+        return thinking.grade_answer(plan.builder, scorer, prompt, completion, text, out_of_budget=out_of_budget)
+    return grade(scorer, text, prompt.answer, out_of_budget=out_of_budget)
 
 
 def _piece_ends(pieces: Sequence[str], text: str) -> list[int]:

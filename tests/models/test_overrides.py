@@ -10,7 +10,7 @@ import transformers
 from benchrunner.errors import UsageError
 from benchrunner.models import configs
 from benchrunner.settings.engine import EngineSettings
-from tests import tiny
+from tests import tiny, zoo
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 SMALL = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_attention_heads": 2, "vocab_size": 64}
@@ -113,6 +113,27 @@ def test_a_window_that_the_file_states_and_turns_off_can_be_turned_on():
 def test_an_override_that_would_change_nothing_is_refused(kind, fields, overrides, message):
     with pytest.raises(UsageError, match=message):
         load(saved(kind, **fields), overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        ("gemma4", YARN, "proportional RoPE"),
+        ("mistral4", {"partial_rotary_factor": 0.5}, "qk_rope_head_dim"),
+        ("mistral4", {"rope_scaling": None}, "qk_rope_head_dim"),
+    ],
+)
+def test_an_override_that_would_not_fit_the_heads_is_refused(family, overrides, message):
+    if (zoo.FAMILIES[family][1] or family) not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the model")
+    with pytest.raises(UsageError, match=message):
+        load(zoo.build(family, Path(family)), overrides)
+
+
+def test_yarn_is_refused_where_alibi_takes_the_place_of_rope():
+    transformers.FalconConfig(alibi=True).save_pretrained("falcon")
+    with pytest.raises(UsageError, match="does not use RoPE"):
+        load(Path("falcon"), YARN)
 
 
 def test_a_length_that_needs_yarn_gets_flags_that_work(cli, tiny_model):

@@ -1,5 +1,6 @@
 """--thinking: only a final answer earns a score, and a budget that runs out decides nothing."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -109,7 +110,66 @@ def test_a_reply_that_ends_inside_its_thought_is_a_miss(served):
 
 def test_a_reply_without_a_thought_gets_only_the_answers_budget(served):
     assert served(["KEY"], *ON).code == 0
-    assert served(["~" * 80 + " KEY"], *ON, out="late").code == 1
+    assert served(["~" * 80 + " KEY"], *ON, source=SWITCHED, out="late").code == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"),
+    [
+        ("<muse>Is it 1?</muse>KEY", 0),
+        ("<muse>Is it 1?</muse>I forget", 1),
+        ("<muse>KEY</muse>I forget", 3),
+        ("<key>KEY</key>", 0),
+        ("<key>KEY</key> it is", 3),
+        ("My steps: KEY" + "~" * 80 + " My reply: I forget", 3),
+        ("My steps: " + "~" * 80 + " My reply: KEY", 3),
+        ("My steps: " + "~" * 80 + " My reply: I forget", 1),
+    ],
+)
+def test_marks_that_the_template_never_shows_give_no_wrong_verdict(served, reply, code):
+    result = served([reply], *ON)
+    assert result.code == code and ("cannot be told from its answer" in result.err) == (code == 3)
+
+
+@pytest.mark.parametrize("thinking", [ON, []])
+def test_a_chat_server_may_hide_the_thought_that_our_template_opens(served, thinking):
+    hidden = {"source": ALWAYS_OPENS, "takes": "chat", "ids": False}
+    assert served(["KEY"], *thinking, **hidden).code == 3
+    assert served(["I forget"], *thinking, **hidden, out="wrong").code == 1
+
+
+@pytest.mark.parametrize(("ids", "code"), [(True, 4), (False, 3)])
+def test_a_chat_servers_thought_in_special_tokens_is_not_scored_with_thinking_off(served, ids, code):
+    assert served([f"{ANALYSIS} KEY" + " But wait." * 50], source=CHANNELS, takes="chat", ids=ids).code == code
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"), [("[THINK]KEY" + "~" * 99, 4), ("<think>KEY" + "~" * 99, 4), ("[THINK]KEY[/THINK]", 1)]
+)
+def test_a_thought_that_follows_the_cue_is_not_scored(served, reply, code):
+    assert served([reply], "--max-new-tokens", 40).code == code
+
+
+def test_a_run_without_chat_needs_no_working_template(served):
+    assert served(["KEY"], "--chat", "off", source="{{ raise_exception('broken') }}").code == 0
+
+
+def test_a_heading_opens_no_thought(served):
+    assert served(["[Analysis] KEY"], takes="chat").code == 0
+
+
+def test_rulers_finished_prompts_refuse_what_they_would_ignore(scripted):
+    row = {"input": "<|im_start|>user\nIt is 7.\nWhat is it?", "answer_prefix": " It is", "outputs": ["7"]}
+    Path("rows.jsonl").write_text(json.dumps(row))
+    given = ["--data", "rows.jsonl"]
+    assert scripted(*given, *ON).refused("start the answer")
+    model = tiny.save_tokenizer(Path("model"), template(start="{{ effort }}"))
+    assert scripted(*given, "--model", model, "--chat-template-arg", "effort=low").refused("sent as they are")
+
+
+def test_a_word_in_the_template_is_no_variable(served):
+    assert served(["KEY"], "--chat-template-arg", "think=true", source=SWITCHED).refused("no such variable")
+    assert served(["KEY"], "--chat-template-arg", "content=x", source=SWITCHED).refused("no such variable")
 
 
 def test_a_server_that_drops_the_marks_gives_no_verdict(served):
@@ -193,6 +253,7 @@ def test_the_api_takes_the_same_settings(tiny_model):
         (["--thinking", "on", "--thinking-budget", 0], "--thinking-budget"),
         ([*ON, "--chat", "off"], "needs a chat template"),
         ([*ON, "--stop-string", "."], "would end a thought"),
+        ([*ON, "--chat-template-arg", "enable_thinking=false"], "would turn --thinking on off"),
         (["--chat-template-arg", "effort=low"], "no such variable"),
         (["--chat-template-arg", "add_generation_prompt=false"], "cannot set"),
     ],
