@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchrunner.cluster import launchers
 from benchrunner.errors import UsageError
@@ -28,7 +29,7 @@ def resume(folder: RunFolder, manifest: Manifest, plans: Sequence[TaskPlan], set
     stored = folder.stored_manifest()
     kept = sum(len(folder.read_records(task)) for task in stored.tasks) if stored else 0
     if stored and kept:
-        changed = differences(stored.identity, manifest.identity)
+        changed = differences(_identity(stored, manifest), manifest.identity)
         unvouched = "weights" not in manifest.identity and not (settings.resume or requeued)
         complete = kept == sum(task.examples for task in stored.tasks.values())
         if (changed and settings.fresh_if_changed) or (unvouched and complete):
@@ -59,6 +60,13 @@ def check_baseline(baseline: Baseline, planned: StoredRun, plans: Sequence[TaskP
         records = {record.id: record for record in baseline.run.records[plan.task.name]}
         if why := _mismatch(plan, records, {r.id: r.prompt_sha256 for r in records.values()}):
             raise baseline.refusal(planned, why)
+
+
+def _identity(stored: Manifest, now: Manifest) -> dict[str, Any]:
+    """Prefix reuse that was asked for all along is no change, although an earlier release lacked it for the model."""
+    if stored.settings.engine.prefix_reuse and now.identity.get("prefix_reuse"):
+        return stored.identity | {"prefix_reuse": True}
+    return stored.identity
 
 
 def _mismatch(plan: TaskPlan, stored: dict[int, Record], sent: Mapping[int, str]) -> str | None:

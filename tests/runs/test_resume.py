@@ -134,3 +134,13 @@ def test_no_secret_reaches_the_folder(scripted):
     stored = "".join(path.read_text() for path in Path("run").iterdir())
     assert "api_key" in stored
     assert not any(secret in stored for secret in ("sk-very-secret", "hunter22", "abc123"))
+
+
+def test_a_run_from_before_its_model_could_reuse_prefixes_resumes(cli, tiny_model):
+    flags = ("passkey", "--model", tiny_model, "--lengths", 200, "--depths", 50, "--threshold", "none", "--out", "run")
+    assert cli(*flags).code == 0
+    assert cli(*flags, "--no-prefix-reuse").refused("prefix_reuse")
+    stored = json.loads(Path("run/manifest.json").read_text())
+    stored["identity"]["prefix_reuse"] = False
+    Path("run/manifest.json").write_text(json.dumps(stored))
+    assert cli(*flags, "--json").json["examples"] == {"generated": 0, "resumed": 2}
