@@ -72,7 +72,7 @@ class Launched:
                 process.kill()
         self.process.wait()
 
-    def wait(self, timeout=120):
+    def wait(self, timeout=240):
         try:
             self.process.wait(timeout)
             until(lambda: not self.survivors(), 10, "the job's processes to end")

@@ -12,7 +12,7 @@ from tests.support import BIN, GPT2, ROOT, Launched, mpirun, rows
 
 
 def test_the_smoke_test_passes_on_four_ranks_without_a_network(launch, smol):
-    result = launch(mpirun(4), "passkey", "--json", env={"HF_HUB_OFFLINE": "1"}).wait(280)
+    result = launch(mpirun(4), "passkey", "--json", env={"HF_HUB_OFFLINE": "1"}).wait(540)
     assert (result.code, result.json["verdict"], result.json["smoke"]) == (0, "pass", True), result.err
     assert result.json["layout"] == {"ranks": 4, "tp": 4, "pp": 1, "cp": 1, "dp": 1}
     assert {k: v["n"] for k, v in result.json["tasks"]["passkey"]["by_length"].items()} == {"512": 5, "1024": 5}

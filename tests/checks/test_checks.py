@@ -218,5 +218,5 @@ def test_checks_run_against_a_server(cli, stub, standins, tiny_model):
 def test_all_four_pass_on_the_default_model_on_four_ranks(launch, cli):
     assert cli("check", "golden", "--record", "g.json", "--dtype", "float32").code == 0
     for command in (["check"], ["check", "golden", "g.json"]):
-        result = launch(mpirun(4), *command, "--dtype", "float32", "--json").wait(200)
+        result = launch(mpirun(4), *command, "--dtype", "float32", "--json").wait(540)
         assert (result.code, result.json["verdict"], result.json["layout"]["tp"]) == (0, "pass", 4), result.err

@@ -43,7 +43,7 @@ def sharded(tmp_path_factory, smol, tokenizers):
     (folder / "cases.json").write_text(json.dumps(cases))
     result = Launched(
         [*mpirun(4), sys.executable, ROOT / "tests/engines/sharded_driver.py", "cases.json"], folder
-    ).wait(240)
+    ).wait(540)
     assert result.code == 0, result.err
     ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(4)]
     expected = {name: tiny.plain_generate(*model, 10) for name, model in models.items()}

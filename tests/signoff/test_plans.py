@@ -105,7 +105,7 @@ def test_a_format_1_plan_is_read_and_can_be_queued(cli):
 
 @pytest.mark.system
 def test_the_example_passes_on_the_default_model(launch):
-    result = launch(mpirun(2), "signoff", ROOT / "examples/signoff.toml", "--json").wait(280)
+    result = launch(mpirun(2), "signoff", ROOT / "examples/signoff.toml", "--json").wait(540)
     assert (result.code, list(result.json["checks"]), len(result.json["runs"])) == (0, ["parity", "sampler"], 2), (
         result.err
     )

@@ -18,8 +18,7 @@ class Striped(DynamicLayer):
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if not self.seen:
-            self.lazy_initialization(keys, values)
-            self.keys, self.values = keys[:, :, :0], values[:, :, :0]
+            self.keys, self.values, self.is_initialized = keys[:, :, :0], values[:, :, :0], True
         shown = torch.cat([self.keys, keys], dim=2), torch.cat([self.values, values], dim=2)
         own = slice((self.rank - self.seen) % self.ranks, None, self.ranks)
         self.keys = torch.cat([self.keys, keys[:, :, own]], dim=2)
@@ -51,7 +50,4 @@ def gather(part: Part, axis: Axis) -> list[Part]:
 
 def _striped_kind(kind: Any) -> type:
     """Some layers hold a recurrent state beside their keys."""
-    if kind is DynamicLayer:
-        return Striped
-    members = {"lazy_initialization": kind.lazy_initialization, "get_seq_length": Striped.get_seq_length}
-    return type(f"Striped{kind.__name__}", (Striped, kind), members)
+    return Striped if kind is DynamicLayer else type(f"Striped{kind.__name__}", (Striped, kind), {})
