@@ -38,6 +38,10 @@ class Sampling:
     )
     beams: int = setting(1, whole(1), "The width of a beam search.")
 
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
     def checked(self) -> "Sampling":
         if self.beams > 1 and self.temperature:
             raise UsageError("A beam search does not sample. Give --beams or --temperature, not both.")

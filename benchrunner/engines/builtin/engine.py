@@ -60,15 +60,20 @@ class TransformersEngine(Checkpoint):
         rope = str(getattr(self.config.get_text_config(), "rope_parameters", None) or configs.rope(self.config))
         return self.settings.prefix_reuse and not any(kind in rope for kind in LENGTH_DEPENDENT)
 
+    @property
+    def _is_our_tp_alone(self) -> bool:
+        """Only then can prompts share a batch, and MPI carry the sums."""
+        return shares.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
+
     def facts(self) -> Facts:
         config, layout = self.config, self.settings.layout
         self.choice.check(layout)
-        device, only_tp = hardware.device_kind(self.settings.device), layout.pp * layout.cp == 1
+        device = hardware.device_kind(self.settings.device)
         if self.args.collectives == ("nccl" if device == "cpu" else "gloo"):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
-        if self.args.collectives == "mpi" and layout.dp < layout.ranks and not (shares.applies(config) and only_tp):
+        if self.args.collectives == "mpi" and layout.dp < layout.ranks and not self._is_our_tp_alone:
             raise UsageError("--engine-arg collectives=mpi cannot carry this model in this layout. Leave it out.")
-        batches = shares.applies(config) and only_tp and configs.rope(config)["rope_type"] not in LENGTH_DEPENDENT
+        batches = self._is_our_tp_alone and configs.rope(config)["rope_type"] not in LENGTH_DEPENDENT
         supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws", "pp", "cp"}
         dtype = hardware.fast_dtype(self.settings.dtype, device, config)
         return Facts(
@@ -129,11 +134,9 @@ class TransformersEngine(Checkpoint):
     def _connect(self, group: Group, device: torch.device) -> axes.Axes:
         if group.size == 1:
             return axes.Axes()
-        pp, cp = self.settings.layout.pp, self.settings.layout.cp
-        on_cpu = "mpi" if shares.applies(self.config) and pp * cp == 1 else "gloo"
-        return axes.connect(
-            group, self.args.collectives or ("nccl" if device.type == "cuda" else on_cpu), device, pp, cp
-        )
+        on_cpu = "mpi" if self._is_our_tp_alone else "gloo"
+        backend = self.args.collectives or ("nccl" if device.type == "cuda" else on_cpu)
+        return axes.connect(group, backend, device, self.settings.layout.pp, self.settings.layout.cp)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         self._check_vocabulary(max(max(request.ids) for request in requests))

@@ -33,11 +33,11 @@ def attend(
         grouped = query.reshape(1, kv_heads, heads // kv_heads, -1)
         return sdpa(grouped, key[None], value[None], scale=scale).reshape(heads, 1, -1)
 
-    query, key, value = _by_group(query, key, value)
     if window is not None and total > window:
         band = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
-        output = sdpa(query, key, value, attn_mask=band.triu(total - new - window + 1), scale=scale)
-    elif query.is_cpu:
+        return attend_masked(query, key, value, scale, band.triu(total - new - window + 1))
+    query, key, value = _by_group(query, key, value)
+    if query.is_cpu:
         output = in_two_parts(query, key, value, scale)
     elif total == new:
         output = sdpa(query, key, value, is_causal=True, scale=scale)

@@ -36,7 +36,7 @@ class Loader:
     reuse: bool
 
     def runner(self) -> Runner:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.no_grad():
             return self._with_our_split() if shares.applies(self.config) else self._with_transformers_loader()
 
     def _with_our_split(self) -> Runner:
@@ -83,7 +83,8 @@ class Loader:
         check = SelfCheck(runner, self.group, torch.bfloat16 if is_coarse else self.like.dtype)
         self.group.all_gather(None)  # a slow disk must not run down the timeouts of transformers' collectives
         check.choose_path(self.reuse, self._unsplit_logits)
-        self._shed(runner, check)
+        if stage:
+            self._shed(runner, check)
         return runner
 
     def _stage(self, skeleton: Any) -> pipeline.Stage | None:
@@ -94,7 +95,7 @@ class Loader:
         return pipeline.Stage(axes.pp, pipeline.balance(costs, axes.pp.size)[axes.pp.rank])
 
     def _shed(self, runner: GeneralRunner, check: SelfCheck) -> None:
-        before = check.logits()
+        before = check.logits()  # it also measures the cache
         if runner.stage:
             runner.stage.shed_embedding(runner.model, lambda: check.agrees_with(before))
             runner.stage.shed_head(runner.model)

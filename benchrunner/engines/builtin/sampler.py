@@ -16,9 +16,7 @@ class Sampler:
 
     def needs(self, output: Sequence[int]) -> bool:
         """Whether its next choices depend on the reply so far."""
-        options = self.options
-        penalized = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
-        return bool(penalized) or len(output) < options.min_new_tokens
+        return self.options.penalizes or len(output) < self.options.min_new_tokens
 
     def weigh(self, logits: torch.Tensor, output: Sequence[int]) -> torch.Tensor:
         """What `choose` picks from: penalized logits if greedy, else running sums of the tokens' weights."""

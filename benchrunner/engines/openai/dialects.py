@@ -31,8 +31,7 @@ class Dialect:
     processed_logprobs: bool = False  # whether it reports them after the temperature and penalties
 
     def reports_raw_logprobs(self, sampling: Sampling) -> bool:
-        penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-        return not (self.processed_logprobs and (penalized or sampling.temperature or sampling.min_new_tokens))
+        return not (self.processed_logprobs and (sampling.penalizes or sampling.temperature or sampling.min_new_tokens))
 
     def template_variables(self, request: Request) -> dict[str, Any] | None:
         """A server that is not known to take them gets them only if the user has asked for some."""
