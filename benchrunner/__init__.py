@@ -12,15 +12,17 @@ __all__ = [
     "Summary",
     "UsageError",
     "__version__",
+    "audit",
     "check",
     "compare",
+    "explain",
     "load",
     "run",
     "score",
 ]
 
 if TYPE_CHECKING:
-    from benchrunner.api import check, compare, load, run, score
+    from benchrunner.api import audit, check, compare, explain, load, run, score
     from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 else:
 

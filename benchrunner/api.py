@@ -3,10 +3,12 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, overload
 
+from benchrunner.audits import folders
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
 from benchrunner.runs import request, rescoring
@@ -14,6 +16,7 @@ from benchrunner.session.launch import launched
 from benchrunner.session.local import local_session
 from benchrunner.session.session import Session
 from benchrunner.settings import values
+from benchrunner.settings.audit import AUDIT_SETTINGS, AuditSettings, audit_settings
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, check_settings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared, flag_of, read, refuse_unknown
@@ -25,6 +28,7 @@ from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import gates, summary
 
 Place = str | os.PathLike[str]
+Work = RunSettings | CheckSettings | AuditSettings
 
 
 @overload
@@ -68,6 +72,30 @@ def check(name: str = "all", *, ranks: int = 1, **flags: Any) -> CheckSummary:
             return CheckSummary(**_invalid(error))
 
 
+def audit(stored: Place | None = None, *, ranks: int = 1, **flags: Any) -> Summary:
+    """Probes an engine and replays its tokens on a reference. Given a recorded audit or a run, it only replays."""
+    return _audit("audit", stored, ranks, flags)
+
+
+def explain(stored: Place, *, ranks: int = 1, **flags: Any) -> Summary:
+    """The summary of an audit, or of a run's replay, with its `cause` and `explanation`."""
+    return _audit("explain", values.path(stored, "The run"), ranks, flags)
+
+
+def _audit(command: str, stored: Place | None, ranks: int, flags: Given) -> Summary:
+    given, source = _given(flags, AUDIT_SETTINGS), None if stored is None else values.path(stored, "The run")
+    if command == "audit":
+        with suppress(UsageError):  # it is raised again below
+            retire_verdict(folders.intended_folder(source, given, ranks))
+    with _checked(given, AUDIT_SETTINGS):
+        settings = replace(audit_settings(source, given), explain=command == "explain")
+        words = [command, *([str(source)] if source else []), *_as_flags(given, AUDIT_SETTINGS)]
+        try:
+            return _on_ranks(work_of(settings), ranks, words)
+        except (RunError, OSError) as error:  # the ranks died before they could say so
+            return Summary(format=FORMAT, **_invalid(error), folder=folders.folder_of(settings, ranks).absolute())
+
+
 def compare(baseline: Place, candidate: Place, **flags: Any) -> Compared:
     """Compares two runs of the same prompts, example by example. Each is a folder, or what `run` returned."""
     given = _given(flags, [ComparisonSettings]) | {"baseline": values.path(baseline, "The baseline")}
@@ -86,16 +114,20 @@ def load(folder: Place) -> Summary:
     return summary.standing(values.path(folder, "The folder"))
 
 
-def work_of(settings: RunSettings | CheckSettings, dry_run: bool = False) -> Callable[[Session], Any]:
+def work_of(settings: Work, dry_run: bool = False) -> Callable[[Session], Any]:
     """What a session must do for these settings. The command line brings a session of its own."""
     return partial(_work, settings, dry_run)
 
 
-def _work(settings: RunSettings | CheckSettings, dry_run: bool, session: Session) -> Any:
+def _work(settings: Work, dry_run: bool, session: Session) -> Any:
     if isinstance(settings, CheckSettings):
         from benchrunner.checks.suite import run_checks
 
         return run_checks(settings, session)
+    if isinstance(settings, AuditSettings):
+        from benchrunner.audits import auditing, explaining
+
+        return (explaining.explain if settings.explain else auditing.audit)(settings, session)
     from benchrunner.runs.dry_run import preview
     from benchrunner.runs.run import run
 

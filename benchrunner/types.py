@@ -81,6 +81,7 @@ class Request:
     thinking: bool = False  # whether the reply may think first. The budget then has room for that
     # For an engine that applies the chat template itself: the variables that our copy of the prompt was rendered with.
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    top_logprobs: int = 0  # how many of each step's likeliest tokens to report, if the engine can
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class Completion:
     error: str | None = None
     answer_logprobs: tuple[float, ...] | None = None  # added after generation, never by the engine
     thinking: str | None = None  # from engines that set it apart from `text`
+    # For each step, its likeliest tokens' log-probabilities: by id, or by text where a server gives no ids.
+    top_logprobs: tuple[Mapping[Any, float], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ from benchrunner.version import __version__
 
 COMMANDS: dict[str, Command] = {
     "run": running.run,
+    "audit": running.audit,
+    "explain": running.explain,
     "signoff": running.signoff,
     "compare": reading.compare,
     "score": reading.score,

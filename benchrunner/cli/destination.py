@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner import log
+from benchrunner.audits.folders import intended_folder as intended_audit_folder
 from benchrunner.cli import app
 from benchrunner.errors import UsageError
 from benchrunner.files import secrets
 from benchrunner.runs import request
 from benchrunner.settings import values
+from benchrunner.settings.audit import AUDIT_SETTINGS
 from benchrunner.settings.fields import declared, flag_of
+from benchrunner.store.folder import RESULTS
 
 
 def folders(words: Sequence[str], ranks: int) -> list[Path]:
@@ -23,6 +26,8 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
     command, *rest = app.with_command(words)
     if command == "slurm":
         return _of_batch_job(rest)
+    if command == "audit":
+        return _of_audit(rest, ranks)
     if command not in ("run", "signoff", app.DROP_IN):
         return []
     if out := _value(rest, "--output_dir" if command == app.DROP_IN else "--out"):
@@ -32,18 +37,27 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
     with suppress(UsageError), log.sent_to(lambda level, text: None):
         rest = secrets.filled_from_environment(rest)
         if command == "run":
-            return list(filter(None, [request.intended_folder(*_tasks_and_settings(rest), ranks)]))
+            return list(
+                filter(None, [request.intended_folder(*_names_and_settings(rest, request.RUN_SETTINGS), ranks)])
+            )
         if settings := app.parse([command, *(plans[:1] or rest)]).writes:
             return [request.folder_of(settings, ranks)]
     from benchrunner.signoff.plan_file import name_of
 
     # Whichever model a plan that cannot be read had named, its folder is named after the plan's file too.
-    return [folder for plan in plans for folder in request.RESULTS.glob(f"*{name_of(Path(plan))[-5:]}-????????")]
+    return [folder for plan in plans for folder in RESULTS.glob(f"*{name_of(Path(plan))[-5:]}-????????")]
 
 
-def _tasks_and_settings(words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+def _of_audit(words: Sequence[str], ranks: int) -> list[Path]:
+    with suppress(UsageError):
+        stored, given = _names_and_settings(secrets.filled_from_environment(words), AUDIT_SETTINGS)
+        return [intended_audit_folder(Path(stored[0]) if stored else None, given, ranks)]
+    return []
+
+
+def _names_and_settings(words: Sequence[str], groups: Sequence[Any]) -> tuple[list[str], dict[str, Any]]:
     """As Typer would read them, but past a flag that is unknown or lacks its value."""
-    known = {flag_of(own.flag or key): (key, own) for key, (_, own) in declared(*request.RUN_SETTINGS).items()}
+    known = {flag_of(own.flag or key): (key, own) for key, (_, own) in declared(*groups).items()}
     tasks, left = [], list(words)
     given: dict[str, Any] = {}
     while left:

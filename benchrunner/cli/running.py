@@ -1,5 +1,6 @@
 """The commands that start an engine."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,9 @@ from benchrunner import api, log
 from benchrunner.cli.flags import Action, Command, Json, with_flags
 from benchrunner.runs import request
 from benchrunner.session.session import Session
+from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, GoldenSettings, check_settings
-from benchrunner.settings.fields import Given
+from benchrunner.settings.fields import Given, declared
 from benchrunner.settings.run import FolderSettings
 from benchrunner.store.summary import CheckSummary
 
@@ -30,6 +32,24 @@ def run(
     """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
     settings = request.run_settings(names, given)
     return Action(api.work_of(settings, dry_run), as_json, [settings], takes_tp=True)
+
+
+@with_flags(*AUDIT_SETTINGS)
+def audit(
+    given: Given,
+    stored: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A recorded audit, or any stored run.")] = None,
+    as_json: Json = False,
+) -> Action:
+    """Probe an engine, then replay its own tokens on a reference. It needs no baseline."""
+    settings = audit_settings(stored, given)
+    return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
+
+
+@with_flags(*AUDIT_SETTINGS, without=declared(*AUDIT_SETTINGS).keys() - OF_A_REPLAY | {"max_kl", "fresh"})
+def explain(stored: Annotated[Path, typer.Argument(metavar="RUN")], given: Given, as_json: Json = False) -> Action:
+    """Say where a failed audit or comparison goes wrong, and name the fault if it is of a known kind."""
+    settings = replace(audit_settings(stored, given), explain=True)
+    return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
 
 
 @with_flags(FolderSettings)

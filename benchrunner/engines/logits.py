@@ -9,11 +9,16 @@ ROWS = 256
 
 
 def logprobs_of(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """Of one token for each row."""
+    return logprobs_of_each(logits, tokens[:, None])[:, 0]
+
+
+def logprobs_of_each(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     """Exact near probability 1, which float32's log-softmax is not: drift is measured in log-odds."""
     logits = logits.float()
     top, where = logits.max(-1, keepdim=True)
-    others = (logits - top).exp_().scatter_(-1, where, 0).sum(-1).double()
-    return (logits.gather(-1, tokens[:, None]) - top)[:, 0].double() - others.log1p()
+    others = (logits - top).exp_().scatter_(-1, where, 0).sum(-1, keepdim=True).double()
+    return (logits.gather(-1, tokens) - top).double() - others.log1p()
 
 
 def of_passage(context_logits: torch.Tensor, passage: Passage, vocabulary: int) -> list[float]:

@@ -35,6 +35,7 @@ class Facts:
     prefix_reuse: bool = False
     takes_chat: bool = False  # it applies a chat template itself, so a reply cannot be cued
     missing: str | None = None  # why it cannot load on this host. A dry run goes on all the same
+    serial: bool = False  # it answers the requests of a batch one after another
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,8 @@ class VllmEngine(Checkpoint):
             output, size = result.outputs[0], len(result.prompt_token_ids)
             logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
             finished = completion(output.token_ids, output.finish_reason, size, logprobs)
-            done.append(replace(finished, computed_tokens=size - (result.num_cached_tokens or 0)))
+            top = tuple({token: found.logprob for token, found in step.items()} for step in output.logprobs)
+            done.append(replace(finished, computed_tokens=size - (result.num_cached_tokens or 0), top_logprobs=top))
         return done
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
@@ -124,7 +125,7 @@ class VllmEngine(Checkpoint):
             min_tokens=sampling.min_new_tokens,
             stop=list(sampling.stop_strings),
             stop_token_ids=self.end_tokens,
-            logprobs=0,
+            logprobs=request.top_logprobs,
         )
 
     def _search(self, request: Request) -> Completion:

@@ -56,3 +56,11 @@ def json_lines(file: TextIO) -> jsonlines.Writer:
 def write_rows(path: Path, rows: Iterable[Any]) -> None:
     with replacing(path) as file:
         json_lines(file).write_all(rows)
+
+
+def append_rows(path: Path, rows: Iterable[Any]) -> None:
+    """A kill may tear the last line, and no other."""
+    with path.open("a", encoding="utf-8") as file:
+        json_lines(file).write_all(rows)
+        file.flush()
+        os.fsync(file.fileno())

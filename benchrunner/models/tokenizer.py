@@ -106,6 +106,14 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
+    def spelling(self, token: int) -> str:
+        """Its text in the middle of a reply, where it keeps a leading space."""
+        return self.decode([*self._any_word, token], special=True).removeprefix(self.decode(self._any_word))
+
+    @cached_property
+    def _any_word(self) -> list[int]:
+        return self.encode("a").ids.tolist()
+
     def ends(self, ids: Sequence[int], text: str) -> list[int] | None:
         """Where each token ends in `text`, if that is what they spell. Each is decoded after its few predecessors."""
         sizes = (
@@ -121,6 +129,10 @@ class Tokenizer:
     def between_special(self, text: str) -> list[str]:
         """The stretches of `text` that its special tokens set apart."""
         return re.split("|".join(map(re.escape, self._special_tokens)), text) if self._special_tokens else [text]
+
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        return frozenset(number for number, token in self.backend.added_tokens_decoder.items() if token.special)
 
     @cached_property
     def _special_tokens(self) -> list[str]:

@@ -19,7 +19,8 @@ from benchrunner.plans.items import Item, Limits, TaskPlan
 from benchrunner.prompts.builder import Builder
 from benchrunner.scoring.scorers import SCORERS
 from benchrunner.settings.run import DataSettings, RunSettings
-from benchrunner.types import Answer, Prompt
+from benchrunner.store.manifest import Manifest
+from benchrunner.types import Answer, Prompt, Record
 
 PREAMBLE_TOKENS = 16
 
@@ -50,6 +51,19 @@ def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check:
         else:
             plans.append(synthetic.plan(task, builder, limits, materials, settings.smoke))
     return [_with_room_to_think(plan, data.thinking_tokens) for plan in plans]
+
+
+def planned_again(manifest: Manifest, settings: RunSettings, check: Callable[[], None]) -> list[TaskPlan]:
+    """The plans of a stored run, without its engine. `settings` are its own, or select a part of it."""
+    facts = Facts("none", manifest.limits.max_length, takes_chat=manifest.limits.takes_chat)
+    return plan_tasks(settings, configs.load_tokenizer(settings.engine), facts, check)
+
+
+def rebuilt(task: str, item: Item, record: Record) -> Prompt:
+    prompt = item.load()
+    if prompt.sha256 != record.prompt_sha256:
+        raise UsageError(f"{task} example {record.id} cannot be rebuilt: its data or tokenizer has since changed.")
+    return prompt
 
 
 def _yarn_for(settings: RunSettings, facts: Facts, tokens: int) -> dict[str, Any]:

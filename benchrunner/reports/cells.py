@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchrunner.store.audit import AuditManifest
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Summary
 from benchrunner.types import Record
@@ -18,6 +19,7 @@ PALE, DARK = (238, 243, 248), (127, 20, 20)
 class Shown:
     summary: Summary
     run: StoredRun | None  # None if it ended before it had a plan
+    audit: AuditManifest | None = None  # in place of a run
 
     @property
     def records(self) -> Mapping[str, list[Record]]:

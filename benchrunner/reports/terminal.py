@@ -49,7 +49,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
-def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan]) -> str:
+def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan], more: Sequence[tuple[str, str]] = ()) -> str:
     known = [value for value in (engine.dtype, engine.device) if value != "auto"]
     rows = [
         ("Model", engine.model + (f" at {engine.revision[:12]}" if engine.revision else "")),
@@ -62,7 +62,7 @@ def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan]) -> str:
         rows.append(("Task", f"{each.task.name}: {size}, about {tokens:,} prompt tokens in all"))
     if budget := max((each.builder.thinking_budget for each in plans), default=0):
         rows.append(("Thinking", f"up to {counted(budget, 'token')} on top of each length"))
-    return "\n".join([*([SMOKE] if smoke else []), "Plan", table(rows, left=2)])
+    return "\n".join([*([SMOKE] if smoke else []), "Plan", table([*rows, *more], left=2)])
 
 
 def results(summary: Summary, run: StoredRun) -> str:

@@ -1,13 +1,10 @@
 """Building a run's manifest from its settings and plans."""
 
 import json
-import platform
 import uuid
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
-from importlib import metadata
 from typing import Any
 
 from benchrunner.files import digests, secrets
@@ -18,32 +15,23 @@ from benchrunner.settings.run import RunSettings
 from benchrunner.store import identity
 from benchrunner.store.manifest import FORMAT, Limits, Manifest, PlannedTask
 from benchrunner.verdicts import judging, reference_file
-from benchrunner.version import __version__
-
-PACKAGES = ("torch", "transformers", "tokenizers", "mpi4py")
 
 
 def build(settings: RunSettings, session: Session, plans: Sequence[TaskPlan]) -> Manifest:
-    world, tasks = session.ranks.world, {plan.task.name: planned_task(settings, plan) for plan in plans}
+    tasks = {plan.task.name: planned_task(settings, plan) for plan in plans}
     resolved = json.loads(json.dumps(asdict(replace(settings, engine=session.settings)), default=str))
     return Manifest(
         format=FORMAT,
         run_id=uuid.uuid4().hex,
-        **dict(session.stamp),
+        **dict(session.provenance()),
         smoke=settings.smoke,
-        layout=session.settings.layout,
         settings=secrets.hidden_in(resolved),
         identity=_identity(settings, session, plans),
         gates=judging.counted(settings.gates, tasks.values()),
         limits=Limits(max_length=session.facts.max_length, takes_chat=session.facts.takes_chat),
         asked_dtype=settings.engine.dtype,
         tasks=tasks,
-        versions=_versions() | {"mpi": world.library},
-        launcher=world.launcher.name,
-        hosts=[
-            {"rank": rank, "host": place.process.host, "threads": place.threads}
-            for rank, place in enumerate(world.places)
-        ],
+        launcher=session.ranks.world.launcher.name,
     )
 
 
@@ -84,11 +72,3 @@ def _identity(settings: RunSettings, session: Session, plans: Sequence[TaskPlan]
         own |= {"max_new_tokens": plan.builder.max_new_tokens, **plan.identity}
         fields |= {f"{plan.task.name}.{name}": value for name, value in own.items()}
     return identity.as_stored(fields)
-
-
-def _versions() -> dict[str, str]:
-    versions = {"benchrunner": __version__, "python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions

@@ -10,7 +10,7 @@ from benchrunner.engines.protocol import Facts
 from benchrunner.errors import UsageError
 from benchrunner.files.atomic import write_rows
 from benchrunner.models import configs
-from benchrunner.plans.tasks import plan_tasks
+from benchrunner.plans.tasks import plan_tasks, planned_again, rebuilt
 from benchrunner.prompts.prepared import to_row
 from benchrunner.settings.run import ComparisonSettings, RunSettings
 from benchrunner.store.stored import StoredRun
@@ -47,14 +47,11 @@ def export(
         task, worst = found
         example = worst.id
     task, record = _choose(run, task, example)
-    settings, limits = run.manifest.settings, run.manifest.limits
+    settings = run.manifest.settings
     only = replace(settings.data, start=record.id, stop=record.id + 1)
     settings = replace(settings, tasks=(run.manifest.tasks[task].source,), data=only)
-    tokenizer = configs.load_tokenizer(settings.engine)
-    (plan,) = plan_tasks(settings, tokenizer, Facts("none", limits.max_length, takes_chat=limits.takes_chat), check)
-    prompt = plan.items[0].load()
-    if prompt.sha256 != record.prompt_sha256:
-        raise UsageError(f"{task} example {record.id} cannot be rebuilt: its data or tokenizer has since changed.")
+    (plan,) = planned_again(run.manifest, settings, check)
+    prompt = rebuilt(task, plan.items[0], record)
     row = to_row(plan.task, record.id, prompt, plan.builder) | {
         "prediction": record.prediction,
         "outcome": record.outcome,

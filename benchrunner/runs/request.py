@@ -1,19 +1,18 @@
 """From the tasks and settings that a user names, to a run's settings and its default folder."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from benchrunner.data import selection, sources
 from benchrunner.errors import UsageError
-from benchrunner.files import digests, secrets
+from benchrunner.files import secrets
 from benchrunner.scoring import scorers
 from benchrunner.settings.engine import EngineSettings, Parallelism, Sampling
 from benchrunner.settings.fields import Given, changed_fields, declared, read
 from benchrunner.settings.run import DataSettings, FolderSettings, Gates, RunSettings
+from benchrunner.store.folder import default_folder
 
-RESULTS = Path("results")
 ANSWER_SETTINGS = (EngineSettings, Parallelism, DataSettings, Sampling)
 RUN_SETTINGS = (*ANSWER_SETTINGS, Gates, FolderSettings)
 
@@ -48,10 +47,8 @@ def folder_of(settings: RunSettings, ranks: int) -> Path:
     engine |= {"sampling": changed_fields(settings.engine.sampling), "concurrency": None}
     tp = asked.tp or (1 if settings.engine.base_url else ranks // (asked.pp * asked.cp))
     chosen = [sorted(tasks), settings.smoke, secrets.hidden_in(engine), tp, asked.pp, asked.cp]
-    digest = digests.of_value([*chosen, changed_fields(settings.data)])
     named = "+".join(Path(task).stem[:40] for task in tasks) if len(tasks) <= 3 else f"{len(tasks)}-tasks"
-    name = re.sub(r"[^\w.+-]", "_", f"{Path(settings.engine.model).absolute().name[:80]}-{named}")
-    return RESULTS / f"{name}-{digest[:8]}"
+    return default_folder(settings.engine.model, named, [*chosen, changed_fields(settings.data)])
 
 
 def intended_folder(names: Sequence[str], given: Given, ranks: int) -> Path | None:

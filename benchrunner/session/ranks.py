@@ -70,6 +70,10 @@ class Ranks:
         self.layout, self._concurrency = settings.layout, settings.concurrency
         return loaded
 
+    def unload(self) -> None:
+        self.layout = None
+        self.on_every_rank("closing the engine", Order("unload"))
+
     def on_every_rank(self, label: str, order: Order) -> list[Any]:
         self._assign(Call(label, order.method, ()), range(self.world.size), order, self.stall_s + IMPORTS_S)
         while (finished := self._hear(0.2)) is None:

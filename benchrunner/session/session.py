@@ -1,11 +1,14 @@
 """The owner of the ranks and of the engine that they load. Runs, checks and sign-offs are its clients."""
 
 import os
+import platform
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
+from importlib import metadata
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,8 +27,11 @@ from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.settings.fields import flag_of, in_identity, needing_support
 from benchrunner.store import identity
 from benchrunner.store.folder import RunFolder
-from benchrunner.store.manifest import Stamp
+from benchrunner.store.manifest import Attempt, Stamp
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
+from benchrunner.version import __version__
+
+PACKAGES = ("torch", "transformers", "tokenizers", "mpi4py")
 
 
 class Session:
@@ -98,6 +104,21 @@ class Session:
             }
         )
 
+    def provenance(self) -> Attempt:
+        world, versions = self.ranks.world, {"benchrunner": __version__, "python": platform.python_version()}
+        for package in PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        return Attempt(
+            **dict(self.stamp),
+            layout=self.settings.layout,
+            versions=versions | {"mpi": world.library},
+            hosts=[
+                {"rank": rank, "host": place.process.host, "threads": place.threads}
+                for rank, place in enumerate(world.places)
+            ],
+        )
+
     def reserve(self, tokens: int) -> None:
         """Every client states its longest sequence before any of them loads."""
         self._longest = max(self._longest, tokens)
@@ -117,7 +138,14 @@ class Session:
             log.say(f"The engine is ready{held}.")
         return self._loaded
 
-    def call(self, method: str, calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
+    def unload(self) -> None:
+        """Frees the ranks, so that `open` can start on another engine."""
+        if self._loaded:
+            self.ranks.unload()
+        self._loaded, self._longest = [], 0
+        self.__dict__.pop("identity", None)
+
+    def call(self, method: str | Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
         """Replicas share the calls. For each, in order, it returns what every rank of its replica returned."""
         self.load()
         makers = [

@@ -1,5 +1,6 @@
 """What runs on every rank: it holds the engine and does what the coordinator asks."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -58,6 +59,8 @@ class Worker:
         engine, self.engine = self.engine, None
         if engine is not None:
             engine.close()
+            del engine
+            gc.collect()  # another engine may follow, and need its memory
 
     def _beat(self) -> None:
         if time.monotonic() - self._last_beat > BEAT_S:

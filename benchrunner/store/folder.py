@@ -1,25 +1,34 @@
 """A run folder, held for writing."""
 
 import errno
+import re
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from benchrunner import log
 from benchrunner.errors import UsageError
-from benchrunner.files.atomic import write_json
+from benchrunner.files import digests
+from benchrunner.files.atomic import append_rows, write_json
 from benchrunner.files.secrets import scrub
-from benchrunner.store import records
+from benchrunner.store import audit, records
 from benchrunner.store.lock import Lock
-from benchrunner.store.manifest import Manifest
+from benchrunner.store.manifest import Manifest, Stamp, Stored
 from benchrunner.store.stored import MANIFEST, SUMMARY, read_manifest, read_summary
 from benchrunner.store.summary import Summary
 from benchrunner.types import Outcome, Record
 
 REPORT, ERRORS, RUNNING = "report.html", "error.log", "running.txt"
+RESULTS = Path("results")
+
+
+def default_folder(model: str, work: str, chosen: Any) -> Path:
+    """`chosen` is all that the user chose and that affects answers."""
+    name = re.sub(r"[^\w.+-]", "_", f"{Path(model).absolute().name[:80]}-{work}")
+    return RESULTS / f"{name}-{digests.of_value(chosen)[:8]}"
 
 
 def retire_verdict(folder: Path) -> None:
@@ -83,13 +92,14 @@ class RunFolder:
     def job(self) -> str | None:
         """The Slurm job that last wrote here."""
         with suppress(UsageError):
-            return read_manifest(self.path).job
+            return (audit.read_manifest if audit.is_audit(self.path) else read_manifest)(self.path).job
         return None
 
     def move_aside(self) -> None:
         names = (MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
         # The records go first: without its manifest, a folder that still had some could not be told from a foreign one.
-        old = [*self.path.glob("preds_*.jsonl"), *(self.path / name for name in names if (self.path / name).exists())]
+        old = [*self.path.glob("preds_*.jsonl"), *(self.path / name for name in (*audit.FILES, *names))]
+        old = [path for path in old if path.exists()]
         if old:
             aside = next(path for number in count(1) if not (path := self.path / f"old-{number}").exists())
             aside.mkdir()
@@ -117,7 +127,7 @@ class RunFolder:
         self.write_manifest(manifest)
         self.tidy()
 
-    def write_manifest(self, manifest: Manifest) -> None:
+    def write_manifest(self, manifest: Stamp) -> None:
         self._lock.check()
         write_json(self.path / MANIFEST, manifest.as_json())
 
@@ -125,6 +135,10 @@ class RunFolder:
         self._lock.check()
         records.append(records.path_in(self.path, task), record)
         self.records[task][record.id] = record
+
+    def append_rows(self, name: str, rows: Iterable[Stored]) -> None:
+        self._lock.check()
+        append_rows(self.path / name, [row.as_json() for row in rows])
 
     def tidy(self) -> None:
         """Rewrites the records whole and in id order."""

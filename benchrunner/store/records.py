@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable
 from dataclasses import fields
 from functools import cache
@@ -12,7 +11,7 @@ from typing import Any
 import jsonlines
 from pydantic import TypeAdapter
 
-from benchrunner.files.atomic import json_lines, write_rows
+from benchrunner.files.atomic import append_rows, write_rows
 from benchrunner.types import Record
 
 # Written only when they have a value.
@@ -43,10 +42,7 @@ def read(path: Path) -> tuple[list[Record], list[str]]:
 
 
 def append(path: Path, record: Record) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        json_lines(file).write(_row(record))
-        file.flush()
-        os.fsync(file.fileno())
+    append_rows(path, [_row(record)])
 
 
 def rewrite(path: Path, records: Iterable[Record]) -> None:

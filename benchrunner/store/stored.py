@@ -49,6 +49,8 @@ def read_manifest(folder: Path) -> Manifest:
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:
             raise UsageError(f"{folder} is in format {content['format']}, from a newer benchrunner. Upgrade it.")
+        if content.get("kind") == "audit":
+            raise UsageError(f"{folder} holds an audit, not a run. `audit`, `explain` and `report` take it.")
         return Manifest.model_validate(content)
     except FileNotFoundError:
         raise UsageError(f"{folder} is not a run folder: it has no {MANIFEST}.") from None

@@ -142,6 +142,61 @@ class CheckSummary(Conclusion):
     checks: dict[str, CheckResult] = {}
 
 
+class Estimate(Stored):
+    value: float
+    interval: tuple[float, float]  # two-sided, 95%
+
+
+class Errors(Stored):
+    """Means over some steps of an audit, in log-odds."""
+
+    steps: int
+    drift: float | None  # None if the engine gave no log-probabilities
+    noise: float  # the reference's own drift in the candidate's dtype
+    shortfall: float  # how far the chosen token is below the reference's best, in nats
+
+
+class Fidelity(Errors):
+    requests: int
+    tolerance: float
+    top1: Estimate  # in percent
+    kl: Estimate | None  # in nats; a lower bound
+    rounding_kl: float  # the same for the reference in the candidate's dtype
+    tokens: Tokens
+
+
+class Cause(Stored):
+    kind: str
+    value: float | None
+    layer: int | None
+
+
+class AuditResult(Stored):
+    dtype: str  # whose rounding is the yardstick
+    reference: str
+    max_kl: float | None = None
+    by_length: dict[int, Fidelity] = {}
+    short: Fidelity | None = None
+    by_position: dict[int, Errors] = {}  # by each range's first position
+    by_depth: dict[int, dict[int, Errors]] = {}  # by length, then by the quoted depth in percent
+    grows_with_length: bool = False
+
+
+class Suspect(Stored):
+    kind: str
+    setting: str  # the one that fits best
+    cosine: float  # between the candidate's errors and this suspect's
+    left: float  # the share of the candidate's error that remains
+
+
+class Explanation(Stored):
+    sentence: str
+    where: list[str] = []
+    suspects: list[Suspect] = []
+    tensors: dict[str, float | None] = {}  # their relative differences. None if they cannot be compared
+    request: str | None = None  # the file with the smallest request that shows the fault
+
+
 class Examples(Stored):
     generated: int
     resumed: int
@@ -153,7 +208,10 @@ class Timing(Stored):
 
 
 class Summary(Stamp, CheckSummary):
-    """Of a run, which has `tasks`, or of a sign-off, which has `runs` and `checks`. It can stand for its folder."""
+    """Of a run, with `tasks`; an audit, with `audit`; or a sign-off, with `runs` and `checks`.
+
+    It can stand for its folder.
+    """
 
     format: int
     smoke: bool = False
@@ -164,6 +222,9 @@ class Summary(Stamp, CheckSummary):
     examples: Examples | None = None
     timing: Timing | None = None
     runs: dict[str, "Summary"] = {}
+    audit: AuditResult | None = None
+    cause: Cause | None = None  # from `explain`
+    explanation: Explanation | None = None
     folder: Path | None = Field(None, exclude=True)
 
     def __fspath__(self) -> str:

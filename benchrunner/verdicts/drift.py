@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from statistics import fmean
 
@@ -45,11 +46,9 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Drift:
-    """One example in the baseline and in the candidate."""
+class Gaps:
+    """How one reply differs from another's account of it."""
 
-    records: tuple[Record, Record]
-    decoding: Decoding
     gaps: tuple[float, ...] = ()  # in log-odds, for each step at which both took the same token
     parting: float | None = None  # if they part after those: the least gap that could make them
     unchecked: bool = False  # a probability that would show whether that parting was a near tie is missing
@@ -66,6 +65,14 @@ class Drift:
         return fmean(self.steps) if self.steps else None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Drift(Gaps):
+    """One example in the baseline and in the candidate."""
+
+    records: tuple[Record, Record]
+    decoding: Decoding
+
+
 def log_odds(logprob: float) -> float:
     probability = min(max(math.exp(min(logprob, 0)), CLAMP), 1 - CLAMP)
     return math.log(probability / (1 - probability))
@@ -78,13 +85,13 @@ def gap(one: float, other: float) -> float:
 
 
 def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
-    pair = (first, second)
+    drift = partial(Drift, records=(first, second), decoding=decoding)
     if why := why_incomparable(first, second):
-        return Drift(pair, decoding, unusable=why)
+        return drift(unusable=why)
     one, other = first.output_logprobs or [], second.output_logprobs or []
     gaps, steps = tuple(map(gap, one, other)), _parting_steps(first, second, decoding)
     if not steps:
-        return Drift(pair, decoding, gaps)
+        return drift(gaps)
 
     def taken(step: int) -> list[float]:
         """The log-probability that each run gave its own token. A reply that has stopped has none."""
@@ -99,7 +106,7 @@ def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
         no_tie = not decoding.temperature and taken(step)[0] + decoding.penalty_at(step) < LEAST_TIED
         if decoding.end_tokens[stopped] or no_tie:
             broken = "the candidate's reply stops early" if stopped else "the candidate's reply runs on"
-    return Drift(pair, decoding, gaps[:step], parting, stopped is not None or len(steps) > 2, broken)
+    return drift(gaps[:step], parting, stopped is not None or len(steps) > 2, broken)
 
 
 def why_incomparable(first: Record, second: Record) -> str | None:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from benchrunner.store.summary import Step, Token
 from benchrunner.types import Finding, Record, Verdict
-from benchrunner.verdicts.drift import Decoding, Drift, log_odds, piece
+from benchrunner.verdicts.drift import Decoding, Drift, Gaps, log_odds, piece
 
 # On the mean drift, by the coarser dtype of two runs. docs/signoff.md has the measurements behind these numbers.
 TOLERANCES = {"float32": 0.001, "float16": 0.03, "bfloat16": 0.15}
@@ -45,12 +45,12 @@ def coarsest(dtypes: Iterable[str]) -> str:
     return max((dtype if dtype in TOLERANCES else "bfloat16" for dtype in dtypes), key=list(TOLERANCES).index)
 
 
-def mean_drift(drifts: Iterable[Drift]) -> float | None:
+def mean_drift(drifts: Iterable[Gaps]) -> float | None:
     means = [drift.mean for drift in drifts if drift.mean is not None]
     return fmean(means) if means else None
 
 
-def from_noise(drifts: Sequence[Drift], dtype: str, basis: str) -> Tolerance:
+def from_noise(drifts: Sequence[Gaps], dtype: str, basis: str) -> Tolerance:
     """Leaves a noise floor's mean, and its worst example, within half of their limits."""
     mean = max(NOISE_FACTOR * (mean_drift(drifts) or 0), TOLERANCES["float32"])
     spikiest = max(severity(drift, mean)[0] for drift in drifts)
@@ -116,12 +116,12 @@ def _improbable_sampling(drifts: Sequence[Drift], slack: float) -> str | None:
     return None
 
 
-def fault(drift: Drift, tolerance: float) -> str | None:
+def fault(drift: Gaps, tolerance: float) -> str | None:
     """What makes one example fail the comparison."""
     return next((reason for ratio, reason in _against_limits(drift, tolerance) if ratio > 1), None)
 
 
-def severity(drift: Drift, tolerance: float) -> tuple[float, float]:
+def severity(drift: Gaps, tolerance: float) -> tuple[float, float]:
     """A key that sorts the worst example last: by its largest ratio of a gap to its limit, then by its drift."""
     return min(max(ratio for ratio, _ in _against_limits(drift, tolerance)), 1e9), drift.mean or 0.0
 
@@ -146,7 +146,7 @@ def describe_step(found: Step) -> str:
     return f"at step {found.step} the baseline has {baseline} and the candidate {candidate}"
 
 
-def _against_limits(drift: Drift, tolerance: float) -> Iterator[tuple[float, str]]:
+def _against_limits(drift: Gaps, tolerance: float) -> Iterator[tuple[float, str]]:
     """For each limit on one example: how much of it is used, and what to say if that is above 1."""
     tolerance = max(tolerance, 1e-12)
     if drift.unusable or drift.broken:

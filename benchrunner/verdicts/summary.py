@@ -8,11 +8,12 @@ from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.settings.run import LATEST, ComparisonSettings, Gates
+from benchrunner.store import audit
 from benchrunner.store.manifest import PlannedTask
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
 from benchrunner.store.summary import Compared, Summary, TaskSummary, Tokens
 from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
-from benchrunner.verdicts import accounting, gates, judging, ruler
+from benchrunner.verdicts import accounting, audit_summary, gates, judging, ruler
 from benchrunner.verdicts.baseline import Baseline, need_logprobs
 from benchrunner.verdicts.diagnosis import diagnose
 from benchrunner.verdicts.intervals import measure
@@ -53,7 +54,7 @@ def standing(folder: Path) -> Summary:
     """The summary of a run or a sign-off, unless it is a pass that the records no longer account for."""
     written = read_summary(folder)
     if written and not (folder / MANIFEST).exists():
-        if written.tasks:
+        if written.tasks or written.audit:
             return _voided(written, f"its {MANIFEST} is gone, so nothing accounts for its examples")
         # A sign-off, or a run that ended before it had a plan.
         runs = {name: _of_part(folder / Path(name).name, part) for name, part in written.runs.items()}
@@ -64,6 +65,8 @@ def standing(folder: Path) -> Summary:
         ]
         written = written.changed(runs=runs) if runs else written
         return written.changed(**dict(gates.conclude(changed))) if changed else written
+    if audit.is_audit(folder):
+        return _of_audit(audit.StoredAudit.read(folder), written)
     run = StoredRun.read(folder)
     if written is None:
         reason = "the run has no summary.json: it is running, or was killed or refused"
@@ -72,6 +75,16 @@ def standing(folder: Path) -> Summary:
     else:
         return written
     return summarize(run, None, [Finding(Verdict.INVALID, reason)])
+
+
+def _of_audit(stored: audit.StoredAudit, written: Summary | None) -> Summary:
+    if written is None:
+        reason = "the audit has no summary.json: it is running, or was killed or refused"
+    elif written.verdict == Verdict.PASS and (gap := audit_summary.first_gap(stored)):
+        reason = f"the records have changed since the audit: {gap}"
+    else:
+        return written
+    return audit_summary.summarize(stored, [Finding(Verdict.INVALID, reason)])
 
 
 def _of_part(folder: Path, written: Summary) -> Summary:

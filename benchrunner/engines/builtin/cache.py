@@ -6,11 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+# Slots are sized in steps of this many tokens, so that prompts of about one length can take over each other's.
+SLOT_STEP = 256
+# A sequence that shares this many times what it adds reads the shared part in place, and gets no copy of it.
+BRANCH_RATIO = 4
+LONGEST_BRANCH_PROMPT = 256  # a branch's attention takes a mask, which grows with the tokens of a pass
+
 
 @dataclass(eq=False)
 class Slot:
     tensor: torch.Tensor  # [layers, 2, kv heads, capacity, head dim]
     ids: list[int] = field(default_factory=list)  # the tokens whose keys and values it holds
+    trunk: "Slot | None" = None  # if it is a branch: the slot that holds its first `borrowed` tokens
+    borrowed: int = 0
 
     @property
     def capacity(self) -> int:
@@ -38,25 +46,47 @@ class Cache:
 
     def take(self, ids: Sequence[int], capacity: int) -> Slot:
         """A slot with room for `capacity` tokens, holding as much of the start of `ids` as any slot has."""
-        shared = {slot: slot.shared_with(ids) if self.reuse else 0 for slot in self.idle + self.busy}
-        slot = max(self.idle, key=lambda idle: (idle.capacity >= capacity, shared[idle]), default=None)
-        if slot is None:
-            slot = Slot(self.empty)
+        whole = [slot for slot in self.idle + self.busy if slot.trunk is None]
+        shared = {slot: slot.shared_with(ids) if self.reuse else 0 for slot in whole}
+        trunks = {slot.trunk for slot in self.busy}
+        in_use = [slot for slot in whole if slot in self.busy or slot in trunks]
+        trunk = max(in_use, key=shared.__getitem__, default=None)
+        common = shared[trunk] if trunk else 0
+        if trunk and common >= BRANCH_RATIO * (capacity - common) and len(ids) - common <= LONGEST_BRANCH_PROMPT:
+            slot = Slot(self._allocate(capacity - common), list(ids[:common]), trunk, common)
         else:
-            self.idle.remove(slot)
-        own = shared.pop(slot, 0)
-        best = max(shared, key=shared.__getitem__, default=None)
-        if slot.capacity < capacity:
-            # The old tensor goes first: at long context there may be no room for both.
-            slot.tensor, own = self.empty, 0
-            slot.tensor = self.empty.new_empty(*self.empty.shape[:3], capacity, self.empty.shape[4])
-        if best is not None and shared[best] > own:
-            slot.tensor[:, :, :, own : shared[best]] = best.tensor[:, :, :, own : shared[best]]
-            own = shared[best]
-        slot.ids = list(ids[:own])
+            slot = self._whole([slot for slot in whole if slot not in in_use], shared, capacity)
+            slot.ids = list(ids[: self._fill(slot, shared)])
         self.busy.append(slot)
         return slot
 
     def release(self, slot: Slot) -> None:
         self.busy.remove(slot)
-        self.idle.insert(0, slot)
+        if slot.trunk is None:
+            self.idle.insert(0, slot)
+
+    def forget(self) -> None:
+        for slot in self.idle:
+            slot.ids = []
+
+    def _whole(self, free: list[Slot], shared: dict[Slot, int], capacity: int) -> Slot:
+        slot = max(free, key=lambda idle: (idle.capacity >= capacity, shared[idle]), default=None)
+        if slot is None:
+            slot = Slot(self.empty)
+        else:
+            self.idle.remove(slot)
+        if slot.capacity < capacity:
+            # The old tensor goes first: at long context there may be no room for both.
+            slot.tensor, shared[slot] = self.empty, 0
+            slot.tensor = self._allocate(-(-capacity // SLOT_STEP) * SLOT_STEP)
+        return slot
+
+    def _fill(self, slot: Slot, shared: dict[Slot, int]) -> int:
+        """Copies in what another slot has beyond its own. Returns how many tokens it then holds."""
+        best = max(shared, key=shared.__getitem__)
+        missing = slice(shared[slot], shared[best])
+        slot.tensor[:, :, :, missing] = best.tensor[:, :, :, missing]
+        return shared[best]
+
+    def _allocate(self, tokens: int) -> torch.Tensor:
+        return self.empty.new_empty(*self.empty.shape[:3], tokens, self.empty.shape[4])

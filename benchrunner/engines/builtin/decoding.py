@@ -9,7 +9,7 @@ import torch
 
 from benchrunner.engines.builtin import sampler
 from benchrunner.engines.builtin.runner import Runner
-from benchrunner.engines.logits import logprobs_of
+from benchrunner.engines.logits import logprobs_of, logprobs_of_each
 from benchrunner.errors import RunError
 from benchrunner.types import Completion, Passage, Request, Sampling
 
@@ -38,6 +38,7 @@ class Reply:
     reused: int
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    top: list[dict[int, float]] = field(default_factory=list)
     ended: bool = False
 
     @property
@@ -52,6 +53,7 @@ class Reply:
             logprobs=tuple(self.logprobs),
             prompt_tokens=size,
             computed_tokens=size - self.reused,
+            top_logprobs=tuple(self.top),
         )
 
 
@@ -65,11 +67,13 @@ def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread
     while running:
         steps = min(unread_steps, *(reply.steps_without_reading for reply in running))
         for reply, chosen in zip(running, _decode(runner, running, steps).tolist(), strict=True):
-            for token, logprob in chosen:
+            for (token, logprob), *top in chosen:
                 if not math.isfinite(logprob):
                     raise RunError(NOT_FINITE)
                 reply.ids.append(int(token))
                 reply.logprobs.append(logprob)
+                if wanted := reply.request.top_logprobs:
+                    reply.top.append({int(other): value for other, value in top[:wanted]})
                 reply.ended = ending.reached(reply.ids, reply.request.sampling)
                 if reply.ended:
                     break
@@ -80,13 +84,15 @@ def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread
 
 
 def _decode(runner: Runner, running: Sequence[Reply], steps: int) -> torch.Tensor:
-    """[replies, steps, 2]: each token and its log-probability."""
+    """[replies, steps, 1 + top, 2]: the chosen token and then the likeliest ones, each with its log-probability."""
+    top = max(reply.request.top_logprobs for reply in running)
     tokens, chosen = _on_device(runner, [(reply.ids or reply.request.ids)[-1] for reply in running]), []
     for _ in range(steps):
         logits = runner.step([reply.sequence for reply in running], tokens).float()
         weights = [reply.sampler.weigh(row, reply.ids) for reply, row in zip(running, logits, strict=True)]
         tokens = sampler.choose([reply.sampler for reply in running], weights)
-        chosen.append(torch.stack([tokens.double(), logprobs_of(logits, tokens)], dim=1))
+        reported = torch.cat([tokens[:, None], logits.topk(top).indices], dim=1) if top else tokens[:, None]
+        chosen.append(torch.stack([reported.double(), logprobs_of_each(logits, reported)], dim=2))
     return torch.stack(chosen, dim=1)
 
 

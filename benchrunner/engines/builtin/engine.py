@@ -85,6 +85,7 @@ class TransformersEngine(Checkpoint):
             revision=hub.commit_of(self.folder),
             prefix_reuse=self._reuses,
             batch_tokens=self._batch_tokens(dtype) if batches and not self.settings.batch_size else 0,
+            serial=not batches,
         )
 
     def _batch_tokens(self, dtype: str) -> int:
@@ -114,6 +115,7 @@ class TransformersEngine(Checkpoint):
                 raise
             raise self._refusal(f"it fails with {type(error).__name__}: {error}".removesuffix("."), group) from error
         model = self.runner.model
+        hardware.widen_products(model, like)
         if settings.float32_head:
             head = model.get_output_embeddings()
             for name, value in list(head.named_parameters()):  # new tensors: the old may be the embedding's too
@@ -139,7 +141,7 @@ class TransformersEngine(Checkpoint):
         return axes.connect(group, backend, device, self.settings.layout.pp, self.settings.layout.cp)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        self._check_vocabulary(max(max(request.ids) for request in requests))
+        self.check_vocabulary(max(max(request.ids) for request in requests))
         batches = [requests] if self.runner.batches else [[request] for request in requests]
         with torch.inference_mode():
             return [
@@ -149,7 +151,7 @@ class TransformersEngine(Checkpoint):
             ]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
-        self._check_vocabulary(max(max(passage.ids) for passage in passages))
+        self.check_vocabulary(max(max(passage.ids) for passage in passages))
         with torch.inference_mode():
             return decoding.logprobs(self.runner, passages)
 
@@ -171,7 +173,7 @@ class TransformersEngine(Checkpoint):
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _check_vocabulary(self, token: int) -> None:
+    def check_vocabulary(self, token: int) -> None:
         """A split embedding would read an unknown token as zeros."""
         size = getattr(self.config.get_text_config(), "vocab_size", None)
         if size and token >= size:

@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from benchrunner.engines.builtin.attention import Attention
+from benchrunner.engines.builtin.cache import common_prefix
 from benchrunner.engines.builtin.parallel import context
 from benchrunner.engines.builtin.parallel.pipeline import Stage
 from benchrunner.engines.builtin.rope import LengthDependentRope
@@ -58,9 +59,13 @@ class GeneralRunner:
 
     def release(self, sequence: list[int]) -> None:
         if not self.reuses:
-            self.history = History()
+            self.forget()
+
+    def forget(self) -> None:
+        self.history = History()
 
     def _prefill(self, ids: Sequence[int]) -> tuple[list[int], int]:
+        fork = common_prefix(self.history.ids, ids)  # the next prompt may well part from this one there too
         if not (self.reuses and self.history.rewind(ids)):
             self.history = History(self._new_cache())
         history = self.history
@@ -69,9 +74,11 @@ class GeneralRunner:
         while self.chunks:
             held = len(history.ids)
             spacing = history.spacing(len(ids), self._least_spacing) if self.reuses else None
-            if spacing and held and held % spacing == 0 and held not in history.snapshots:
-                history.take_snapshot()
-            count = min(self.chunk, spacing - held % spacing) if spacing else self.chunk
+            count = self.chunk
+            if spacing:
+                if held and (held % spacing == 0 or held == fork) and held not in history.snapshots:
+                    history.take_snapshot(is_fork=held == fork)
+                count = min(count, spacing - held % spacing, fork - held if held < fork else count)
             if len(waiting) < count:
                 break
             self._forward(waiting, count, rows=0)

@@ -26,3 +26,6 @@ class Runner(Protocol):
         """(passage, logits) for the passages' wanted tokens, in order and a few rows at a time."""
 
     def release(self, sequence: Any) -> None: ...
+
+    def forget(self) -> None:
+        """No later sequence starts from what is cached now."""

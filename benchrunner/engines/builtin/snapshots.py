@@ -11,6 +11,7 @@ from benchrunner.engines.builtin.cache import common_prefix
 from benchrunner.engines.builtin.parallel.context import Striped
 
 MOST = 8  # snapshots of one prompt
+MOST_FORKS = 3  # besides those
 MOST_IF_COMPRESSED = 4  # such a layer's snapshot grows with the prompt
 
 
@@ -21,6 +22,7 @@ class History:
     cache: Any = None
     ids: list[int] = field(default_factory=list)
     snapshots: dict[int, list[Any]] = field(default_factory=dict)
+    forks: list[int] = field(default_factory=list)  # the latest positions at which two prompts parted
 
     def spacing(self, tokens: int, least: int) -> int | None:
         """Between the snapshots of a prompt this long. None if the cache needs none, or allows none."""
@@ -29,10 +31,12 @@ class History:
         most = MOST_IF_COMPRESSED if any(hasattr(x, "compressed_states") for x in self.cache.layers) else MOST
         while tokens > least * most:
             least *= 2
-        self.snapshots = {position: kept for position, kept in self.snapshots.items() if position % least == 0}
+        self.snapshots = {at: kept for at, kept in self.snapshots.items() if at % least == 0 or at in self.forks}
         return least
 
-    def take_snapshot(self) -> None:
+    def take_snapshot(self, is_fork: bool = False) -> None:
+        if is_fork:
+            self.forks = [*(at for at in self.forks if at in self.snapshots), len(self.ids)][-MOST_FORKS:]
         self.snapshots[len(self.ids)] = [_without_growing_keys(layer) for layer in self.cache.layers]
 
     def rewind(self, ids: Sequence[int]) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -13,11 +15,11 @@ from benchrunner.engines.builtin.cache import Cache, Slot
 from benchrunner.engines.builtin.parallel.shares import Share
 from benchrunner.engines.builtin.rope import LengthDependentRope
 from benchrunner.engines.builtin.runner import LOGIT_ROWS
+from benchrunner.engines.builtin.trees import Tree
 from benchrunner.types import Passage
 
 ATTENTION = "benchrunner"
-# Slots are sized in steps of this many tokens, so that prompts of about one length can take over each other's.
-SLOT_STEP = 256
+RIDING_TOKENS = 32  # so few of a passage's unscored tokens go in the pass that scores it, not in one of their own
 UNREAD = -1  # stands for a token that is still on the device. No prompt shares it
 
 
@@ -33,25 +35,41 @@ class Pass:
     runs: list[tuple[slice, slice]]
     stop_at_layer: int | None
 
+    @cached_property
+    def rows(self) -> dict[Slot, slice]:
+        """Where each sequence's new tokens are."""
+        edges = pairwise(accumulate((count for _, count in self.parts), initial=0))
+        return {slot: slice(*edge) for (slot, _), edge in zip(self.parts, edges, strict=True)}
+
+    @cached_property
+    def trees(self) -> list[Tree]:
+        trunks = dict.fromkeys(slot.trunk for slot in self.rows if slot.trunk)
+        return [Tree(trunk, {s: rows for s, rows in self.rows.items() if trunk in (s, s.trunk)}) for trunk in trunks]
+
 
 def attention(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: None, *, work: Pass, **options: Any
 ) -> tuple[torch.Tensor, None]:
     """query is [1, heads, tokens, dim]; the result is [1, tokens, heads, dim]."""
     output = query.new_empty(1, query.shape[2], query.shape[1], query.shape[3])
-    start = 0
-    for slot, count in work.parts:
-        new, seen = slice(start, start + count), len(slot.ids)
-        keys, values = slot.tensor[module.layer_idx, :, :, : seen + count]
+    scale, window, held = options["scaling"], options.get("sliding_window"), {}
+    for slot, new in work.rows.items():
+        seen = len(slot.ids) - slot.borrowed
+        keys, values = held[slot] = slot.tensor[module.layer_idx, :, :, : seen + new.stop - new.start]
         keys[:, seen:], values[:, seen:] = key[0, :, new], value[0, :, new]
-        if module.layer_idx == work.stop_at_layer:
-            raise CacheFilled
+    if module.layer_idx == work.stop_at_layer:
+        raise CacheFilled
+    for tree in work.trees:
+        keys, values = tree.keys_and_values(module.layer_idx, [held.pop(slot) for slot in tree.members])
         for heads, kv in work.runs:
-            result = kernels.attend(
-                query[0, heads, new], keys[kv], values[kv], options["scaling"], options.get("sliding_window")
+            result = kernels.attend_masked(
+                query[0, heads][:, tree.rows], keys[kv], values[kv], scale, tree.mask(window)
             )
-            output[0, new, heads] = result.transpose(0, 1)
-        start += count
+            output[0, :, heads].index_copy_(0, tree.rows, result.transpose(0, 1))
+    for slot, (keys, values) in held.items():
+        for heads, kv in work.runs:
+            result = kernels.attend(query[0, heads, work.rows[slot]], keys[kv], values[kv], scale, window)
+            output[0, work.rows[slot], heads] = result.transpose(0, 1)
     return output, None
 
 
@@ -76,54 +94,67 @@ class SplitRunner:
     def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
         """Short passages share a pass, as the sequences of a decode step do."""
         rows = min(self.chunk, LOGIT_ROWS)
-        waiting: list[tuple[int, Slot, Sequence[int]]] = []
+        waiting: list[tuple[int, Slot, Sequence[int], int]] = []  # the last: how many of its tokens are scored
         finished: list[Slot] = []
 
         def flush() -> Iterator[tuple[int, torch.Tensor]]:
             if waiting:
-                logits = self._forward([(slot, new) for _, slot, new in waiting], logits=True)
-                yield from zip(
-                    (index for index, _, _ in waiting), logits.split([len(w[2]) for w in waiting]), strict=True
-                )
+                indices, slots, added, counts = zip(*waiting, strict=True)
+                ends = zip(accumulate(map(len, added)), counts, strict=True)
+                wanted = [row for end, count in ends for row in range(end - count, end)]
+                logits = self._forward(list(zip(slots, added, strict=True)), wanted)
+                yield from zip(indices, logits.split(counts), strict=True)
             waiting.clear()
             while finished:
                 self.release(finished.pop())
 
         for index, passage in enumerate(passages):
-            wanted = passage.ids[passage.start - 1 : -1]
-            if not self.batches or sum(len(new) for _, _, new in waiting) + len(wanted) > rows:
+            before, wanted = passage.ids[: passage.start - 1], passage.ids[passage.start - 1 : -1]
+            is_full = sum(count for *_, count in waiting) + len(wanted) > rows
+            if is_full or not self.batches:
                 yield from flush()
             self.rope.start(len(passage.ids))
-            slot, _ = self._prefill(passage.ids[: passage.start - 1], len(passage.ids))
+            slot, _ = self._prefill(before, len(passage.ids), leave=RIDING_TOKENS if wanted else 0)
+            riding = before[len(slot.ids) :]
             for start in range(0, len(wanted), rows):
                 if start:
                     yield from flush()
-                waiting.append((index, slot, wanted[start : start + rows]))
+                scored = wanted[start : start + rows]
+                waiting.append((index, slot, scored if start else riding + scored, len(scored)))
             finished.append(slot)
         yield from flush()
 
     def step(self, sequences: Sequence[Slot], tokens: torch.Tensor) -> torch.Tensor:
-        return self._forward([(slot, [UNREAD]) for slot in sequences], logits=True, tokens=tokens)
+        return self._forward([(slot, [UNREAD]) for slot in sequences], range(len(sequences)), tokens)
 
     def release(self, sequence: Slot) -> None:
         self.cache.release(sequence)
 
-    def _prefill(self, ids: Sequence[int], capacity: int) -> tuple[Slot, int]:
-        slot = self.cache.take(ids, -(-capacity // SLOT_STEP) * SLOT_STEP)
+    def forget(self) -> None:
+        self.cache.forget()
+
+    def _prefill(self, ids: Sequence[int], capacity: int, leave: int = 0) -> tuple[Slot, int]:
+        """Unless no more than `leave` tokens are missing from the cache."""
+        slot = self.cache.take(ids, capacity)
         reused = len(slot.ids)
-        for start in range(reused, len(ids), self.chunk):
-            self._forward([(slot, ids[start : start + self.chunk])], logits=False)
+        for start in range(reused, len(ids), self.chunk) if len(ids) - reused > leave else ():
+            self._forward([(slot, ids[start : start + self.chunk])], ())
         return slot, reused
 
-    def _forward(self, parts: list[tuple[Slot, Sequence[int]]], *, logits: bool, tokens: Any = None) -> Any:
+    def _forward(self, parts: list[tuple[Slot, Sequence[int]]], rows: Sequence[int], tokens: Any = None) -> Any:
+        """Returns the logits after those of the new tokens that `rows` numbers."""
         ids = [token for _, new in parts for token in new]
         positions = [len(slot.ids) + offset for slot, new in parts for offset in range(len(new))]
         inputs = torch.tensor([ids, positions]).to(self.cache.empty.device, non_blocking=True)
         tokens = inputs[:1] if tokens is None else tokens[None]
-        work = Pass([(slot, len(new)) for slot, new in parts], self.runs, None if logits else self.layers - 1)
+        work = Pass([(slot, len(new)) for slot, new in parts], self.runs, None if rows else self.layers - 1)
+        kept = torch.tensor(rows, device=inputs.device) if 0 < len(rows) < len(ids) else 0
         result = None
         with suppress(CacheFilled):
-            result = self.model(input_ids=tokens, position_ids=inputs[1:], use_cache=False, work=work).logits[0]
+            output = self.model(
+                input_ids=tokens, position_ids=inputs[1:], use_cache=False, logits_to_keep=kept, work=work
+            )
+            result = output.logits[0]
         for slot, new in parts:
             slot.ids.extend(new)
         self.beat()

@@ -29,6 +29,8 @@ class Dialect:
     template_arguments: bool = False  # whether it takes chat_template_kwargs
     special_tokens: bool = False  # whether it takes skip_special_tokens
     processed_logprobs: bool = False  # whether it reports them after the temperature and penalties
+    most_logprobs: int = 5  # of a step's likeliest tokens, as OpenAI's own completions allow
+    ids_as_tokens: bool = False  # whether it takes return_tokens_as_token_ids
 
     def reports_raw_logprobs(self, sampling: Sampling) -> bool:
         return not (self.processed_logprobs and (sampling.penalizes or sampling.temperature or sampling.min_new_tokens))
@@ -49,11 +51,18 @@ class Dialect:
 
 
 VLLM = Dialect(
-    "vLLM", EXTENDED, WITH_MINIMUM, no_top_k=-1, token_ids=True, template_arguments=True, special_tokens=True
+    "vLLM",
+    EXTENDED,
+    WITH_MINIMUM,
+    no_top_k=-1,
+    token_ids=True,
+    template_arguments=True,
+    special_tokens=True,
+    most_logprobs=20,
 )
 # By the `owned_by` of the models that a server lists.
 DIALECTS = {
-    "vllm": VLLM,
+    "vllm": replace(VLLM, ids_as_tokens=True),
     "sglang": replace(VLLM, name="SGLang", processed_logprobs=True),
     # It does not say its version, and before 1.4 it takes penalties and min-p, and drops them.
     "tensorrt_llm": Dialect("trtllm-serve", optional=same("top_p", "top_k") | {"min_new_tokens": "min_tokens"}),
@@ -63,6 +72,7 @@ DIALECTS = {
         same("top_k", "min_p") | {"repetition_penalty": "repeat_penalty"},
         no_reuse={"cache_prompt": False},
         template_arguments=True,
+        most_logprobs=20,
     ),
 }
 GENERIC = Dialect("an OpenAI-compatible server")

@@ -114,7 +114,10 @@ class OpenAIEngine:
         server, sampling = self.server, request.sampling
         fields = {"temperature": sampling.temperature, **server.dialect.fields(sampling), **self._input(request)}
         scored = server.logprobs and server.dialect.reports_raw_logprobs(sampling)
-        fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": 1 if scored else None}
+        top = min(request.top_logprobs, server.dialect.most_logprobs) or 1
+        fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": top if scored else None}
+        if request.top_logprobs and server.dialect.ids_as_tokens:
+            fields["return_tokens_as_token_ids"] = True
         fields |= {"stop": list(sampling.stop_strings[:4]) or None}
         if server.dialect.token_ids:
             fields["return_token_ids"] = True
@@ -179,6 +182,7 @@ class OpenAIEngine:
             prompt_tokens=size if abs(counted - size) <= self.args.count_tolerance * size else counted,
             computed_tokens=None if cached is None else counted - cached,
             thinking=thinking,
+            top_logprobs=_top_logprobs(choice.get("logprobs") or {}) if request.top_logprobs else (),
         )
 
 
@@ -193,8 +197,23 @@ def _ids(steps: Sequence[dict[str, Any]], pieces: Sequence[str]) -> tuple[int, .
     """llama.cpp gives each step's id, and vLLM can be started to spell tokens as "token_id:7"."""
     if steps and all("id" in step for step in steps):
         return tuple(step["id"] for step in steps)
-    numbers = [re.fullmatch(r"token_id:([0-9]+)", piece) for piece in pieces]
-    return tuple(int(number[1]) for number in numbers if number) if all(numbers) else ()
+    ids = [token for token in map(_id_or_text, pieces) if isinstance(token, int)]
+    return tuple(ids) if len(ids) == len(pieces) else ()
+
+
+def _id_or_text(piece: str) -> int | str:
+    number = re.fullmatch(r"token_id:([0-9]+)", piece)
+    return int(number[1]) if number else piece
+
+
+def _top_logprobs(found: dict[str, Any]) -> tuple[dict[int | str, float], ...]:
+    """In either of the two shapes that servers use."""
+    if steps := found.get("top_logprobs"):
+        return tuple({_id_or_text(piece): value for piece, value in (step or {}).items()} for step in steps)
+    return tuple(
+        {other.get("id", _id_or_text(other["token"])): other["logprob"] for other in step.get("top_logprobs") or ()}
+        for step in found.get("content") or ()
+    )
 
 
 def _could_spell(pieces: Sequence[str], made: int, text: str) -> bool:

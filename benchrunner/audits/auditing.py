@@ -1,0 +1,173 @@
+"""One attempt at an audit: record the candidate, replay its tokens on the reference, judge."""
+
+import os
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from benchrunner import log
+from benchrunner.audits import recording
+from benchrunner.audits.folders import folder_of
+from benchrunner.audits.reference import Reference
+from benchrunner.cluster import launchers
+from benchrunner.errors import UsageError
+from benchrunner.files.atomic import write_rows
+from benchrunner.reports import audits as printed
+from benchrunner.reports import html
+from benchrunner.reports.cells import Shown
+from benchrunner.session.session import Session
+from benchrunner.settings.audit import AuditSettings
+from benchrunner.settings.fields import changed_fields
+from benchrunner.store import audit as stored
+from benchrunner.store.audit import REPLAYS, REPLIES, AuditManifest, StoredAudit
+from benchrunner.store.folder import REPORT, RunFolder
+from benchrunner.store.identity import differences
+from benchrunner.store.stored import MANIFEST, StoredRun
+from benchrunner.store.summary import Examples, Summary
+from benchrunner.types import Finding, Verdict
+from benchrunner.verdicts import audit_summary, gates
+
+
+def audit(settings: AuditSettings, session: Session) -> Summary:
+    """Only bad usage raises: any other end is a verdict."""
+    with RunFolder(folder_of(settings, session.ranks.world.size)) as folder:
+        attempt = Audit(settings, folder, session)
+        return attempt.conclude(attempt.carry_out)
+
+
+class Audit:
+    def __init__(self, settings: AuditSettings, folder: RunFolder, session: Session) -> None:
+        self.settings, self.folder, self.session = settings, folder, session
+        self.stored: StoredAudit | None = None
+        self.resumed = self.generated = 0
+        self.cut_short = False
+
+    def carry_out(self) -> None:
+        settings = self.settings
+        if settings.stored:
+            self.reopen(settings.stored)
+        else:
+            self.session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout)
+            self.prepare()
+            self.record()
+        if not settings.record_only:
+            self.replay()
+
+    def prepare(self) -> None:
+        """All that comes before the candidate's weights load."""
+        manifest, contexts = recording.plan(self.settings, self.session)
+        self._clear_unless_resumable(manifest)
+        for name, ids in contexts.items():
+            recording.write_context(self.folder.path, name, ids)
+        self._begin(manifest)
+        log.say(printed.plan(self.settings.smoke, self.session.settings, manifest))
+        self.session.reserve(max(probe.size + probe.budget for probe in manifest.probes))
+
+    def reopen(self, source: Path) -> None:
+        asked = self.settings.replay
+        if stored.is_audit(source):
+            manifest = stored.read_manifest(source)
+            manifest.replay = replace(manifest.replay, **changed_fields(recording.findable(asked)))
+            if self.settings.fresh:
+                (source / REPLAYS).unlink(missing_ok=True)
+        else:
+            run = StoredRun.read(source)
+            if (self.folder.path / MANIFEST).exists() and (self.settings.fresh or not self._holds_replay_of(run)):
+                self.folder.move_aside()
+            manifest, replies = recording.of_run(run, self.settings, self.folder.path, self.session.ranks.check)
+            write_rows(self.folder.path / REPLIES, [reply.as_json() for reply in replies])
+        self._begin(manifest)
+
+    def record(self) -> None:
+        assert self.stored
+        if self.resumed:
+            log.say(f"Resuming: {self.resumed} requests have their replies.")
+        said = time.monotonic()
+        for replies in recording.record(self.stored, self.session):
+            self.folder.append_rows(REPLIES, replies)
+            self.stored.add(replies)
+            self.generated += len(replies)
+            if time.monotonic() - said > log.QUIET_S:
+                said = time.monotonic()
+                log.say(f"[{replies[-1].id + 1}/{len(self.stored.manifest.probes)}] requests have their replies")
+
+    def replay(self) -> None:
+        assert self.stored
+        if audit_summary.first_gap(self.stored, record_only=True):
+            return
+        for dtype in reversed(self.stored.manifest.dtypes):  # float32 last, since `explain` goes on with it
+            for rows in self.reference.replay(dtype):
+                self.folder.append_rows(REPLAYS, rows)
+                self.stored.replays |= {(row.dtype, row.id): row for row in rows}
+
+    def conclude(self, work: Callable[[], None]) -> Summary:
+        if ending := self.session.attempt(work, self.folder):
+            self.cut_short = True
+            if ending.verdict == Verdict.INTERRUPTED and self.stored and "weights" not in self.stored.manifest.identity:
+                ending = Finding(ending.verdict, ending.reason + ("" if self.settings.stored else " with --resume"))
+            log.warn(f"benchrunner: {ending.reason}")
+        summary = self.write(self.summarize(*filter(None, [ending])))
+        log.say(printed.results(summary, already_said=ending and ending.reason))
+        if summary.verdict == Verdict.FAIL:
+            log.say(f"To find the cause: benchrunner explain {shlex.quote(str(self.folder.path))}")
+        elif self.settings.record_only and not ending:
+            log.say(f"To judge them: benchrunner audit {shlex.quote(str(self.folder.path))}")
+        log.say(f"Run folder: {self.folder.path}")
+        return summary
+
+    def summarize(self, *findings: Finding) -> Summary:
+        if self.stored:
+            summary = audit_summary.summarize(self.stored, findings, self.settings.record_only)
+        else:  # it ended before it had a plan
+            summary = Summary(
+                format=stored.FORMAT, **dict(gates.conclude(findings)), folder=self.folder.path.absolute()
+            )
+        return summary.changed(
+            **dict(self.session.stamp), examples=Examples(generated=self.generated, resumed=self.resumed)
+        )
+
+    def write(self, summary: Summary) -> Summary:
+        self.folder.write_summary(summary)
+        try:
+            html.write(self.folder.path / REPORT, [Shown(summary, None, self.stored and self.stored.manifest)])
+        except OSError as error:  # the verdict stands without it
+            log.warn(f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later.")
+        return summary
+
+    def _begin(self, manifest: AuditManifest) -> None:
+        self.reference = Reference(StoredAudit(self.folder.path, manifest, {}, {}), self.settings, self.session)
+        if not self.settings.record_only:
+            manifest.reference = self.reference.description
+        self.stored = self.reference.audit = StoredAudit.read(self.folder.path, manifest)
+        self.resumed = len(self.stored.replies)
+        self.folder.write_manifest(manifest)
+        # Rewritten, so that a line which a kill tore does not spoil the next.
+        write_rows(self.folder.path / REPLIES, [row.as_json() for row in self.stored.replies.values()])
+        write_rows(self.folder.path / REPLAYS, [row.as_json() for row in self.stored.replays.values()])
+
+    def _holds_replay_of(self, run: StoredRun) -> bool:
+        if not stored.is_audit(self.folder.path):
+            raise UsageError(f"{self.folder.path} holds a run. Use another --out.")
+        return stored.read_manifest(self.folder.path).run == str(run.path.resolve())
+
+    def _clear_unless_resumable(self, manifest: AuditManifest) -> None:
+        path, settings = self.folder.path, self.settings
+        # A requeued job repeats its command, but means to go on with its own replies.
+        requeued = manifest.job is not None and self.folder.job() == manifest.job and launchers.restarted(os.environ)
+        if settings.fresh and not requeued:
+            self.folder.move_aside()
+        if not (path / MANIFEST).exists() or not (before := StoredAudit.read(path)).replies:
+            return
+        why = None
+        if changed := differences(before.manifest.identity, manifest.identity):
+            why = f"its replies differ in {', '.join(changed[:4])}"
+        elif (before.manifest.contexts, before.manifest.probes) != (manifest.contexts, manifest.probes):
+            why = "it has other requests, as --probes, --batch-size or --concurrency would give"
+        elif "weights" not in manifest.identity and not (settings.resume or requeued):
+            why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
+        if why and "weights" not in manifest.identity and not settings.resume and not before.unanswered:
+            self.folder.move_aside()
+        elif why:
+            raise UsageError(f"Cannot resume {path}: {why}. Use --fresh to move its replies aside, or another --out.")

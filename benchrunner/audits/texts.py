@@ -1,0 +1,66 @@
+"""Varied text, made offline. Each line opens with words of its own, so a quote of them has one continuation."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from string import Formatter
+
+from benchrunner.data.generators.base import word_list
+from benchrunner.models.tokenizer import Tokenizer
+
+VERBS = "carried mended painted counted borrowed weighed buried sold sketched followed wrapped traded hid found".split()  # noqa: SIM905
+FORMS = (
+    "The {adjective} {noun} {verb} a {noun} near the {noun}, and nobody asked why it was so {adjective}.",
+    "A {adjective} {noun} is worth {number} coins in winter, when every {noun} has been {verb} or lost.",
+    "Captain {Noun} {verb} the {adjective} {noun} before dawn, then wrote to her brother about the {noun}.",
+    "def {noun}_{noun}(size): return max(size * {small}, {noun}.count) - {number}",
+    '{noun}_{noun} = dict(colour="{adjective}", weight={number}, owner="{Noun}")',
+    "{Noun} Street {small}: {small} boxes of {noun} at {small}.{small} each, paid by the {adjective} {noun}.",
+    "{noun}-{noun} [warning] job {number} {verb} {small} files and stopped at the {adjective} {noun}",
+    "Which {adjective} {noun} was {verb} first? The one that the {noun} kept behind the {noun}, I think.",
+)
+SEAM_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Text:
+    ids: list[int]
+    line_starts: list[int]
+
+
+def write(tokenizer: Tokenizer, rng: random.Random, tokens: int) -> Text:
+    lines, ids = _lines(rng), []
+    text, starts = "", []
+    while len(ids) < tokens:
+        for _ in range((tokens - len(ids)) // 16 + 2):
+            starts.append(len(text))
+            text += next(lines)
+        encoded = tokenizer.encode(text)
+        ids = encoded.ids.tolist()
+    return Text(ids[:tokens], [start for start in map(encoded.token_at, starts) if start < tokens])
+
+
+def settled(tokenizer: Tokenizer, ids: list[int], at: int) -> list[int]:
+    """`ids`, with plain words before position `at` if need be, so that a server that takes text splits it the same."""
+    word = tokenizer.encode("this and").ids[-1]
+    for count in range(4):
+        trial = ids[: at - count] + [word] * count + ids[at:]
+        seam = trial[max(at - SEAM_TOKENS, 0) : at + SEAM_TOKENS]
+        text, kept = tokenizer.decode(seam, special=True), len(seam) - SEAM_TOKENS // 2
+        # A chat template may trim the message.
+        ends_in_space = tokenizer.decode(trial[at - 1 : at]).isspace()
+        if tokenizer.encode(text).ids.tolist()[-kept:] == seam[-kept:] and not ends_in_space:
+            return trial
+    return ids
+
+
+def _lines(rng: random.Random) -> Iterator[str]:
+    def word(kind: str) -> str:
+        if kind in ("number", "small"):
+            return str(rng.randrange(100, 10_000) if kind == "number" else rng.randrange(2, 100))
+        chosen = rng.choice(VERBS if kind == "verb" else word_list(f"{kind.lower()}s"))
+        return chosen.capitalize() if kind.istitle() else chosen
+
+    while True:
+        parts = Formatter().parse(rng.choice(FORMS))
+        yield "".join(literal + (word(kind) if kind else "") for literal, kind, _, _ in parts) + "\n"

@@ -1,0 +1,58 @@
+"""An audit's probes, its reference and its gate."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from benchrunner.errors import UsageError
+from benchrunner.settings import values
+from benchrunner.settings.engine import EngineSettings, Parallelism, folder_or_name
+from benchrunner.settings.fields import Given, declared, flag_of, read, setting
+from benchrunner.settings.run import FolderSettings
+from benchrunner.settings.values import Lengths, real, switch, whole
+
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    lengths: Lengths | None = setting(None, values.lengths, "As in 512,4k,1m,max. Default: 1k and max.")
+    probes: int | None = setting(None, whole(1, 4096), "Quotes of a context. Default: 8 to 64, or 2 with no cache.")
+    seed: int = setting(0, whole(), "For the contexts.")
+
+
+@dataclass(frozen=True)
+class ReplaySettings:
+    reference_model: str | None = folder_or_name(None, values.filled, "Default: the model.")
+    max_kl: float | None = setting(
+        None, real(0, 5, above=0), "For a build that is meant to differ: gate on this distance.", metavar="NATS"
+    )
+
+
+@dataclass(frozen=True)
+class AuditSettings(FolderSettings):
+    record_only: bool = setting(False, switch, "Stop before the replay, which `audit RUN` does later.")
+    stored: Path | None = None  # the audit or run to replay. `engine` and `parallelism` are then the reference's
+    explain: bool = False
+    smoke: bool = False  # no model was named
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    probing: ProbeSettings = field(default_factory=ProbeSettings)
+    replay: ReplaySettings = field(default_factory=ReplaySettings)
+
+
+AUDIT_SETTINGS = (EngineSettings, Parallelism, ProbeSettings, ReplaySettings, AuditSettings)
+# What still has a meaning once the candidate has run. The device and the layout are the reference's.
+OF_A_REPLAY = {*declared(ReplaySettings), "device", "tp", "pp", "trust_remote_code", "stall_timeout", "out", "fresh"}
+
+
+def audit_settings(stored: Path | None, given: Given) -> AuditSettings:
+    if stored and (idle := given.keys() - OF_A_REPLAY):
+        raise UsageError(f"{flag_of(min(idle))} has no effect on {stored}, which has already been recorded.")
+    return read(
+        AuditSettings,
+        given,
+        stored=stored,
+        smoke="model" not in given,
+        engine=read(EngineSettings, given),
+        parallelism=read(Parallelism, given),
+        probing=read(ProbeSettings, given),
+        replay=read(ReplaySettings, given),
+    )
