@@ -1,4 +1,7 @@
-"""Faults for scripts/audits.py, each with the cause that `explain` should name. They share no code with its suspects."""
+"""Faults for scripts/audits.py, each with the cause that `explain` should name.
+
+They share no code with its suspects.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,5 +1,6 @@
 """Realistic faults for scripts/faults.py, planted in the built-in engine from outside."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
@@ -36,11 +37,11 @@ def in_attention(change: Callable[..., tuple[Any, ...]]) -> Plant:
 
 
 def with_block(source: Callable[[torch.Tensor], torch.Tensor]) -> Plant:
-    def spoil(cache: torch.Tensor) -> torch.Tensor:
-        if cache.shape[1] >= 13 * BLOCK:
-            cache = cache.clone()
-            cache[:, 12 * BLOCK : 13 * BLOCK] = source(cache)
-        return cache
+    def spoil(held: torch.Tensor) -> torch.Tensor:
+        if held.shape[1] >= 13 * BLOCK:
+            held = held.clone()
+            held[:, 12 * BLOCK : 13 * BLOCK] = source(held)
+        return held
 
     return in_attention(lambda key, value, *rest: (spoil(key), spoil(value), *rest))
 
@@ -146,3 +147,12 @@ FAULTS: dict[str, Plant] = {
 
 class Faulty(Planted):
     faults = FAULTS
+
+    def generate(self, requests: Any) -> list[Completion]:
+        """Each sequence gets a whole slot and the plain attention kernel, which is where the faults are planted."""
+        with mock.patch("benchrunner.engines.builtin.cache.BRANCH_RATIO", math.inf):
+            return super().generate(requests)
+
+    def logprobs(self, passages: Any) -> list[list[float]]:
+        with mock.patch("benchrunner.engines.builtin.cache.BRANCH_RATIO", math.inf):
+            return super().logprobs(passages)

@@ -66,10 +66,8 @@ class Audit:
         self.session.reserve(max(probe.size + probe.budget for probe in manifest.probes))
 
     def reopen(self, source: Path) -> None:
-        asked = self.settings.replay
         if stored.is_audit(source):
             manifest = stored.read_manifest(source)
-            manifest.replay = replace(manifest.replay, **changed_fields(recording.findable(asked)))
             if self.settings.fresh:
                 (source / REPLAYS).unlink(missing_ok=True)
         else:
@@ -78,6 +76,14 @@ class Audit:
                 self.folder.move_aside()
             manifest, replies = recording.of_run(run, self.settings, self.folder.path, self.session.ranks.check)
             write_rows(self.folder.path / REPLIES, [reply.as_json() for reply in replies])
+            if stored.is_audit(self.folder.path):
+                manifest.replay = stored.read_manifest(self.folder.path).replay
+            if self.settings.explain and not manifest.replay.reference_model:
+                manifest.replay = recording.with_baseline(run, manifest.replay)
+        asked = changed_fields(recording.findable(self.settings.replay))
+        if "reference_model" in asked:
+            asked["config"] = {}
+        manifest.replay = replace(manifest.replay, **asked)
         self._begin(manifest)
 
     def record(self) -> None:
@@ -109,21 +115,22 @@ class Audit:
                 ending = Finding(ending.verdict, ending.reason + ("" if self.settings.stored else " with --resume"))
             log.warn(f"benchrunner: {ending.reason}")
         summary = self.write(self.summarize(*filter(None, [ending])))
-        log.say(printed.results(summary, already_said=ending and ending.reason))
-        if summary.verdict == Verdict.FAIL:
-            log.say(f"To find the cause: benchrunner explain {shlex.quote(str(self.folder.path))}")
-        elif self.settings.record_only and not ending:
-            log.say(f"To judge them: benchrunner audit {shlex.quote(str(self.folder.path))}")
-        log.say(f"Run folder: {self.folder.path}")
+        log.say(printed.results(summary, already_said=ending.reason if ending else None))
+        log.say("\n".join([f"Run folder: {self.folder.path}", "" if ending else self.advice(summary)]).rstrip())
         return summary
+
+    def advice(self, summary: Summary) -> str:
+        folder = shlex.quote(str(self.folder.path))
+        if self.settings.record_only:
+            return f"To judge them: benchrunner audit {folder}"
+        return f"To find the cause: benchrunner explain {folder}" if summary.verdict == Verdict.FAIL else ""
 
     def summarize(self, *findings: Finding) -> Summary:
         if self.stored:
             summary = audit_summary.summarize(self.stored, findings, self.settings.record_only)
         else:  # it ended before it had a plan
-            summary = Summary(
-                format=stored.FORMAT, **dict(gates.conclude(findings)), folder=self.folder.path.absolute()
-            )
+            conclusion = dict(gates.conclude(findings))
+            summary = Summary(format=stored.FORMAT, **conclusion, folder=self.folder.path.absolute())
         return summary.changed(
             **dict(self.session.stamp), examples=Examples(generated=self.generated, resumed=self.resumed)
         )
@@ -131,10 +138,13 @@ class Audit:
     def write(self, summary: Summary) -> Summary:
         self.folder.write_summary(summary)
         try:
-            html.write(self.folder.path / REPORT, [Shown(summary, None, self.stored and self.stored.manifest)])
+            html.write(self.folder.path / REPORT, [self.shown(summary)])
         except OSError as error:  # the verdict stands without it
             log.warn(f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later.")
         return summary
+
+    def shown(self, summary: Summary) -> Shown:
+        return Shown(summary, None, self.stored.manifest if self.stored else None)
 
     def _begin(self, manifest: AuditManifest) -> None:
         self.reference = Reference(StoredAudit(self.folder.path, manifest, {}, {}), self.settings, self.session)

@@ -22,8 +22,9 @@ from benchrunner.settings.engine import EngineSettings, Sampling
 from benchrunner.store.audit import FORMAT, AuditManifest, Probe, Reply, Role, StoredAudit, context_path
 from benchrunner.store.manifest import Attempt
 from benchrunner.store.stored import StoredRun
-from benchrunner.types import Completion, Request
+from benchrunner.types import Completion, Record, Request
 from benchrunner.verdicts import accounting, drift, sameness
+from benchrunner.verdicts.baseline import Baseline
 
 TOP_LOGPROBS = 20
 WIDTH = 8  # of a batch, for an engine that is not given one
@@ -100,7 +101,8 @@ def of_run(
     run: StoredRun, settings: AuditSettings, folder: Path, check: Callable[[], None]
 ) -> tuple[AuditManifest, list[Reply]]:
     """A stored run's examples as probes. Its prompts are built again, and written to `folder` one at a time."""
-    stored, contexts, found = accounting.whole(run).manifest, {}, []
+    stored, contexts = accounting.whole(run).manifest, {}
+    found: list[tuple[Probe, Record]] = []
     engine = replace(stored.settings.engine, trust_remote_code=settings.engine.trust_remote_code)
     plans = planned_again(stored, replace(stored.settings, engine=engine), check)
     tokenizer, sampling = plans[0].builder.tokenizer, engine.sampling
@@ -155,6 +157,16 @@ def of_run(
         )
         replies.append(reader.reply(probe.id, manifest.sha256_of(probe), done, may_stop=bool(sampling.stop_strings)))
     return manifest, replies
+
+
+def with_baseline(run: StoredRun, asked: ReplaySettings) -> ReplaySettings:
+    """A failed comparison is explained against its baseline's model, if that is another."""
+    if not run.manifest.gates.baseline:
+        return asked
+    ours, theirs = run.manifest.settings.engine, Baseline.used_by(run).run.manifest.settings.engine
+    if (ours.model, ours.config) == (theirs.model, theirs.config):
+        return asked
+    return replace(asked, reference_model=_absolute(theirs.model), config=theirs.config)
 
 
 def _storable(engine: EngineSettings) -> EngineSettings:

@@ -43,7 +43,7 @@ class Reference:
         self.settings = EngineSettings(
             model=named or candidate.model,
             revision=None if named else candidate.revision,
-            config=candidate.config if is_described else {},
+            config=candidate.config if is_described else audit.manifest.replay.config,
             args={"max_length": limit} if limit else {},
             trust_remote_code=asked.engine.trust_remote_code,
             device=asked.engine.device,
@@ -93,9 +93,8 @@ class Reference:
         if settings != self._loaded:
             session.unload()
             session.open(settings, self.parallelism, self.stall_s)
-            log.say(
-                f"Loading {settings.model} as the reference, in {dtype} on {terminal.layout(session.settings.layout)}"
-            )
+            layout = terminal.layout(session.settings.layout)
+            log.say(f"Loading {settings.model} for the replay, in {dtype} on {layout}")
             session.reserve(self._longest)
             session.doing, self._loaded = "replaying", settings
             session.load()
@@ -109,7 +108,7 @@ class Reference:
             yield [self._row(dtype, audit.replies[probe.id], scores[probe.id]) for probe in probes]
 
     def scores(self, probes: Sequence[Probe], change: Alteration | None = None) -> dict[int, Scores]:
-        found = {}
+        found: dict[int, Scores] = {}
         for own in _by_context(probes):
             # Requests that were sent twice and had one reply are replayed once.
             wanted = {probe.id: Continuation(probe.shared, probe.tail, self._asked(probe)) for probe in own}
@@ -156,12 +155,8 @@ class Reference:
             for other in takewhile(token.__ne__, best):
                 text = self.tokenizer.spelling(other)
                 is_hidden = other in self.tokenizer.special_ids and other not in self._stopping
-                if (
-                    rest.startswith(text)
-                    or (step == 0 and rest.startswith(text.lstrip()))
-                    or "\ufffd" in text
-                    or is_hidden
-                ):
+                fits = rest.startswith(text) or (step == 0 and rest.startswith(text.lstrip()))
+                if fits or is_hidden or "\ufffd" in text:
                     return step
         return None
 

@@ -29,8 +29,8 @@ class Text:
 
 
 def write(tokenizer: Tokenizer, rng: random.Random, tokens: int) -> Text:
-    lines, ids = _lines(rng), []
-    text, starts = "", []
+    lines, text, starts = _lines(rng), "", []
+    ids: list[int] = []
     while len(ids) < tokens:
         for _ in range((tokens - len(ids)) // 16 + 2):
             starts.append(len(text))

@@ -8,8 +8,6 @@ from benchrunner.cluster.group import Group
 from benchrunner.cluster.places import assign_gpus
 from benchrunner.errors import UsageError
 
-WORTH_WIDENING = 8  # rows. For fewer, converting the weights costs more than it saves
-
 
 def device_kind(asked: str) -> str:
     return ("cuda" if torch.cuda.is_available() else "cpu") if asked == "auto" else asked
@@ -28,23 +26,6 @@ def _has_bfloat16_products() -> bool:
     """Without these instructions a bfloat16 product is emulated, several times slower than float32."""
     native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return native and torch.cpu._is_amx_tile_supported()
-
-
-class WidenedLinear(torch.nn.Linear):
-    """A 16-bit product sums in float32 and rounds once. So does this one, on a CPU's much faster float32 kernels."""
-
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        if self.weight.itemsize > 2 or rows.numel() < WORTH_WIDENING * rows.shape[-1]:
-            return super().forward(rows)
-        bias = None if self.bias is None else self.bias.float()
-        return torch.nn.functional.linear(rows.float(), self.weight.float(), bias).to(rows.dtype)
-
-
-def widen_products(model: Any, like: torch.Tensor) -> None:
-    is_slow = like.dtype == torch.float16 or (like.dtype == torch.bfloat16 and not _has_bfloat16_products())
-    for module in model.modules() if like.is_cpu and is_slow else ():
-        if type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter:
-            module.__class__ = WidenedLinear
 
 
 def claim(kind: str, group: Group) -> torch.device:

@@ -1,7 +1,9 @@
 """An audit's probes, its reference and its gate."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.settings import values
@@ -24,6 +26,7 @@ class ReplaySettings:
     max_kl: float | None = setting(
         None, real(0, 5, above=0), "For a build that is meant to differ: gate on this distance.", metavar="NATS"
     )
+    config: Mapping[str, Any] = field(default_factory=dict)  # of a baseline that serves as the reference
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Alteration:
     attention_scale: float = 1.0
     window: int | None = None
     window_layers: tuple[int, int] = (0, 1)  # the first layer that has the window, and the step to the next
-    cache_format: str | None = None  # a float8 type of torch, or "int8" or "int4"
+    cache_format: str | None = None  # a float8 type of torch, "int8", "int4" or "int4_blocks"
     decode_shift: int = 0  # added to the positions of decode steps
     decode_from: int = 0  # where those start, counted from the first new token
 

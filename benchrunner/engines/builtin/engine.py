@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments, hardware
-from benchrunner.engines.builtin import decoding
+from benchrunner.engines.builtin import decoding, products
 from benchrunner.engines.builtin.parallel import axes, shares
 from benchrunner.engines.builtin.parallel.choice import Choice
 from benchrunner.engines.builtin.rope import LENGTH_DEPENDENT
@@ -115,12 +115,12 @@ class TransformersEngine(Checkpoint):
                 raise
             raise self._refusal(f"it fails with {type(error).__name__}: {error}".removesuffix("."), group) from error
         model = self.runner.model
-        hardware.widen_products(model, like)
         if settings.float32_head:
             head = model.get_output_embeddings()
             for name, value in list(head.named_parameters()):  # new tensors: the old may be the embedding's too
                 setattr(head, name, torch.nn.Parameter(value.float(), requires_grad=False))
             head.register_forward_pre_hook(lambda module, args: (args[0].float(),))
+        products.speed_up(model, packs=shares.applies(config))
         local = [value.to_local() if hasattr(value, "to_local") else value for value in model.parameters()]
         held = {value.data_ptr(): value.nbytes for value in local}
         return Loaded(None, str(device), sum(held.values()), self.runner.kv_bytes_per_token)

@@ -74,7 +74,8 @@ def _add(scores: Scores, reply: Continuation, logits: torch.Tensor) -> None:
 
 def hidden_states(engine: Any, ids: list[int]) -> dict[int, Any]:
     """By layer, for those that this rank runs: what it puts out, as an array [tokens, width]."""
-    runner, found = engine.runner, {}
+    runner = engine.runner
+    found: dict[int, list[torch.Tensor]] = {}
     stage = getattr(runner, "stage", None)
     layers = stage.layers if stage else architectures.decoder_layers(runner.model) or ()
 

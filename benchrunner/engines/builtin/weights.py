@@ -21,7 +21,7 @@ def load_share(model: Any, folder: Path, share: Share, like: torch.Tensor, beat:
     shapes = {name: tuple(value.shape) for name, value in model.named_parameters(remove_duplicate=False)}
     head_dim = next(module.head_dim for module in model.modules() if hasattr(module, "q_proj"))
     state = {}
-    for name, shape, source in _tensors(folder):
+    for name, shape, source in tensors(folder):
         name = name if name in shapes else f"model.{name}"
         if name not in shapes:
             continue
@@ -29,9 +29,6 @@ def load_share(model: Any, folder: Path, share: Share, like: torch.Tensor, beat:
             raise UsageError(f"{name} in {folder} has the shape {shape}, but config.json implies {shapes[name]}.")
         part = source[_index(name, share, head_dim)]
         state[name] = torch.empty(part.shape, dtype=like.dtype, device=like.device)
-        if like.is_cpu and like.dtype == torch.float32 and name.endswith("proj.weight"):
-            # Stored by column, a product with the few rows of a decode step is about a quarter faster.
-            state[name] = state[name].view(part.shape[::-1]).T
         state[name].copy_(part)
         if name.endswith(("o_proj.bias", "down_proj.bias")) and share.heads.start > 0:
             state[name].zero_()  # the sum over ranks must hold it once
@@ -53,7 +50,7 @@ def missing_weights(folder: Path, names: list[str]) -> UsageError:
     return UsageError(f"{folder} lacks {len(names)} of the model's tensors, such as {names[0]}.")
 
 
-def _tensors(folder: Path) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+def tensors(folder: Path) -> Iterator[tuple[str, tuple[int, ...], Any]]:
     """Each tensor's name, shape, and something that reads just the slice asked of it."""
     for path in hub.weight_files(folder):
         if path.suffix == ".safetensors":

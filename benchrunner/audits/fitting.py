@@ -1,0 +1,140 @@
+"""Replaying the reference under each suspect, fitting its value, and naming one that leaves little but rounding."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+
+from benchrunner import log
+from benchrunner.audits.locating import CLEAN, Named
+from benchrunner.audits.reference import Reference
+from benchrunner.audits.residuals import Logprobs, Residuals, cosine, size
+from benchrunner.audits.suspects import Suspect, suspects
+from benchrunner.engines.builtin.alterations import Alteration
+from benchrunner.store import summary
+from benchrunner.store.audit import EXACT, SHORT
+from benchrunner.verdicts import audit_gates
+from benchrunner.verdicts.fidelity import Replayed, steps_of
+
+FITTED_STEPS, MOST_CONTEXTS, MOST_OF_A_CONTEXT = 96, 4, 16
+CLEAR = 3.0  # a residual of this many times the rounding is enough to fit a value on
+REFINED = 2  # the likeliest suspects, whose values are fitted
+# A suspect may leave this many times its own rounding, and this share of the residual for its value's last digits.
+OWN_ROUNDING, UNFITTED = 1.4, 0.1
+LEAST_LIKENESS = 0.75  # of the cosine that the suspect in the candidate's dtype has with itself in float32
+RIVAL = 1.15  # a suspect of another kind that leaves less than this many times as much cannot be ruled out
+
+
+@dataclass(frozen=True)
+class Trial:
+    suspect: Suspect
+    value: Any
+    cosine: float
+    left: float  # the share of the residual that remains
+
+
+class Fitter:
+    def __init__(self, found: Residuals, reference: Reference) -> None:
+        self.found, self.reference = found, reference
+        samples = {length: self._sample(own, FITTED_STEPS) for length, own in found.lengths.items()}
+        ratios = {length: found.ratio(own) for length, own in samples.items()}
+        # Each trial is a prefill, so the shortest length that shows the fault clearly is used.
+        length = next(length for length, ratio in ratios.items() if ratio >= min(CLEAR, max(ratios.values())))
+        self.sample = samples[length]
+        self._clean = max((own for own, ratio in ratios.items() if own < length and ratio < CLEAN), default=0)
+        self._tried: dict[Alteration, tuple[float, float]] = {}
+
+    def fit(self) -> tuple[Named | None, list[summary.Suspect]]:
+        self.reference.load(EXACT)
+        longest = max(step.position for step in steps_of(self.sample))
+        log.say(f"Replaying {len(self.sample)} requests of up to {longest} tokens under each suspect")
+        guessed = [
+            max((self._trial(suspect, value) for value in suspect.guesses), key=lambda trial: trial.cosine)
+            for suspect in suspects(self.reference.config, self._clean, longest)
+        ]
+        guessed.sort(key=lambda trial: -trial.cosine)
+        trials = sorted([*map(self._refined, guessed[:REFINED]), *guessed[REFINED:]], key=lambda trial: trial.left)
+        best, kinds = trials[0], {trial.suspect.kind: trial for trial in reversed(trials)}
+        rows = [
+            summary.Suspect(
+                kind=own.suspect.kind, setting=own.suspect.setting(own.value), cosine=own.cosine, left=own.left
+            )
+            for own in sorted(kinds.values(), key=lambda trial: trial.left)
+        ]
+        suspect = best.suspect
+        if best.left >= 1 or rows[1].left < RIVAL * best.left or not self.accounts(suspect.alteration(best.value)):
+            return None, rows
+        sentence = f"The engine behaves as if {suspect.setting(best.value)}{suspect.advice}."
+        return Named(suspect.kind, sentence, best.value if suspect.has_value else None), rows
+
+    def accounts(self, change: Alteration | None, **checkpoint: Any) -> bool:
+        """Whether the candidate is, but for rounding, the reference with this change: in every part of every length."""
+        found, dtype = self.found, self.reference.audit.manifest.dtype
+        samples = [self._sample(own, math.inf) for own in found.lengths.values()]
+        probes, replays = [own.probe for sample in samples for own in sample], {}
+        for each in dict.fromkeys([EXACT, dtype]):
+            self.reference.load(each, **checkpoint)
+            replays[each] = {number: own.asked for number, own in self.reference.scores(probes, change).items()}
+        for part in (part for sample in samples for _, part in audit_gates.parts(sample)):
+            seen, exact, rounded = found.of(part), found.of(part, replays[EXACT]), found.of(part, replays[dtype])
+            rounding = max(size(rounded - exact), found.rounding(part), audit_gates.LEAST_NOISE)
+            steps = max(len(steps_of(part)), 1)
+            allowed = rounding * (OWN_ROUNDING + audit_gates.SMALL_SAMPLE / math.sqrt(steps)) + UNFITTED * size(seen)
+            if size(seen - exact) > allowed:
+                return False
+        # Rounding scatters a coarse cache's errors so widely that any noise of their size would pass the test above.
+        fitted = [own for own in self.sample if own.probe.id in replays[EXACT]]
+        seen, exact, rounded = (found.of(fitted, own) for own in (None, replays[EXACT], replays[dtype]))
+        return cosine(seen, exact) >= LEAST_LIKENESS * cosine(rounded, exact) > 0
+
+    def _sample(self, requests: Sequence[Replayed], steps: float) -> list[Replayed]:
+        """The requests on the contexts that show the most, until they have this many steps."""
+        contexts = defaultdict(list)
+        for request in requests:
+            contexts[request.probe.context].append(request)
+        thinned = [own[:: -(-len(own) // MOST_OF_A_CONTEXT)] for own in contexts.values()]
+        thinned.sort(key=lambda own: -np.abs(self.found.of(own)).sum())
+        sample: list[Replayed] = []
+        for own in thinned if requests[0].probe.length == SHORT else thinned[:MOST_CONTEXTS]:
+            if len(steps_of(sample)) < steps:
+                sample += own
+        return sample
+
+    def _trial(self, suspect: Suspect, value: Any) -> Trial:
+        value = round(value) if suspect.is_whole else value
+        if (change := suspect.alteration(value)) not in self._tried:
+            scores = self.reference.scores([own.probe for own in self.sample], change)
+            replay: Logprobs = {number: own.asked for number, own in scores.items()}
+            seen, imitated = self.found.of(self.sample), self.found.of(self.sample, replay)
+            self._tried[change] = cosine(seen, imitated), size(seen - imitated) / (size(seen) or 1)
+        return Trial(suspect, value, *self._tried[change])
+
+    def _refined(self, guess: Trial) -> Trial:
+        suspect = guess.suspect
+        if not suspect.bounds:
+            return min((self._trial(suspect, value) for value in suspect.guesses), key=lambda trial: trial.left)
+        marks = [*suspect.guesses, *suspect.bounds]
+        low = max((mark for mark in marks if mark < guess.value), default=guess.value)
+        high = min((mark for mark in marks if mark > guess.value), default=guess.value)
+        fitted = minimize_scalar(
+            lambda exponent: self._trial(suspect, math.exp(exponent)).left,
+            bounds=(math.log(low), math.log(high)),
+            method="bounded",
+            options={"xatol": 0.002, "maxiter": 14},
+        )
+        best = min(guess, self._trial(suspect, math.exp(fitted.x)), key=lambda trial: trial.left)
+        # Engines are configured with round numbers, so the roundest that fits as well is the answer.
+        rounder = (
+            self._trial(suspect, value) for value in _roundings(best.value, suspect.is_whole) if low <= value <= high
+        )
+        return next((trial for trial in rounder if trial.left <= 1.03 * best.left), best)
+
+
+def _roundings(value: float, is_whole: bool) -> Iterator[float]:
+    if is_whole:
+        yield 2 ** round(math.log2(value))
+    yield from (float(f"{value:.{digits}g}") for digits in (1, 2, 3, 4))

@@ -1,0 +1,57 @@
+"""Faster linear layers on a CPU. torch gives float32 to MKL, which on AMD's processors has half of oneDNN's speed."""
+
+from typing import Any
+
+import torch
+
+SMALLEST_WEIGHT = 1 << 16  # elements. For less, a call to oneDNN costs more than its product
+WORTH_WIDENING = 12  # rows. For fewer, converting the weights costs more than it saves
+PACKED_FOR_ROWS = 512
+_VECTORS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
+# torch's fused attention calls MKL too. Processors with AMX are Intel's, where MKL is fast.
+OUTRUNS_FUSED_ATTENTION = _VECTORS == "AVX512" and not torch.cpu._is_amx_tile_supported()
+
+
+def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+class DnnLinear(torch.nn.Linear):
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return linear(rows, self.weight, self.bias) if rows.numel() else super().forward(rows)
+
+
+class PackedLinear(torch.nn.Linear):
+    """At its first use, its weight gives way to a copy in oneDNN's own layout, which nothing else can read."""
+
+    weight: torch.nn.Parameter
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        if not self.weight.is_mkldnn:
+            packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, PACKED_FOR_ROWS)
+            self.weight = torch.nn.Parameter(packed, requires_grad=False)
+        return linear(rows, self.weight, self.bias)
+
+
+class WidenedLinear(torch.nn.Linear):
+    """A 16-bit product sums in float32 and rounds once. So does this one, where the CPU has no fast one of its own."""
+
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        if rows.numel() < WORTH_WIDENING * rows.shape[-1]:
+            return super().forward(rows)
+        bias = None if self.bias is None else self.bias.float()
+        return torch.nn.functional.linear(rows.float(), self.weight.float(), bias).to(rows.dtype)
+
+
+def speed_up(model: Any, packs: bool) -> None:
+    """`packs` says that the model reads its layers' weights only by calling them."""
+    for module in model.modules():
+        if type(module) is not torch.nn.Linear or type(module.weight) is not torch.nn.Parameter:
+            continue
+        weight = module.weight
+        is_native = weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        if weight.is_cpu and weight.itemsize == 2 and not is_native:
+            module.__class__ = WidenedLinear
+        elif weight.is_cpu and _VECTORS.startswith("AVX") and weight.numel() >= SMALLEST_WEIGHT:
+            # The head may share its weight with the embedding.
+            module.__class__ = PackedLinear if packs and module is not model.get_output_embeddings() else DnnLinear

@@ -1,0 +1,143 @@
+"""What `audit` catches and `explain` names, and whether right engines pass. After ./scripts/test:
+
+    .venv/bin/python -m scripts.audits faults clean servers models cost     # -> results/audits.json
+
+`servers` needs llama.cpp on the PATH, and BENCHRUNNER_VLLM as scripts/test-engines sets it. Limits are tuned with
+--seed 101 and up, which writes no results.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from safetensors.torch import load_file, save_file
+
+import benchrunner
+from benchrunner.models import hub
+from scripts.audit_faults import BROKEN_LAYER, FAULTS
+from tests import gguf_file
+from tests.servers import serving
+from tests.support import ROOT, SMOL
+
+Row = dict[str, Any]
+LENGTH, CLEAN_SEEDS = 512, 20
+OTHER_MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct",)
+RESULTS = ROOT / "results/audits.json"
+
+
+def audited(name: str, folder: Path, seed: int, **flags: Any) -> Row:
+    flags = {"model": SMOL, "lengths": [LENGTH], "seed": seed, "out": folder / f"{name}-{seed}", "resume": True} | flags
+    summary = benchrunner.audit(**flags)
+    assert summary.audit and summary.audit.short, summary.reasons
+    row: Row = {"name": name, "verdict": summary.verdict}
+    for length, own in {"short": summary.audit.short, **summary.audit.by_length}.items():
+        assert own.kl
+        figures = {"drift": own.drift, "rounding": own.noise, "top1": own.top1.value, "kl": own.kl.value}
+        row[str(length)] = {key: float(f"{value:.3g}") for key, value in figures.items()}
+        row[str(length)]["computed"] = own.tokens.computed
+    if summary.verdict == "fail" and "max_kl" not in flags:
+        explained = benchrunner.explain(summary)
+        assert explained.cause
+        row["cause"] = explained.cause.as_json()
+    return row
+
+
+def faults(folder: Path, seed: int, only: str) -> Iterator[Row]:
+    for name, fault in FAULTS.items():
+        if not re.search(only, name):
+            continue
+        if fault.plant:
+            flags = {"engine": "scripts.audit_faults:Faulty"}
+        else:
+            flags = {"model": str(broken_checkpoint(folder / "broken")), "reference_model": SMOL}
+        with mock.patch.dict(os.environ, PLANTED=name):
+            row = audited(name, folder, seed, dtype="bfloat16", **flags)
+        yield row | {"planted": {"kind": fault.kind, "value": fault.value, "layer": fault.layer}}
+
+
+def broken_checkpoint(folder: Path) -> Path:
+    shutil.copytree(hub.locate(SMOL, weights=True), folder, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    weight = tensors[f"model.layers.{BROKEN_LAYER}.self_attn.o_proj.weight"].clone()
+    weight[:, : weight.shape[1] // 3] = 0
+    tensors[f"model.layers.{BROKEN_LAYER}.self_attn.o_proj.weight"] = weight
+    save_file(tensors, folder / "new.safetensors", {"format": "pt"})
+    (folder / "new.safetensors").replace(folder / "model.safetensors")
+    return folder
+
+
+def clean(folder: Path, seed: int, only: str) -> Iterator[Row]:
+    for own in range(seed, seed + CLEAN_SEEDS):
+        yield audited(f"seed {own}", folder, own, dtype="bfloat16")
+
+
+def servers(folder: Path, seed: int, only: str) -> Iterator[Row]:
+    builds = {"f32": gguf_file.convert(hub.locate(SMOL, weights=True), folder / "f32.gguf")}
+    for kind in ("Q8_0", "Q4_K_M"):
+        builds[kind] = folder / f"{kind}.gguf"
+        subprocess.run(["llama-quantize", builds["f32"], builds[kind], kind], check=True, capture_output=True)
+    llama = ["llama-server", "-c", 4 * 2048, "-np", 4, "-m"]
+    vllm = ["bash", "-c", '. "$0/env.sh" && exec "$@"', os.environ["BENCHRUNNER_VLLM"], "vllm", "serve", SMOL]
+    vllm += ["--enforce-eager", "--max-model-len", 2048, "--kv-cache-memory-bytes", 1 << 29, "--dtype"]
+    other_base = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 10_000}})
+    quantized = {"lengths": [LENGTH, 4 * LENGTH], "max_kl": 1}
+    cases: dict[str, tuple[list[Any], Row]] = {
+        "llama.cpp, held to float32": ([*llama, builds["f32"]], {"dtype": "float32"}),
+        "llama.cpp --rope-freq-base 50000": ([*llama, builds["f32"], "--rope-freq-base", 50_000], {}),
+        "llama.cpp Q8_0": ([*llama, builds["Q8_0"]], quantized),
+        "llama.cpp Q4_K_M": ([*llama, builds["Q4_K_M"]], quantized),
+        "vLLM in bfloat16": ([*vllm, "bfloat16"], {}),
+        "vLLM in float32": ([*vllm, "float32"], {"dtype": "float32"}),
+        "vLLM --hf-overrides rope_theta 10000": ([*vllm, "bfloat16", "--hf-overrides", other_base], {}),
+    }
+    for name, (command, flags) in cases.items():
+        if re.search(only, name):
+            with serving(command, folder, timeout=600) as url:
+                yield audited(name, folder, seed, engine="openai", base_url=url, concurrency=4, **flags)
+
+
+def models(folder: Path, seed: int, only: str) -> Iterator[Row]:
+    for model in OTHER_MODELS:
+        yield audited(Path(model).name, folder, seed, model=model, dtype="bfloat16")
+
+
+def cost(folder: Path, seed: int, only: str) -> Iterator[Row]:
+    yield audited("the default model at 8K", folder, seed, lengths=[8192], dtype="bfloat16")
+
+
+PARTS: dict[str, Callable[[Path, int, str], Iterator[Row]]] = {
+    part.__name__: part for part in (faults, clean, servers, models, cost)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--only", default="", help="A pattern for the names of faults or servers. It writes no results."
+    )
+    parser.add_argument("--keep", type=Path, help="A folder for the audits, from which a later call resumes.")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
+        for part in args.parts:
+            rows = []
+            for row in PARTS[part](folder, args.seed, args.only):
+                print(json.dumps(row), flush=True)
+                rows.append(row)
+            if args.seed == 0 and not args.only:
+                before = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
+                RESULTS.write_text(json.dumps(before | {part: rows}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
