@@ -19,10 +19,11 @@ __all__ = [
     "load",
     "run",
     "score",
+    "search",
 ]
 
 if TYPE_CHECKING:
-    from benchrunner.api import audit, check, compare, explain, load, run, score
+    from benchrunner.api import audit, check, compare, explain, load, run, score, search
     from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 else:
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from benchrunner.audits import folders
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
-from benchrunner.runs import request, rescoring
+from benchrunner.runs import comparing, request, rescoring
 from benchrunner.session.launch import launched
 from benchrunner.session.local import local_session
 from benchrunner.session.session import Session
@@ -20,7 +21,7 @@ from benchrunner.settings.audit import AUDIT_SETTINGS, AuditSettings, audit_sett
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, check_settings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared, flag_of, read, refuse_unknown
-from benchrunner.settings.run import ComparisonSettings, RunSettings, ScoreSettings
+from benchrunner.settings.run import ComparisonSettings, RunSettings, ScoreSettings, SearchSettings
 from benchrunner.store.folder import retire_verdict
 from benchrunner.store.manifest import FORMAT
 from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
@@ -28,7 +29,7 @@ from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import gates, summary
 
 Place = str | os.PathLike[str]
-Work = RunSettings | CheckSettings | AuditSettings
+Work = RunSettings | CheckSettings | AuditSettings | SearchSettings
 
 
 @overload
@@ -58,6 +59,21 @@ def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool = False, 
             if dry_run:
                 raise UsageError(f"The run cannot be planned: {error}") from error
             return Summary(format=FORMAT, **_invalid(error), folder=request.folder_of(settings, ranks).absolute())
+
+
+def search(task: Place, *, ranks: int = 1, **flags: Any) -> Summary:
+    """Finds the longest length at which a task meets its threshold: the result's `effective_length`."""
+    groups, name = (*request.RUN_SETTINGS, SearchSettings), values.text(task, "The task")
+    if folder := request.intended_folder([name], given := _given(flags, groups), ranks, search=True):
+        retire_verdict(folder)
+    with _checked(given, groups):
+        settings = request.search_settings(name, given)
+        try:
+            return _on_ranks(work_of(settings), ranks, ["search", name, *_as_flags(given, groups)])
+        except (RunError, OSError) as error:  # the ranks died before they could say so
+            return Summary(
+                format=FORMAT, **_invalid(error), folder=request.search_folder(settings.run, ranks).absolute()
+            )
 
 
 def check(name: str = "all", *, ranks: int = 1, **flags: Any) -> CheckSummary:
@@ -96,11 +112,18 @@ def _audit(command: str, stored: Place | None, ranks: int, flags: Given) -> Summ
             return Summary(format=FORMAT, **_invalid(error), folder=folders.folder_of(settings, ranks).absolute())
 
 
-def compare(baseline: Place, candidate: Place, **flags: Any) -> Compared:
-    """Compares two runs of the same prompts, example by example. Each is a folder, or what `run` returned."""
+def compare(baseline: Place, candidate: Place, *, out: Place | Sequence[Place] = (), **flags: Any) -> Compared:
+    """Compares two runs or two sign-offs, example by example. `out` names files for its report."""
     given = _given(flags, [ComparisonSettings]) | {"baseline": values.path(baseline, "The baseline")}
     with _checked(given, [ComparisonSettings]):
-        return summary.compare(read(ComparisonSettings, given), values.path(candidate, "The candidate"))
+        if paths := list(map(Path, values.texts(out or (), "--out"))):
+            from benchrunner.reports import files
+
+            files.check_names(paths)
+        result, parts = comparing.compare(read(ComparisonSettings, given), values.path(candidate, "The candidate"))
+        if paths:
+            files.write([files.compared(result, parts)], paths)
+        return result
 
 
 def score(path: Place, **flags: Any) -> Summary:
@@ -128,6 +151,10 @@ def _work(settings: Work, dry_run: bool, session: Session) -> Any:
         from benchrunner.audits import auditing, explaining
 
         return (explaining.explain if settings.explain else auditing.audit)(settings, session)
+    if isinstance(settings, SearchSettings):
+        from benchrunner.runs.search import search
+
+        return search(settings, session)
     from benchrunner.runs.dry_run import preview
     from benchrunner.runs.run import run
 

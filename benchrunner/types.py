@@ -15,6 +15,7 @@ from benchrunner.settings.engine import Sampling as Sampling
 
 Answer = Any  # a JSON value; the task's scorer says which shapes it takes
 FILE_WORDING = "data file"  # whose wording a task has when its rows bring whole prompts
+ROUNDING = 1e-9  # a score equal to its threshold passes
 MINUS_INFINITY = -9999  # as vLLM's server writes it
 ROUNDED_ZERO = 1e-4  # a certain token's log-probability may come out this far above zero
 
@@ -159,6 +160,7 @@ class Record:
     reply: str | None = None  # the whole text, where it has thinking
     loops: bool | None = None  # true if it earned a score and then looped until its budget ended
     error: str | None = None
+    context: int | None = None  # if it shares one: its number among the contexts of its length
 
     @property
     def text(self) -> str:
@@ -187,6 +189,8 @@ class Finding:
     verdict: Verdict
     reason: str
     gate: str = ""  # a name that stays the same from run to run
+    value: str = ""  # what was measured, and what it was held to, for a table
+    limit: str = ""
 
 
 def impossible_logprobs(values: Iterable[float | None]) -> str | None:

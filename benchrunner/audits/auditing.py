@@ -86,6 +86,10 @@ class Audit:
         manifest.replay = replace(manifest.replay, **asked)
         self._begin(manifest)
 
+    def record_and_replay(self) -> None:
+        self.record()
+        self.replay()
+
     def record(self) -> None:
         assert self.stored
         if self.resumed:

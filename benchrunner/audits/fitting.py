@@ -26,7 +26,9 @@ REFINED = 2  # the likeliest suspects, whose values are fitted
 # A suspect may leave this many times its own rounding, and this share of the residual for its value's last digits.
 OWN_ROUNDING, UNFITTED = 1.4, 0.1
 LEAST_LIKENESS = 0.75  # of the cosine that the suspect in the candidate's dtype has with itself in float32
-RIVAL = 1.15  # a suspect of another kind that leaves less than this many times as much cannot be ruled out
+LEAST_COSINE = 0.25
+RIVAL = 0.8  # a suspect of another kind with this share of the best cosine must be ruled out
+ALIKE_IN_SIZE = 1.5  # the most by which the candidate's residual and the suspect's may differ, as a factor
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class Trial:
     value: Any
     cosine: float
     left: float  # the share of the residual that remains
+
+    @property
+    def row(self) -> summary.Suspect:
+        setting = self.suspect.setting(self.value)
+        return summary.Suspect(kind=self.suspect.kind, setting=setting, cosine=self.cosine, left=self.left)
+
+    @property
+    def named(self) -> Named:
+        sentence = f"The engine behaves as if {self.row.setting}{self.suspect.advice}."
+        return Named(self.suspect.kind, sentence, self.value if self.suspect.has_value else None)
 
 
 class Fitter:
@@ -51,25 +63,17 @@ class Fitter:
     def fit(self) -> tuple[Named | None, list[summary.Suspect]]:
         self.reference.load(EXACT)
         longest = max(step.position for step in steps_of(self.sample))
-        log.say(f"Replaying {len(self.sample)} requests of up to {longest} tokens under each suspect")
+        log.say(f"Replaying up to {longest} tokens under each suspect")
         guessed = [
             max((self._trial(suspect, value) for value in suspect.guesses), key=lambda trial: trial.cosine)
             for suspect in suspects(self.reference.config, self._clean, longest)
         ]
         guessed.sort(key=lambda trial: -trial.cosine)
-        trials = sorted([*map(self._refined, guessed[:REFINED]), *guessed[REFINED:]], key=lambda trial: trial.left)
-        best, kinds = trials[0], {trial.suspect.kind: trial for trial in reversed(trials)}
-        rows = [
-            summary.Suspect(
-                kind=own.suspect.kind, setting=own.suspect.setting(own.value), cosine=own.cosine, left=own.left
-            )
-            for own in sorted(kinds.values(), key=lambda trial: trial.left)
-        ]
-        suspect = best.suspect
-        if best.left >= 1 or rows[1].left < RIVAL * best.left or not self.accounts(suspect.alteration(best.value)):
-            return None, rows
-        sentence = f"The engine behaves as if {suspect.setting(best.value)}{suspect.advice}."
-        return Named(suspect.kind, sentence, best.value if suspect.has_value else None), rows
+        trials = sorted([*map(self._refined, guessed[:REFINED]), *guessed[REFINED:]], key=lambda trial: trial.cosine)
+        trials = sorted({trial.suspect.kind: trial for trial in trials}.values(), key=lambda trial: -trial.cosine)
+        likely = [trial for trial in trials[:REFINED] if trial.cosine >= max(LEAST_COSINE, RIVAL * trials[0].cosine)]
+        proven = [trial for trial in likely if self.accounts(trial.suspect.alteration(trial.value))]
+        return proven[0].named if len(proven) == 1 else None, [trial.row for trial in trials]
 
     def accounts(self, change: Alteration | None, **checkpoint: Any) -> bool:
         """Whether the candidate is, but for rounding, the reference with this change: in every part of every length."""
@@ -87,9 +91,10 @@ class Fitter:
             if size(seen - exact) > allowed:
                 return False
         # Rounding scatters a coarse cache's errors so widely that any noise of their size would pass the test above.
-        fitted = [own for own in self.sample if own.probe.id in replays[EXACT]]
-        seen, exact, rounded = (found.of(fitted, own) for own in (None, replays[EXACT], replays[dtype]))
-        return cosine(seen, exact) >= LEAST_LIKENESS * cosine(rounded, exact) > 0
+        everything = [own for sample in samples for own in sample]
+        seen, exact, rounded = (found.of(everything, own) for own in (None, replays[EXACT], replays[dtype]))
+        is_as_large = 1 / ALIKE_IN_SIZE < size(seen) / (size(rounded) or 1) < ALIKE_IN_SIZE
+        return is_as_large and cosine(seen, exact) >= max(LEAST_LIKENESS * cosine(rounded, exact), LEAST_COSINE)
 
     def _sample(self, requests: Sequence[Replayed], steps: float) -> list[Replayed]:
         """The requests on the contexts that show the most, until they have this many steps."""
@@ -116,7 +121,7 @@ class Fitter:
     def _refined(self, guess: Trial) -> Trial:
         suspect = guess.suspect
         if not suspect.bounds:
-            return min((self._trial(suspect, value) for value in suspect.guesses), key=lambda trial: trial.left)
+            return guess
         marks = [*suspect.guesses, *suspect.bounds]
         low = max((mark for mark in marks if mark < guess.value), default=guess.value)
         high = min((mark for mark in marks if mark > guess.value), default=guess.value)

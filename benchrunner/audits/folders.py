@@ -1,5 +1,6 @@
 """Where an audit is written."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from benchrunner.errors import UsageError
@@ -17,7 +18,7 @@ def folder_of(settings: AuditSettings, ranks: int) -> Path:
     source = settings.stored
     if source is None:
         chosen = [settings.smoke, changed_fields(settings.parallelism), ranks, changed_fields(settings.probing)]
-        engine = secrets.hidden_in(changed_fields(settings.engine))
+        engine = secrets.hidden_in(changed_fields(replace(settings.engine, gpu_memory=None)))
         return settings.out or default_folder(settings.engine.model, "audit", [engine, *chosen])
     if not (source / MANIFEST).is_file():
         cure = " Give the folder of one of its parts." if (source / "summary.json").is_file() else ""

@@ -19,10 +19,11 @@ from benchrunner.plans.tasks import planned_again, rebuilt
 from benchrunner.session.session import Session
 from benchrunner.settings.audit import AuditSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Sampling
+from benchrunner.store import comparisons
 from benchrunner.store.audit import FORMAT, AuditManifest, Probe, Reply, Role, StoredAudit, context_path
 from benchrunner.store.manifest import Attempt
-from benchrunner.store.stored import StoredRun
-from benchrunner.types import Completion, Record, Request
+from benchrunner.store.stored import MANIFEST, StoredRun
+from benchrunner.types import Completion, Record, Request, Verdict
 from benchrunner.verdicts import accounting, drift, sameness
 from benchrunner.verdicts.baseline import Baseline
 
@@ -34,7 +35,7 @@ CACHE_TRIAL_TOKENS = 300
 def candidate(asked: EngineSettings) -> EngineSettings:
     """A server's dtype and config are set where it is started. Given here, they describe it to the reference."""
     if registry.create(asked).launch == Launch.SERVER:
-        return replace(asked, dtype="auto", device="auto", config={})
+        return replace(asked, dtype="auto", device="auto", gpu_memory=None, config={})
     return asked
 
 
@@ -161,9 +162,14 @@ def of_run(
 
 def with_baseline(run: StoredRun, asked: ReplaySettings) -> ReplaySettings:
     """A failed comparison is explained against its baseline's model, if that is another."""
-    if not run.manifest.gates.baseline:
+    failed = [result.baseline for result in comparisons.read(run) if result.verdict == Verdict.FAIL]
+    if failed and (Path(failed[0]) / MANIFEST).exists():
+        baseline = StoredRun.read(Path(failed[0]))
+    elif run.manifest.gates.baseline:
+        baseline = Baseline.used_by(run).run
+    else:
         return asked
-    ours, theirs = run.manifest.settings.engine, Baseline.used_by(run).run.manifest.settings.engine
+    ours, theirs = run.manifest.settings.engine, baseline.manifest.settings.engine
     if (ours.model, ours.config) == (theirs.model, theirs.config):
         return asked
     return replace(asked, reference_model=_absolute(theirs.model), config=theirs.config)

@@ -16,11 +16,11 @@ from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.models import configs, hub
 from benchrunner.models.tokenizer import Tokenizer
-from benchrunner.reports import terminal
-from benchrunner.session import layouts
+from benchrunner.session import layouts, memory
 from benchrunner.session.session import Session
 from benchrunner.settings.audit import AuditSettings
 from benchrunner.settings.engine import EngineSettings, Parallelism
+from benchrunner.store import subjects
 from benchrunner.store.audit import EXACT, Probe, Replay, Reply, StoredAudit
 
 SPELT_TOKENS = 200
@@ -47,6 +47,7 @@ class Reference:
             args={"max_length": limit} if limit else {},
             trust_remote_code=asked.engine.trust_remote_code,
             device=asked.engine.device,
+            gpu_memory=asked.engine.gpu_memory,
             dtype=EXACT,
         )
         self.parallelism = asked.parallelism if asked.stored else Parallelism()
@@ -60,6 +61,7 @@ class Reference:
             folder = hub.locate(settings.model, settings.revision, weights=True)
             layout = layouts.resolve(settings, self.parallelism, self.session.ranks.world.size)
             facts = registry.create(replace(settings, layout=layout)).facts()
+            memory.check(replace(settings, layout=layout, device=facts.device), self._longest)
         except UsageError as error:
             cure = "Name a checkpoint with --reference-model, or use --record-only and replay elsewhere"
             raise UsageError(f"The reference cannot run. {error} {cure}.") from error
@@ -93,7 +95,7 @@ class Reference:
         if settings != self._loaded:
             session.unload()
             session.open(settings, self.parallelism, self.stall_s)
-            layout = terminal.layout(session.settings.layout)
+            layout = subjects.layout(session.settings.layout)
             log.say(f"Loading {settings.model} for the replay, in {dtype} on {layout}")
             session.reserve(self._longest)
             session.doing, self._loaded = "replaying", settings

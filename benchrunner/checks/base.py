@@ -7,6 +7,7 @@ from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.errors import UsageError
 from benchrunner.session.session import Session
 from benchrunner.types import Finding
+from benchrunner.verdicts.gates import conclude
 
 
 class Unsupported(UsageError):
@@ -18,6 +19,11 @@ class Result:
     findings: list[Finding]
     details: dict[str, Any] = field(default_factory=dict)
     text: str = ""
+
+    def __post_init__(self) -> None:
+        """A check lists its pass with the findings that would overrule it. Only those that stand are kept."""
+        reasons = conclude(self.findings).reasons
+        self.findings[:] = [finding for finding in self.findings if finding.reason in reasons]
 
 
 class Check(Protocol):

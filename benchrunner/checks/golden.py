@@ -58,9 +58,16 @@ class GoldenCheck:
             return base.Result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], {"file": str(path)})
         changed = differences(self.stored.environment, now.environment)
         first = next(self._differences(self.stored, now), None)
-        findings = [Finding(Verdict.PASS, f"golden: all of {path} matches")]
+        findings = [
+            Finding(
+                Verdict.PASS,
+                f"golden: all of {path} matches",
+                value="no difference",
+                limit=f"within {self.settings.atol:g}",
+            )
+        ]
         if first:
-            findings = [Finding(Verdict.FAIL, f"golden: {first}")]
+            findings = [Finding(Verdict.FAIL, f"golden: {first}", value="differs", limit=findings[0].limit)]
         if changed:
             findings.append(Finding(Verdict.MEASURED, f"golden: the environment differs in {', '.join(changed)}"))
         return base.Result(findings, {"file": str(path), "first_difference": first, "environment_differences": changed})

@@ -1,6 +1,7 @@
 """Each token's probability from the engine against the reference's, through prefill and through decode."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,24 +114,29 @@ class Parity:
             for name, mask in groups.items()
             if mask.any()
         ]
-        findings = []
+        findings, spread = [], max((row["mean"] for row in rows if row["n"] >= FEWEST_FOR_A_MEAN), default=0)
+        finding = partial(
+            Finding,
+            value=f"{outside.sum()} outliers in {len(pairs)} tokens; mean error up to {spread:.2g}",
+            limit=f"no outlier; at most {limit.logprob_mean:g}",
+        )
         if outside.any():
             first = min((pair for pair, bad in zip(pairs, outside, strict=True) if bad), key=lambda pair: pair.position)
             reason = (
                 f"parity: {outside.sum()} of {len(pairs)} tokens are out of tolerance, "
                 f"from position {first.position} ({first.path})"
             )
-            findings.append(Finding(Verdict.FAIL, reason))
+            findings.append(finding(Verdict.FAIL, reason))
         elif drifting := [r for r in rows if r["n"] >= FEWEST_FOR_A_MEAN and r["mean"] > limit.logprob_mean]:
             reason = f"parity: the mean log-probability error in {drifting[0]['where']} is {drifting[0]['mean']:.2g}"
-            findings.append(Finding(Verdict.FAIL, f"{reason}, above {limit.logprob_mean:g}"))
+            findings.append(finding(Verdict.FAIL, f"{reason}, above {limit.logprob_mean:g}"))
         if not decoded.any():
             findings.append(Finding(Verdict.INCONCLUSIVE, "parity: the engine gave no log-probabilities from decode"))
         passed = f"parity: {len(pairs)} tokens agree; the largest log-probability error is {error.max():.2g}"
         worst = [pairs[i] for i in np.argsort(-error) if outside[i]][:SHOWN]
         outliers = [pair._asdict() | {"text": self.tokenizer.decode([pair.token], special=True)} for pair in worst]
         details = {"tolerance": asdict(limit), "precision": self.precision, "by_position": rows, "outliers": outliers}
-        return base.Result([*findings, Finding(Verdict.PASS, passed)], details, _describe(details))
+        return base.Result([*findings, finding(Verdict.PASS, passed)], details, _describe(details))
 
 
 def _describe(details: dict[str, Any]) -> str:

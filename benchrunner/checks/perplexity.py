@@ -60,10 +60,13 @@ class Perplexity:
         reason = f"perplexity {ours:.4f} over {len(losses):,} tokens"
         reason += f" is {excess:+.3f}% from the reference's {theirs:.4f}"
         verdict = Verdict.PASS if excess <= allowed else Verdict.FAIL
-        findings = [Finding(verdict, f"{reason}; the limit is +{allowed:g}%")]
+        value = f"{ours:.2f}, or {excess:+.2f}% from {theirs:.2f}"
+        findings = [
+            Finding(verdict, f"{reason}; the limit is +{allowed:g}%", value=value, limit=f"at most +{allowed:g}%")
+        ]
         if (self.same_weights and excess < -max(allowed, MOST_BELOW)) or ours < CERTAINTY < theirs / 2:
             impossible = f"{reason}, which is too good to be true: the engine sees ahead, or makes its numbers up"
-            findings.append(Finding(Verdict.FAIL, impossible))
+            findings.append(Finding(Verdict.FAIL, impossible, value=value, limit="not far below"))
         elif excess < -allowed:
             note = "perplexity: so far below the reference, the text or chunks may differ, or the engine may see ahead"
             findings.append(Finding(Verdict.MEASURED, note))

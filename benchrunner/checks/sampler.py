@@ -77,6 +77,8 @@ class SamplerCheck:
             findings.append(Finding(Verdict.INCONCLUSIVE, reason))
         reason = f"sampler: {len(draws):,} draws for each of {len(rows)} prompts fit"
         findings.append(Finding(Verdict.PASS, f"{reason}; a right sampler fails {rate:.2%} of the time"))
+        value = f"worst bin {max(row['worst_bin'] for row in rows):.4f}; p = {min(row['p_value'] for row in rows):.2g}"
+        findings = [replace(own, value=value, limit=f"at most {BIN_TOLERANCE}; at least {ALPHA}") for own in findings]
         cells = [
             [str(i), *(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values())]
             for i, row in enumerate(rows)

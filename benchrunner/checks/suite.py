@@ -77,13 +77,7 @@ class Suite:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those of each check that stand, so that its pass is not listed beside its failure."""
-        return [
-            replace(finding, gate=f"check {name}")
-            for name, result in self.results.items()
-            for finding in result.findings
-            if finding.reason in conclude(result.findings).reasons
-        ]
+        return [replace(own, gate=f"check {name}") for name, result in self.results.items() for own in result.findings]
 
     def details(self) -> dict[str, CheckResult]:
         concluded = {name: (conclude(result.findings), result) for name, result in self.results.items()}

@@ -1,7 +1,9 @@
 """The commands, and the rule that a first word which is none of them is a task."""
 
+import io
 import json
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 import typer
 
@@ -19,6 +21,7 @@ from benchrunner.version import __version__
 
 COMMANDS: dict[str, Command] = {
     "run": running.run,
+    "search": running.search,
     "audit": running.audit,
     "explain": running.explain,
     "signoff": running.signoff,
@@ -63,10 +66,11 @@ def parse(words: Sequence[str]) -> Action:
     if not words:
         raise UsageError("Name a task, as in `benchrunner passkey`. --help lists the commands.")
     try:
-        action = app(with_command(words), prog_name="benchrunner", standalone_mode=False, obj=parse)
+        with redirect_stdout(io.StringIO()) as help_text:
+            action = app(with_command(words), prog_name="benchrunner", standalone_mode=False, obj=parse)
     except typer.TyperException as error:
         raise UsageError(getattr(error, "format_message", error.__str__)()) from None
-    return action if isinstance(action, Action) else Action(lambda _: action)  # Typer has printed its help
+    return action if isinstance(action, Action) else Action(lambda _: streams.result(help_text.getvalue().rstrip()))
 
 
 def execute(action: Action, session: Session) -> int:

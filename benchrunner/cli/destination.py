@@ -28,7 +28,7 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
         return _of_batch_job(rest)
     if command == "audit":
         return _of_audit(rest, ranks)
-    if command not in ("run", "signoff", app.DROP_IN):
+    if command not in ("run", "search", "signoff", app.DROP_IN):
         return []
     if out := _value(rest, "--output_dir" if command == app.DROP_IN else "--out"):
         return _of_drop_in(rest, Path(out)) if command == app.DROP_IN else [Path(out)]
@@ -36,11 +36,11 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
     # The command is read again once it runs, and says then what is wrong with it.
     with suppress(UsageError), log.sent_to(lambda level, text: None):
         rest = secrets.filled_from_environment(rest)
-        if command == "run":
-            return list(
-                filter(None, [request.intended_folder(*_names_and_settings(rest, request.RUN_SETTINGS), ranks)])
-            )
-        if settings := app.parse([command, *(plans[:1] or rest)]).writes:
+        if command in ("run", "search"):
+            names, given = _names_and_settings(rest, request.RUN_SETTINGS)
+            return list(filter(None, [request.intended_folder(names, given, ranks, search=command == "search")]))
+        model = [f"{flag}={value}" for flag in ("--model", "--base-url") if (value := _value(rest, flag)) is not None]
+        if settings := app.parse([command, *(plans[:1] + model if plans else rest)]).writes:
             return [request.folder_of(settings, ranks)]
     from benchrunner.signoff.plan_file import name_of
 

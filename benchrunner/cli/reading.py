@@ -14,13 +14,18 @@ from benchrunner.settings.run import ComparisonSettings, Gates, ScoreSettings
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Compared, Summary
 
+ReportFiles = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="A report: .html, .png, .md, .csv or .xml (JUnit). Repeatable."),
+]
+
 
 @with_flags(ComparisonSettings, without=("baseline",))
-def compare(baseline: Path, candidate: Path, given: Given, as_json: Json = False) -> Action:
-    """Compare two runs of the same prompts, example by example."""
+def compare(baseline: Path, candidate: Path, given: Given, out: ReportFiles = None, as_json: Json = False) -> Action:
+    """Compare two runs, or two sign-offs, example by example. The candidate may have fewer examples."""
 
     def execute(_: Session) -> Compared:
-        result = api.compare(baseline, candidate, **given)
+        result = api.compare(baseline, candidate, out=out or (), **given)
         log.say(f"{terminal.comparison(result, candidate)}\n\n{terminal.verdict(result)}")
         return result
 
@@ -39,16 +44,11 @@ def score(path: Annotated[Path, typer.Argument(metavar="FILE|DIR|RUN")], given: 
     return Action(execute, as_json)
 
 
-def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")],
-    out: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help=".html, .png, .md, .csv or .xml (JUnit). Repeatable.")
-    ] = None,
-) -> Action:
-    """Report on one run or a sign-off, or set several runs side by side."""
+def report(runs: Annotated[list[Path], typer.Argument(metavar="RUN...")], out: ReportFiles = None) -> Action:
+    """Report on a run, an audit, a search or a sign-off. Several are drawn as builds over time."""
     from benchrunner.reports import files
 
-    return Action(lambda _: files.write(runs, out or ()))
+    return Action(lambda _: files.report(runs, out or ()))
 
 
 def record_reference(

@@ -11,11 +11,17 @@ from benchrunner import api, log
 from benchrunner.cli.flags import Action, Command, Json, with_flags
 from benchrunner.runs import request
 from benchrunner.session.session import Session
+from benchrunner.settings import values
 from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, GoldenSettings, check_settings
+from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared
-from benchrunner.settings.run import FolderSettings
-from benchrunner.store.summary import CheckSummary
+from benchrunner.settings.run import FolderSettings, SearchSettings
+from benchrunner.store.summary import DryRun, Summary
+
+DryRunFlag = Annotated[
+    bool, typer.Option("--dry-run", help="Show the plan and its cost. Loads no weights and writes nothing.")
+]
 
 
 @with_flags(*request.RUN_SETTINGS)
@@ -24,14 +30,19 @@ def run(
         list[str], typer.Argument(metavar="TASK...", help="Such as passkey, a suite, or your own .toml or .jsonl file.")
     ],
     given: Given,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the plan and one prompt. Loads no weights and writes nothing.")
-    ] = False,
+    dry_run: DryRunFlag = False,
     as_json: Json = False,
 ) -> Action:
     """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
     settings = request.run_settings(names, given)
     return Action(api.work_of(settings, dry_run), as_json, [settings], takes_tp=True)
+
+
+@with_flags(*request.RUN_SETTINGS, SearchSettings, without=request.NOT_IN_A_SEARCH)
+def search(name: Annotated[str, typer.Argument(metavar="TASK")], given: Given, as_json: Json = False) -> Action:
+    """Find the longest length at which a task meets its threshold. --lengths is the range: by default, 512,max."""
+    settings = request.search_settings(name, given)
+    return Action(api.work_of(settings), as_json, [settings.run], takes_tp=True)
 
 
 @with_flags(*AUDIT_SETTINGS)
@@ -52,21 +63,30 @@ def explain(stored: Annotated[Path, typer.Argument(metavar="RUN")], given: Given
     return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
 
 
-@with_flags(FolderSettings)
-def signoff(file: Annotated[Path, typer.Argument(metavar="PLAN.toml")], given: Given, as_json: Json = False) -> Action:
-    """Run a checked-in plan of tasks, checks and gates on one load of the model, to one verdict."""
+@with_flags(
+    EngineSettings, FolderSettings, without=declared(EngineSettings).keys() - {"model", "base_url", "gpu_memory"}
+)
+def signoff(
+    file: Annotated[Path, typer.Argument(metavar="PLAN.toml")],
+    given: Given,
+    baseline_model: Annotated[
+        str | None, typer.Option(metavar="NAME|DIR", help="Run the plan on it first, and compare.")
+    ] = None,
+    dry_run: DryRunFlag = False,
+    as_json: Json = False,
+) -> Action:
+    """Run a checked-in plan of tasks, checks and gates to one verdict. These flags go before the plan's own."""
     from benchrunner.signoff.plan_file import read_plan
 
-    plan = read_plan(file, given)
+    plan = read_plan(file, given, None if baseline_model is None else values.filled(baseline_model, "--baseline-model"))
 
-    def execute(session: Session) -> CheckSummary:
+    def execute(session: Session) -> Summary | DryRun:
+        from benchrunner.signoff.preview import preview
         from benchrunner.signoff.signoff import sign_off
 
-        return sign_off(plan, session)
+        return preview(plan, session) if dry_run else sign_off(plan, session)
 
-    return Action(
-        execute, as_json, [plan.shared, *plan.runs.values(), *plan.checks, plan.reference], writes=plan.shared
-    )
+    return Action(execute, as_json, plan.started, writes=plan.shared)
 
 
 def eval_long_context(ctx: typer.Context) -> Action:

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
+from benchrunner.errors import RunError
+
 _results: TextIO | None = None
 
 
@@ -22,16 +24,26 @@ def keep_stdout_for_results() -> None:
 
 
 def write(level: int, text: str) -> None:
-    _write(text, sys.stderr if level >= logging.WARNING else sys.stdout)
+    # A closed pipe or a full log disk must not end a run whose records are safe.
+    with suppress(OSError):
+        _write(text, sys.stderr if level >= logging.WARNING else sys.stdout)
 
 
 def result(text: str) -> None:
-    _write(text, _results or sys.stdout)
+    """What the command was run for. Its reader may stop reading, but it must not be lost in silence."""
+    try:
+        with suppress(BrokenPipeError):
+            _write(text, _results or sys.stdout)
+    except OSError as error:
+        raise RunError(f"Cannot write to standard output: {error.strerror}.") from error
 
 
 def _write(text: str, stream: TextIO) -> None:
-    # A closed pipe or a full log disk must not end a run whose records are safe.
-    with suppress(OSError):
-        encoding = stream.encoding or "utf-8"
+    encoding = stream.encoding or "utf-8"
+    try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
+    except OSError:
+        # Python flushes again as it exits, and would turn this into a traceback and another exit code.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise

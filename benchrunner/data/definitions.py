@@ -28,6 +28,11 @@ class Spec(Definition):
         """Whether all of its prompts are alike up to their needles."""
         return False
 
+    @property
+    def holds_many_answers(self) -> bool:
+        """Whether one context can be asked about at every depth, and still be the same test."""
+        return False
+
     @model_validator(mode="after")
     def _check_slots(self) -> Self:
         for name, (needed, optional) in self.slots.items():
@@ -63,6 +68,10 @@ class PairsSpec(Spec):
     kind: Literal["pairs"]
     question: str
 
+    @property
+    def holds_many_answers(self) -> bool:
+        return True
+
 
 class KeyedSpec(Spec):
     """Sentences that each give a value for a key. Some of the keys are asked for."""
@@ -84,6 +93,10 @@ class KeyedSpec(Spec):
     @property
     def shares_haystack(self) -> bool:
         return self.haystack != "needles" and self.keys == self.values == self.queries == 1
+
+    @property
+    def holds_many_answers(self) -> bool:
+        return self.values == self.queries == 1 and (self.keys > 1 or self.haystack == "needles")
 
 
 class ChainSpec(Spec):

@@ -1,7 +1,7 @@
 """From a task and a cell of the grid to its generator."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchrunner.data.definitions import Task
@@ -25,8 +25,13 @@ GENERATORS: dict[str, Callable[[Any, Recipe], Haystack]] = {
 }
 
 
-def haystack(task: Task, seed: int, cell: Cell, materials: Materials | None = None) -> Haystack:
+def haystack(
+    task: Task, seed: int, cell: Cell, materials: Materials | None = None, shared_depths: Sequence[float] = ()
+) -> Haystack:
+    """With `shared_depths`, the context is the same at each of those depths, and only the question differs."""
     if task.generator is None:
         raise ValueError(f"{task.name} has no generator")
-    rng = random.Random(digests.of_value([task.name, seed, cell.length, float(cell.depth), cell.sample]))
-    return GENERATORS[task.generator.kind](task.generator, Recipe(task, seed, cell, rng, materials or Materials()))
+    depth = "shared" if shared_depths else float(cell.depth)
+    rng = random.Random(digests.of_value([task.name, seed, cell.length, depth, cell.sample]))
+    recipe = Recipe(task, seed, cell, rng, materials or Materials(), shared_depths)
+    return GENERATORS[task.generator.kind](task.generator, recipe)

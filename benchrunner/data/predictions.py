@@ -1,4 +1,4 @@
-"""Prediction files, as InfiniteBench, TensorRT-LLM and RULER name and write them."""
+"""Prediction files, as InfiniteBench, TensorRT-LLM, RULER, LongBench and lm-eval name and write them."""
 
 import math
 import re
@@ -9,14 +9,25 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
-from benchrunner.data import tasks
+from benchrunner.data import tables, tasks
 from benchrunner.data.definitions import Task
 from benchrunner.data.rows import Row, read_rows
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.types import Answer
 
-_NAME = re.compile(r"(?:preds_)?(?P<name>\w+?)(?:_(?P<start>\d+)-(?P<stop>\d+)|-(?P<chunk>\d+))?\.jsonl?(?:\.gz)?")
+_NAME = re.compile(
+    r"(?:preds_|samples_)?(?P<name>\w+?)"
+    r"(?:_(?P<start>\d+)-(?P<stop>\d+)|-(?P<chunk>\d+)|_\d{4}-\d\d-\d\dt[\d.-]+)?"  # a slice, a chunk or lm-eval's date
+    r"\.(?:jsonl?(?:\.gz)?|csv|tsv)"
+)
+LM_EVAL_NAMES = {
+    "ruler_vt": "vt",
+    "ruler_cwe": "cwe",
+    "ruler_fwe": "fwe",
+    "ruler_qa_squad": "qa_1",
+    "ruler_qa_hotpot": "qa_2",
+}
 TELLING_CHARACTERS = 5
 
 
@@ -40,6 +51,7 @@ def describe(path: Path, task: Task | None = None) -> PredictionFile | None:
     """None if neither `task` nor its name says what it holds."""
     found = _NAME.fullmatch(path.name.lower())
     name = task.name if task else found["name"] if found else ""
+    name = LM_EVAL_NAMES.get(name, name)
     if not (task := task or named(name)):
         return None
     folder = path.absolute().parent
@@ -112,7 +124,7 @@ def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
 
 def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
     """Each makes two rows the same example. RULER's `index` can repeat, so there the prompt decides."""
-    label, number = str(read_label(row)), row.get("id")
+    label, number = str(read_label(row)), row.get("id", "doc_id")
     if row.get("input"):
         yield digests.of_value([row.get("input"), row.get("context", "content"), label, number])
     elif number is not None:
@@ -125,7 +137,7 @@ def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
 def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:
     """A run folder inside it is scored when it is named: the drop-in leaves one beside each of its files."""
     for path in sorted(folder.iterdir()):
-        if path.is_file():
+        if path.is_file() and path.suffix.lower() not in tables.SUFFIXES:  # a table there is a summary of the rest
             yield path
         elif levels and path.is_dir() and not (path.name.startswith(".") or (path / "manifest.json").exists()):
             yield from _walk(path, levels - 1)
@@ -133,10 +145,26 @@ def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:
 
 def read_prediction(row: Row) -> str:
     """A null is a reply that never came."""
+    if (replies := row.get("filtered_resps")) is not None:
+        if not (isinstance(replies, list) and len(replies) == 1 and isinstance(replies[0], str)):
+            raise row.error("the field 'filtered_resps' must hold one text, as lm-eval's generate_until tasks give.")
+        return replies[0]
     if not row.fields.keys() & {"prediction", "pred"}:
         row.need("prediction")
     return "" if row.get("prediction", "pred") is None else row.text("prediction", "pred")
 
 
 def read_label(row: Row) -> Answer:
-    return row.need("ground_truth", "label", "outputs", "output")
+    if row.get("filtered_resps") is not None:  # lm-eval writes a list of answers as Python prints it
+        return _document(row).get("outputs") or tables.as_list(row.text("target"))
+    return row.need("ground_truth", "label", "outputs", "output", "answers", "answer")
+
+
+def read_length(row: Row) -> int | None:
+    """Only lm-eval's rows of RULER state the length that they were made for."""
+    return _document(row).count("max_length")
+
+
+def _document(row: Row) -> Row:
+    document = row.get("doc")
+    return replace(row, fields=document if isinstance(document, dict) else {})

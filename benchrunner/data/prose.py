@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from benchrunner.data.rows import read_rows
-from benchrunner.data.tasks import DATA_SUFFIXES
+from benchrunner.data.tasks import ROW_SUFFIXES
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
 
@@ -17,7 +17,7 @@ _SENTENCE = re.compile(rf"(?s)(?:.{{1,{LONGEST}}}?{_END}|.{{1,{LONGEST}}}\s|.{{{
 
 
 def sentences(path: Path) -> list[str]:
-    if path.name.lower().endswith(DATA_SUFFIXES):
+    if path.name.lower().endswith(ROW_SUFFIXES):
         text = "\n".join(row.text("text", "content", "context") for row in read_rows(path))
     else:
         text = read_text(path)

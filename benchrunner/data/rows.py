@@ -1,12 +1,14 @@
-"""The one reader of rows: JSON Lines, a JSON array of objects or Parquet, streamed."""
+"""The one reader of rows: JSON Lines, a JSON array of objects, Parquet or a table, streamed."""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from benchrunner.data import tables
 from benchrunner.errors import UsageError
 from benchrunner.files.text import open_text
 
@@ -65,7 +67,9 @@ class Row:
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    for line, value in (_parquet if path.suffix.lower() == ".parquet" else _json)(path):
+    suffix = path.suffix.lower()
+    reader = partial(tables.read, longest_cell=MAX_ROW_CHARS) if suffix in tables.SUFFIXES else _json
+    for line, value in (_parquet if suffix == ".parquet" else reader)(path):
         row = Row(path, line, {})
         for key, field in value.items():
             if row.fields.setdefault(key.strip().lower(), field) is not field:

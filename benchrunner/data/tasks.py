@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from benchrunner.data import tables
 from benchrunner.data.definitions import Task
 from benchrunner.errors import UsageError, first_problem
 from benchrunner.files.text import read_text
@@ -18,7 +19,8 @@ from benchrunner.types import FILE_WORDING
 
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
-DATA_SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz", ".parquet")
+ROW_SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".json.gz", ".parquet")
+DATA_SUFFIXES = (*ROW_SUFFIXES, *tables.SUFFIXES)
 KEYWORDS = ("scorer", "evidence", "kind", "haystack", "key", "value", "dataset")  # keys whose values are names
 
 

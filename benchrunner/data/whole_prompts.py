@@ -30,6 +30,13 @@ def brings_wording(task: Task, row: Row) -> bool:
     return not task.template or is_ruler(row) or unfilled
 
 
+def reply_prefix(row: Row) -> str:
+    """RULER's has its own leading space, and lm-eval puts one before its own."""
+    if row.get("answer_prefix"):
+        return row.text("answer_prefix")
+    return f" {row.text('gen_prefix').lstrip()}" if row.get("gen_prefix") else ""
+
+
 def has_markup(row: Row) -> bool:
     """Whether a chat template has been applied to it already."""
     text = row.get("input") if is_ruler(row) else row.get("prompt")
@@ -39,9 +46,9 @@ def has_markup(row: Row) -> bool:
 def read_example(task: Task, row: Row) -> Example:
     answer, field = read_answer(task, row), "input" if is_ruler(row) else "prompt"
     if is_ruler(row):
-        turns, cue = [Turn("user", row.text("input"))], row.text("answer_prefix") if row.get("answer_prefix") else ""
+        turns, cue = [Turn("user", row.text("input"))], reply_prefix(row)
     else:
-        turns, cue = _turns(row), "" if task.template else fields.render(task.cue, {})
+        turns, cue = _turns(row), reply_prefix(row) or ("" if task.template else fields.render(task.cue, {}))
         if turns[-1].role == "assistant":
             cue = turns.pop().content
     if not turns or turns[-1].role != "user" or not turns[-1].content.strip():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner.data.definitions import Task
+from benchrunner.data.grid import Cell
 from benchrunner.errors import UsageError
 from benchrunner.prompts.builder import Builder
 from benchrunner.settings.run import DataSettings
@@ -21,6 +22,8 @@ class Item:
     budget: int
     shared: int  # about how many of its first tokens the item before it also has
     load: Callable[[], Prompt]
+    cell: Cell | None = None  # if it is generated
+    context: int | None = None  # if it shares one: its number among the contexts of its length
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,15 @@ class TaskPlan:
     lengths: list[int]  # each one gets a gate, whether or not --start and --stop left it an example
     identity: dict[str, Any]  # all that decides which prompt an id stands for
     files: list[Path]  # the outside files that it draws on
+
+    @property
+    def contexts(self) -> dict[int, list[list[int]]]:
+        """By length: the ids on each shared context."""
+        found: dict[int, dict[tuple[int, int], list[int]]] = {}
+        for item in self.items:
+            if item.context is not None:
+                found.setdefault(item.length, {}).setdefault((item.asked, item.context), []).append(item.id)
+        return {length: list(groups.values()) for length, groups in found.items()}
 
     @property
     def cut_lengths(self) -> dict[int, int]:

@@ -44,8 +44,8 @@ class RowReader:
     def declared_length(self, row: Row, folder_length: int | None, due: bool) -> tuple[int | None, Prompt | None]:
         """With the prompt, if it had to be built for this."""
         if not whole_prompts.is_mrcr(row):
-            # In RULER's rows, `length` is that one prompt's size.
-            return folder_length or (None if whole_prompts.is_ruler(row) else row.count("length")), None
+            # In RULER's rows, `length` is that one prompt's size. lm-eval adds the length that it was made for.
+            return folder_length or row.count("max_length" if whole_prompts.is_ruler(row) else "length"), None
         wanted = [length for length in self.limits.data.lengths or () if isinstance(length, int)]
         if len(str(row.get("prompt"))) > MOST_CHARS_IN_A_TOKEN * max(wanted) if wanted else not due:
             return None, None
@@ -99,7 +99,7 @@ def _check_as_they_are(first: Row, builder: Builder) -> None:
         return
     if builder.template_arguments:
         raise UsageError(f"--chat-template-arg cannot change the prompts of {first.path}, which are sent as they are.")
-    if builder.thinking_budget and whole_prompts.is_ruler(first) and first.get("answer_prefix"):
+    if builder.thinking_budget and whole_prompts.is_ruler(first) and whole_prompts.reply_prefix(first):
         raise UsageError(
             f"--thinking on: the prompts of {first.path} have chat markup and start the answer, which leaves no place "
             "for a thought. Make them without a chat template."

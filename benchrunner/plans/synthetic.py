@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 from benchrunner.data import grid
@@ -26,6 +26,7 @@ DEPTHS, SAMPLES = 10, 2
 MOST_EXAMPLES = 1_000_000
 # Needles differ in size by a few tokens. With this much to spare, one example speaks for all of its length.
 AMPLE_TOKENS = 256
+QUESTION_TOKENS = 64  # about what follows a shared context, for estimates
 
 
 def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smoke: bool) -> TaskPlan:
@@ -38,7 +39,9 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
     depths = sorted(set(data.depths or even_depths(SMOKE_DEPTHS if smoke else DEPTHS)))
     cells = grid.Grid(lengths, depths)
     chosen = [(number, cells.cell(number)) for number in _ids(task, data, cells.size, smoke)]
-    source = partial(haystack, task, data.seed, materials=materials)
+    source = partial(
+        haystack, task, data.seed, materials=materials, shared_depths=depths if data.shared_context else ()
+    )
     _check_scorer(task, source(cells.cell(0)))
     for length in lengths:
         if room and length - budget > room and data.truncate == "error":
@@ -51,8 +54,19 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
                 f"most {length - budget}. Lower --max-new-tokens, or use a length of at least {2 * budget}."
             )
 
+    @cache
+    def shared_size(length: int, sample: int) -> int:
+        """The items of a shared context: as many as leave room for its longest question."""
+        questions = [source(Cell(length, depth, sample)) for depth in depths]
+        return fitting.fit_and_count(builder, max(questions, key=partial(fitting.smallest, builder)), length - budget)[
+            1
+        ]
+
     def build(cell: Cell) -> Prompt:
-        prompt = fitting.fit(builder, source(cell), cell.length - budget)
+        if data.shared_context:
+            prompt = builder.build(source(cell).example(shared_size(cell.length, cell.sample)))
+        else:
+            prompt = fitting.fit(builder, source(cell), cell.length - budget)
         prompt = replace(prompt, length=cell.length, depth=cell.depth if spec.has_depth else None)
         own_room = limits.room(prompt.max_new_tokens)
         return truncate(prompt, own_room, data.truncate) if own_room else prompt
@@ -60,14 +74,19 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
     def tested(length: int) -> int:
         return min(length, room + budget) if room else length
 
-    # Prompts are alike up to their needles, so deepest first leaves each one's start in the cache.
-    chosen.sort(key=lambda pair: (-pair[1].length * pair[1].depth, -pair[1].length))
-    chosen.insert(0, chosen.pop(max(range(len(chosen)), key=lambda index: chosen[index][1].length)))
+    if data.shared_context:
+        chosen.sort(key=lambda pair: (-pair[1].length, pair[1].sample))
+    else:  # prompts may be alike up to their needles, so deepest first leaves each one's start in the cache
+        chosen.sort(key=lambda pair: (-pair[1].length * pair[1].depth, -pair[1].length))
+        chosen.insert(0, chosen.pop(max(range(len(chosen)), key=lambda index: chosen[index][1].length)))
     items: list[Item] = []
     for example_id, cell in chosen:
-        tokens = tested(cell.length) - budget
+        tokens, context = tested(cell.length) - budget, cell.sample if data.shared_context else None
         shared = int(tokens * cell.depth / 100) if items and spec.shares_haystack else 0
-        items.append(Item(example_id, cell.length, tested(cell.length), tokens, budget, shared, partial(build, cell)))
+        if items and context is not None and (items[-1].asked, items[-1].context) == (cell.length, context):
+            shared = max(tokens - QUESTION_TOKENS, 0)
+        load = partial(build, cell)
+        items.append(Item(example_id, cell.length, tested(cell.length), tokens, budget, shared, load, cell, context))
     if items[0].length < items[0].asked:
         items[0].load()  # raises now if truncation cannot reach the limit
     identity = {"lengths": lengths, "depths": depths, "cut_to": room if tested(lengths[-1]) < lengths[-1] else None}

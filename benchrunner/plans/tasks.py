@@ -41,6 +41,8 @@ def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check:
         check()
         task = _as_asked(task, data, tokenizer, facts)
         files = sources.locate(task, data.data)
+        if data.shared_context:
+            _check_can_share(task, data, bool(files))
         builder = _builder(task, data, tokenizer, facts, generated=not files)
         if settings.engine.sampling.min_new_tokens > builder.max_new_tokens:
             raise UsageError(
@@ -64,6 +66,18 @@ def rebuilt(task: str, item: Item, record: Record) -> Prompt:
     if prompt.sha256 != record.prompt_sha256:
         raise UsageError(f"{task} example {record.id} cannot be rebuilt: its data or tokenizer has since changed.")
     return prompt
+
+
+def _check_can_share(task: Task, data: DataSettings, has_files: bool) -> None:
+    able = [own.name for own in tasks.catalogue().tasks.values() if own.generator and own.generator.holds_many_answers]
+    if has_files:
+        raise UsageError(f"--shared-context generates its examples, so it cannot use a data file for {task.name}.")
+    if not (task.generator and task.generator.holds_many_answers):
+        raise UsageError(
+            f"--shared-context: {task.name} has one question for each context. These can share: {', '.join(able)}."
+        )
+    if data.truncate != "error":
+        raise UsageError("--shared-context cannot be combined with --truncate, which would cut each prompt elsewhere.")
 
 
 def _yarn_for(settings: RunSettings, facts: Facts, tokens: int) -> dict[str, Any]:

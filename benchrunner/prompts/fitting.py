@@ -20,7 +20,11 @@ def size(builder: Builder, prompt: Prompt) -> int:
 
 
 def fit(builder: Builder, haystack: Haystack, room: int) -> Prompt:
-    """The prompt of at most `room` tokens that has no space for another item. The smallest one must fit.
+    return fit_and_count(builder, haystack, room)[0]
+
+
+def fit_and_count(builder: Builder, haystack: Haystack, room: int) -> tuple[Prompt, int]:
+    """The prompt of at most `room` tokens that has no space for another item, and its items. The smallest must fit.
 
     Tokenizing the whole prompt is the only real cost, so each guess comes from the items' own token counts.
     """
@@ -57,4 +61,4 @@ def fit(builder: Builder, haystack: Haystack, room: int) -> Prompt:
             best, fits = prompt, items
         else:
             too_many = items
-    return best
+    return best, fits

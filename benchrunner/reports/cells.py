@@ -1,4 +1,4 @@
-"""What the reports share: scores by length and depth, and their colours."""
+"""What the reports share: a folder as they show it, scores by length and depth, and their colours."""
 
 import os
 from collections import defaultdict
@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchrunner.store import subjects
 from benchrunner.store.audit import AuditManifest
+from benchrunner.store.manifest import Manifest
 from benchrunner.store.stored import StoredRun
-from benchrunner.store.summary import Summary
-from benchrunner.types import Record
+from benchrunner.store.summary import SAMPLE_SIZE, GateResult, Subject, Summary
+from benchrunner.types import Record, Verdict
 
 MAX_COLUMNS = 11
 PALE, DARK = (238, 243, 248), (127, 20, 20)
@@ -17,13 +19,68 @@ PALE, DARK = (238, 243, 248), (127, 20, 20)
 
 @dataclass(frozen=True)
 class Shown:
+    """One folder: a run, an audit, or a sign-off or search with its parts. One that ended early may be none of them."""
+
     summary: Summary
-    run: StoredRun | None  # None if it ended before it had a plan
-    audit: AuditManifest | None = None  # in place of a run
+    run: StoredRun | None = None
+    audit: AuditManifest | None = None
+    parts: Sequence["Shown"] = ()
+
+    @property
+    def kind(self) -> str:
+        summary = self.summary
+        if summary.plan or (not summary.search and (summary.runs or summary.checks)):
+            return "Sign-off"
+        return "Search" if summary.search else "Audit" if summary.audit else "Run"
+
+    @property
+    def manifest(self) -> Manifest | AuditManifest | None:
+        return self.run.manifest if self.run else self.audit
 
     @property
     def records(self) -> Mapping[str, list[Record]]:
         return self.run.records if self.run else {}
+
+    @property
+    def started(self) -> str:
+        """A build keeps its place in time when it is resumed or judged again."""
+        first = self.run.manifest.first_attempt if self.run else self.audit or self.summary
+        return min((part.started for part in self.parts), default=first.started or "")
+
+    @property
+    def subject(self) -> Subject:
+        if self.run:
+            return subjects.of_run(self.run.manifest, self.summary)
+        if self.audit:
+            return subjects.of_audit(self.audit, self.summary)
+        return self.summary.subject or (self.parts[0].subject if self.parts else Subject())
+
+    @property
+    def gates(self) -> list[GateResult]:
+        return [gate for gate in self.summary.gates if not _is_remark(gate)]
+
+    @property
+    def gate_rows(self) -> list[list[str]]:
+        return [["gate", "value", "limit", "result"], *([g.gate, g.value, g.limit, g.verdict] for g in self.gates)]
+
+    @property
+    def remarks(self) -> list[str]:
+        return [gate.reason for gate in self.summary.gates if _is_remark(gate)]
+
+    @property
+    def tally(self) -> str:
+        verdict, total = self.summary.verdict, sum(gate.verdict != Verdict.MEASURED for gate in self.gates)
+        count = f"{sum(gate.verdict == verdict for gate in self.gates)} of {subjects.counted(total, 'gate')}"
+        return {
+            Verdict.PASS: f"{count} passed.",
+            Verdict.FAIL: f"{count} failed.",
+            Verdict.INCONCLUSIVE: f"{count} could not be decided, so this is no pass.",
+            Verdict.MEASURED: "It was measured, and no gate was judged.",
+        }.get(verdict, "It did not finish soundly, so no gate was judged.")
+
+
+def _is_remark(gate: GateResult) -> bool:
+    return gate.verdict == Verdict.MEASURED and (gate.gate == SAMPLE_SIZE or not gate.value)
 
 
 def by_cell(records: Sequence[Record]) -> dict[tuple[int, float], list[float]]:
@@ -49,4 +106,13 @@ def named(runs: Sequence[Shown]) -> list[tuple[str, Shown]]:
     alike = len({folder.name for folder in folders}) < len(folders)
     return [
         (os.path.relpath(folder) if alike else folder.name, shown) for folder, shown in zip(folders, runs, strict=True)
+    ]
+
+
+def with_parts(shown: Sequence[Shown]) -> list[tuple[str, Shown]]:
+    """Each, and then its parts, all by name."""
+    return [
+        pair
+        for name, own in named(shown)
+        for pair in [(name, own), *((f"{name}/{part}" if shown[1:] else part, each) for part, each in named(own.parts))]
     ]

@@ -3,38 +3,83 @@
 import csv
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from benchrunner.files.atomic import replacing
-from benchrunner.reports import terminal
-from benchrunner.reports.cells import Shown, named
+from benchrunner.reports import history, sections, terminal
+from benchrunner.reports.cells import Shown, named, with_parts
 from benchrunner.store.summary import Summary
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 COLUMNS = ("id", "length", "depth", "score", "outcome", "ground_truth", "prediction")
 
 
-def markdown(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
-    def text(value: Any) -> str:
-        return re.sub(r"([\\`*_{}\[\]<>|#!&~$])", r"\\\1", " ".join(_printable(value).split()))
-
-    lines = []
-    for name, summary in _verdicts(runs, overall):
-        lines += [f"## {text(name)}: {terminal.headline(summary)}", ""]
-        lines += [*(f"- {text(reason)}" for reason in summary.reasons), ""]
-        if tasks := summary.tasks:
-            lines += ["| Task | Length | Score |", "|---|--:|---|"]
-            for task, result in tasks.items():
-                lines += [f"| {text(task)} | {n} | {terminal.score(part)} |" for n, part in result.by_length.items()]
-            lines.append("")
+def markdown(path: Path, shown: Sequence[Shown]) -> None:
+    lines = list(_section(history.section(shown))) if shown[1:] else []
+    for name, own in named(shown):
+        summary = own.summary
+        lines += [
+            f"# {own.kind}: {_text(name)}",
+            "",
+            *(f"- **{label}:** {_text(line)}" for label, line in _facts(own)),
+            "",
+        ]
+        if summary.plan:  # indented, since no text can end such a block
+            lines += [
+                "The plan's text:",
+                "",
+                *(f"    {line}" for line in _printable(summary.plan.text).splitlines()),
+                "",
+            ]
+        lines += [
+            f"## {_text('sign-off' if own.kind == 'Sign-off' else name)}: {terminal.headline(summary)}",
+            "",
+            own.tally,
+            "",
+        ]
+        lines += _table(own.gate_rows) if own.gates else []
+        said = [gate.reason for gate in own.gates if gate.verdict.exit_code or not gate.value]
+        lines += [*(f"- {_text(reason)}" for reason in [*said, *own.remarks]), "", *_evidence(summary)]
+        for part, each in named(own.parts):
+            lines += [f"## {_text(part)}: {terminal.headline(each.summary)}", "", *_evidence(each.summary)]
     with replacing(path) as file:
         file.write("\n".join(lines))
 
 
-def table(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
+def _evidence(summary: Summary) -> Iterator[str]:
+    for section in sections.of(summary):
+        yield from _section(section)
+    if scores := [
+        [task, str(n), terminal.score(part)] for task, own in summary.tasks.items() for n, part in own.by_length.items()
+    ]:
+        yield from _table([["Task", "Length", "Score"], *scores])
+
+
+def _section(section: sections.Section) -> Iterator[str]:
+    yield from [f"### {_text(section.title)}", "", *(f"{_text(note)}\n" for note in section.notes)]
+    for rows in section.tables:
+        yield from _table(rows)
+
+
+def _table(rows: sections.Rows) -> list[str]:
+    header, *body = (f"| {' | '.join(map(_text, row))} |" for row in rows)
+    return [header, "|---" * len(rows[0]) + "|", *body, ""]
+
+
+def _text(value: Any) -> str:
+    return re.sub(r"([\\`*_{}\[\]<>|#!&~$])", r"\\\1", " ".join(_printable(value).split()))
+
+
+def _facts(shown: Shown) -> list[tuple[str, str]]:
+    subject, plan = shown.subject, shown.summary.plan
+    of_plan = {"Plan": plan.path, "Plan's SHA-256": plan.sha256} if plan else {}
+    return list((subject.judged | subject.against | of_plan).items())
+
+
+def table(path: Path, shown: Sequence[Shown]) -> None:
     """A row for each example."""
 
     def cell(value: Any) -> Any:
@@ -46,19 +91,22 @@ def table(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
     with replacing(path) as file:
         writer = csv.writer(file)
         writer.writerow(["run", "task", *COLUMNS])
-        for name, run in named(runs):
+        for name, run in with_parts(shown):
             for task, records in run.records.items():
                 writer.writerows(map(cell, [name, task, *(getattr(r, column) for column in COLUMNS)]) for r in records)
 
 
-def junit(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
+def junit(path: Path, shown: Sequence[Shown]) -> None:
     """A test case for each gate. One that is undecided fails: a skipped test would leave the build green."""
     root = ElementTree.Element("testsuites")
-    for name, summary in _verdicts([] if overall else runs, overall):
+    for name, own in named(shown):
+        name, summary = "sign-off" if own.kind == "Sign-off" and not shown[1:] else name, own.summary
         suite = ElementTree.SubElement(root, "testsuite", name=_printable(name), tests=str(len(summary.gates)))
+        _add_properties(suite, [*_facts(own), ("Plan's text", summary.plan.text if summary.plan else "")])
         for gate in summary.gates:
             reason = _printable(gate.reason)
             case = ElementTree.SubElement(suite, "testcase", classname=_printable(name), name=_printable(gate.gate))
+            _add_properties(case, [("value", gate.value), ("limit", gate.limit)])
             if gate.verdict in ("pass", "measured"):
                 ElementTree.SubElement(case, "system-out").text = reason
             else:
@@ -71,9 +119,11 @@ def junit(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
         file.write('<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n")
 
 
-def _verdicts(runs: Sequence[Shown], overall: Summary | None) -> list[tuple[str, Summary]]:
-    own = [(name, shown.summary) for name, shown in named(runs)]
-    return [("sign-off", overall), *own] if overall else own
+def _add_properties(parent: ElementTree.Element, facts: Sequence[tuple[str, str]]) -> None:
+    if known := [(name, value) for name, value in facts if value]:
+        properties = ElementTree.SubElement(parent, "properties")
+        for name, value in known:
+            ElementTree.SubElement(properties, "property", name=name, value=_printable(value))
 
 
 def _printable(value: Any) -> str:

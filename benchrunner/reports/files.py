@@ -1,14 +1,19 @@
-"""`benchrunner report`: stored runs, or a sign-off, in the formats that the files' names ask for."""
+"""`benchrunner report`: stored folders, in the formats that the files' names ask for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchrunner import log
 from benchrunner.errors import UsageError
 from benchrunner.reports import exports, html, picture
 from benchrunner.reports.cells import Shown
+from benchrunner.store import audit, comparisons
 from benchrunner.store.folder import REPORT
-from benchrunner.store.stored import MANIFEST, StoredRun
+from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
+from benchrunner.store.summary import Compared, Comparison, Conclusion, Subject, Summary
+from benchrunner.types import Finding, Verdict
+from benchrunner.verdicts import gates
 from benchrunner.verdicts.summary import standing
 
 WRITERS = {
@@ -20,19 +25,77 @@ WRITERS = {
 }
 
 
-def write(folders: Sequence[Path], paths: Sequence[Path]) -> None:
-    alone = len(folders) == 1
-    paths = paths or [folders[0] / REPORT if alone else Path(REPORT)]
+def report(folders: Sequence[Path], paths: Sequence[Path]) -> None:
+    paths = paths or [folders[0] / REPORT if len(folders) == 1 else Path(REPORT)]
+    check_names(paths)
+    write([_with_later_findings(_read(standing(folder)))[0] for folder in folders], paths)
+
+
+def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
+    """The candidate, with the comparison as its only gate."""
+    shown = _read(standing(Path(result.candidate)))
+    summary = shown.summary.changed(**{name: getattr(result, name) for name in Conclusion.model_fields})
+    if not parts:
+        return replace(shown, summary=summary.changed(comparison=_comparison(result)))
+    judged, against = shown.subject.judged, {"Baseline": f"the sign-off {result.baseline}"}
+    against["Baseline"] += f": {noted}" if (noted := next(iter(parts.values())).described) else ""
+    summary = summary.changed(checks={}, subject=Subject(judged=judged, against=against))
+    return Shown(summary, parts=[compared(part, {}) for part in parts.values()])
+
+
+def check_names(paths: Sequence[Path]) -> None:
     if odd := [path for path in paths if path.suffix.lower() not in WRITERS]:
         raise UsageError(f"--out {odd[0]}: the name must end in {', '.join(WRITERS)}.")
-    summaries, overall = list(map(standing, folders)), None
-    if alone and not (folders[0] / MANIFEST).exists():
-        overall, summaries = summaries[0], list(summaries[0].runs.values())
-    shown = [Shown(summary, StoredRun.read(Path(summary))) for summary in summaries]
+
+
+def write(shown: Sequence[Shown], paths: Sequence[Path]) -> None:
     for path in paths:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            WRITERS[path.suffix.lower()](path, shown, overall)
+            WRITERS[path.suffix.lower()](path, shown)
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
         log.say(f"Wrote {path}")
+
+
+def _read(summary: Summary) -> Shown:
+    folder = Path(summary)
+    if audit.is_audit(folder):
+        return Shown(summary, audit=audit.read_manifest(folder))
+    if (folder / MANIFEST).exists():
+        return Shown(summary, StoredRun.read(folder))
+    # A part whose folder has gone is named in the verdict.
+    return Shown(summary, parts=[_read(part) for part in summary.runs.values() if part.folder])
+
+
+def _with_later_findings(shown: Shown) -> tuple[Shown, list[Finding]]:
+    """What `compare` or `audit RUN` has since decided about a run counts in its report, and in its sign-off's."""
+    summary, later, parts = shown.summary, [], []
+    for part in shown.parts:
+        part, own = _with_later_findings(part)
+        parts.append(part)
+        later += [gate.under(Path(part.summary).name) for gate in gates.conclude(own).gates]
+    if shown.run:
+        for result in comparisons.read(shown.run):
+            later += _decided(result, f"against {result.baseline}")
+            if not summary.comparison or result.verdict == Verdict.FAIL:
+                summary = summary.changed(comparison=_comparison(result))
+        replay = shown.run.path / "audit"
+        if audit.is_audit(replay) and audit.read_manifest(replay).started == shown.run.manifest.started:
+            later += _decided(read_summary(replay), "replayed")
+    if later:
+        own = [gate.finding for gate in summary.gates] or [Finding(summary.verdict, why) for why in summary.reasons]
+        summary = summary.changed(**dict(gates.conclude([*own, *later])))
+    return replace(shown, summary=summary, parts=parts), later
+
+
+def _decided(result: Conclusion | None, label: str) -> list[Finding]:
+    if result is None or result.verdict not in (Verdict.PASS, Verdict.FAIL):
+        return []
+    return [
+        gate.under(label) for gate in result.gates if gate.verdict in (result.verdict, Verdict.PASS, Verdict.MEASURED)
+    ]
+
+
+def _comparison(result: Compared) -> Comparison:
+    return Comparison(**{name: getattr(result, name) for name in Comparison.model_fields})

@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchrunner.errors import UsageError
-from benchrunner.reports.cells import Shown, by_cell, named, shade
-from benchrunner.store.summary import Summary
+from benchrunner.reports.cells import Shown, by_cell, shade, with_parts
 from benchrunner.verdicts.gates import by_length
 
 
-def write(path: Path, runs: Sequence[Shown], overall: Summary | None) -> None:
+def write(path: Path, runs: Sequence[Shown]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
 
     panels = []
-    for name, shown in named(runs):
-        if shown.run and len(runs) == 1:
+    for name, shown in with_parts(runs):
+        if shown.run and runs == [shown]:
             name = Path(shown.run.manifest.settings.engine.model).name
         for task, records in shown.records.items():
             cells: dict[tuple[int, float | None], list[float]] = dict(by_cell(records).items())

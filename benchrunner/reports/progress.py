@@ -19,7 +19,8 @@ class Progress:
         self._origin = self._printed = 0.0
 
     def start(self) -> None:
-        self.started, self._origin = time.time(), time.monotonic()
+        if self.started is None:
+            self.started, self._origin = time.time(), time.monotonic()
 
     def spend(self, cost: float) -> None:
         """A whole batch's, before its records: the time so far paid for all of them."""

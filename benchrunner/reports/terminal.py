@@ -10,8 +10,9 @@ from benchrunner.engines.protocol import EngineSettings
 from benchrunner.plans.items import TaskPlan
 from benchrunner.reports.cells import by_cell
 from benchrunner.store.stored import StoredRun
+from benchrunner.store.subjects import counted, layout
 from benchrunner.store.summary import Change, Comparison, Conclusion, Score, Summary, TaskSummary
-from benchrunner.types import Layout, Record
+from benchrunner.types import Record
 from benchrunner.verdicts import ruler
 from benchrunner.verdicts.diagnosis import sentences
 from benchrunner.verdicts.sameness import describe_step
@@ -38,15 +39,6 @@ def table(rows: Sequence[Sequence[str]], left: int = 0) -> str:
         "  " + "  ".join((str.ljust if i < left else str.rjust)(cell, widths[i]) for i, cell in enumerate(row)).rstrip()
         for row in rows
     )
-
-
-def layout(shape: Layout) -> str:
-    parts = [f"TP {shape.tp}", *(f"{name} {n}" for name, n in (("PP", shape.pp), ("CP", shape.cp)) if n > 1)]
-    return f"{counted(shape.ranks, 'rank')}: {counted(shape.dp, 'replica')} of {' x '.join(parts)}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan], more: Sequence[tuple[str, str]] = ()) -> str:
@@ -106,14 +98,18 @@ def comparison(result: Comparison, candidate: Path) -> str:
             lines.append(f"  and {len(whole.flipped) - MOST_FLIPS} more, which --json lists")
         if worst := whole.worst:
             lines.append(f"  Worst: example {worst.id} at {worst.length}: {describe_step(worst)}")
-    if any(whole.worst and whole.worst.fault for whole in result.tasks.values()):
-        command = ["benchrunner", "export", str(candidate), "--baseline", result.baseline]
-        lines.append(f"To get the worst request: {shlex.join(command)}")
+    if faulty := [task for task, whole in result.tasks.items() if whole.worst and whole.worst.fault]:
+        run = faulty[0].rpartition("/")[0]  # of a sign-off
+        folder, baseline = (shlex.quote(str(Path(place, run))) for place in (candidate, result.baseline))
+        lines.append(f"To get the worst request: benchrunner export {folder} --baseline {baseline}")
+        lines.append(f"To find the cause: benchrunner explain {folder}")
     return "\n".join(lines)
 
 
-def verdict(result: Conclusion, already_said: str | None = None) -> str:
-    unsaid = [reason for reason in result.reasons if reason != already_said]
+def verdict(result: Conclusion, already_said: str | None = None, brief: bool = False) -> str:
+    """`brief` leaves out the gates that passed, where a table has shown them."""
+    passed = [gate.reason for gate in result.gates if brief and gate.verdict == "pass"]
+    unsaid = [reason for reason in result.reasons if reason not in (already_said, *passed)]
     return "\n  ".join([f"Verdict: {headline(result)}", *unsaid])
 
 

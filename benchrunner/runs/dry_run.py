@@ -1,42 +1,114 @@
 """--dry-run: all that can be known on a login node."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
 from benchrunner import log
-from benchrunner.plans.items import TaskPlan
+from benchrunner.data import tasks
+from benchrunner.engines import registry
+from benchrunner.engines.protocol import Facts, Launch
+from benchrunner.errors import UsageError
+from benchrunner.models import configs
+from benchrunner.plans.batches import batches
+from benchrunner.plans.items import Item, TaskPlan
 from benchrunner.plans.tasks import plan_tasks
 from benchrunner.reports import terminal
 from benchrunner.runs import manifest, request
+from benchrunner.session import layouts, memory
 from benchrunner.session.session import Session
+from benchrunner.settings.audit import AuditSettings
+from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.run import RunSettings
-from benchrunner.store.summary import DryRun, TaskPreview
+from benchrunner.store.summary import Cost, DryRun, TaskPreview
 from benchrunner.verdicts import gates, judging
 
 SHOWN_TOKENS, EXCERPT_TOKENS = 4096, 200
+CHECKED_TOKENS = 1024  # what the checks use by default
 
 
 def preview(settings: RunSettings, session: Session) -> DryRun:
     session.open(settings.engine, settings.parallelism, settings.stall_timeout, dry_run=True)
+    return describe(settings, session, request.folder_of(settings, session.settings.layout.ranks))
+
+
+def describe(settings: RunSettings, session: Session, out: Path, alone: bool = True) -> DryRun:
+    """On a session that is open. A run that is not `alone` is one of a sign-off's."""
     plans = plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)
     planned = {plan.task.name: manifest.planned_task(settings, plan) for plan in plans}
     longest, window = max(item.tokens + item.budget for plan in plans for item in plan.items), session.facts.max_length
     log.say(terminal.plan(settings.smoke, session.settings, plans))
-    log.say(_prompt(plans[0]))
+    if alone:
+        log.say(_prompt(plans[0]))
+    cost = cost_of(plans, session.settings, session.facts)
     fit = f"it fits the window of {window}" if window else "the engine states no limit"
     log.say(f"The longest prompt with its reply takes {longest} tokens: {fit}.")
-    tasks, asked = {}, judging.counted(settings.gates, planned.values())
+    for line in memory.sentences(cost) if cost else ():
+        log.say(line)
+    previews, asked = {}, judging.counted(settings.gates, planned.values())
     for plan, (name, own) in zip(plans, planned.items(), strict=True):
-        best = gates.conclude(judging.judge_task(name, own, asked))
+        pooled = judging.judge_suites(planned, asked, {}) if own.references else ()
+        best = gates.conclude([*judging.judge_task(name, own, asked), *pooled])
         log.say("\n  ".join([f"If every {name} example were right, it would be: {best.verdict}", *best.reasons]))
-        tasks[name] = TaskPreview(
+        previews[name] = TaskPreview(
             examples=own.examples,
             prompt_tokens=sum(item.tokens for item in plan.items),
             by_length={length: own.by_length.get(length, 0) for length in own.lengths},
             best_verdict=best.verdict,
             gates=best.reasons,
         )
+    if alone:
+        log.say(f"Dry run: no weights were loaded. A real run writes to {out}")
     layout = session.settings.layout
-    out = request.folder_of(settings, layout.ranks)
-    log.say(f"Dry run: no weights were loaded. A real run writes to {out}")
-    return DryRun(dry_run=True, layout=layout, out=str(out), longest=longest, window=window, tasks=tasks)
+    return DryRun(dry_run=True, layout=layout, out=str(out), longest=longest, window=window, tasks=previews, cost=cost)
+
+
+def cost_of(plans: Sequence[TaskPlan], engine: EngineSettings, facts: Facts, gpu: bool = False) -> Cost | None:
+    def tokens(batch: Sequence[Item]) -> int:
+        return sum(item.tokens + item.budget - (0 if item.context is None else item.shared) for item in batch)
+
+    items = [item for plan in plans for item in plan.items]
+    every = (
+        own
+        for plan in plans
+        for own in batches(plan.items, engine.batch_size or 1, facts.batch_tokens, engine.layout.dp)
+    )
+    requests = [(item.tokens, item.tokens - item.shared * facts.prefix_reuse, item.budget) for item in items]
+    return memory.estimate(
+        engine, max(item.tokens + item.budget for item in items), max(map(tokens, every)), requests, gpu
+    )
+
+
+def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int | None) -> Cost | None:
+    """From the settings of the job's command. Data files are not read, and the model need not be on this host."""
+    asked, parallelism = started[0].engine, started[0].parallelism
+    asked = replace(asked, gpu_memory=gpu_memory or asked.gpu_memory)
+    if asked.name not in memory.ESTIMATED:
+        return memory.estimate(asked, 0)
+    if (asked.name, asked.device) == ("transformers", "auto") and (gpu or asked.gpu_memory):
+        asked = replace(asked, device="cuda")
+    try:
+        if starts_workers := registry.create(asked).launch in (Launch.ONE_PROCESS, Launch.LLM_API):
+            parallelism = replace(parallelism, tp=parallelism.tp or max(ranks // (parallelism.pp * parallelism.cp), 1))
+        asked = replace(asked, layout=layouts.resolve(asked, parallelism, None if starts_workers else ranks))
+        facts = registry.create(asked).facts()
+        facts = replace(facts, max_length=facts.max_length or configs.stated_window(asked))
+        runs = [own for own in started if isinstance(own, RunSettings) and own.tasks]
+        if runs and not any(own.data.data or not tasks.load(name).generator for own in runs for name in own.tasks):
+            tokenizer = configs.load_tokenizer(asked)
+            plans = [plan for own in runs for plan in plan_tasks(own, tokenizer, facts, lambda: None)]
+            return cost_of(plans, asked, facts, gpu)
+        stated = [own.data.lengths for own in runs] + [
+            own.probing.lengths for own in started if isinstance(own, AuditSettings)
+        ]
+        lengths = [facts.max_length or 0 if n == "max" else int(n) for own in stated for n in own or ["max"]]
+        return memory.estimate(asked, max(lengths, default=CHECKED_TOKENS), gpu=gpu)
+    except UsageError as error:
+        if isinstance(error, memory.DoesNotFit) or asked.gpu_memory:
+            raise
+        log.warn(f"warning: the job's cost is unknown. {error}")
+        return None
 
 
 def _prompt(plan: TaskPlan) -> str:

@@ -56,6 +56,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         thinking=result.thinking,
         reply=None if result.thinking is None and result.prediction == text else text,
         loops=result.loops or None,
+        context=item.context,
         error=error and scrub(error),
     )
 
@@ -76,10 +77,19 @@ def _piece_ends(pieces: Sequence[str], text: str) -> list[int]:
     return ends if end == len(text) else list(accumulate(map(len, pieces)))
 
 
-def generate_and_score(
+def generate(
+    engine: ScoringEngine, requests: Sequence[Request], answers: Sequence[list[int]] | None, turns: Sequence[slice]
+) -> list[Completion]:
+    """Runs on the ranks. All turns go to one replica, which has their context cached."""
+    if answers is None:
+        return [done for turn in turns for done in engine.generate(requests[turn]) or ()]
+    return [done for turn in turns for done in _generate_and_score(engine, requests[turn], answers[turn])]
+
+
+def _generate_and_score(
     engine: ScoringEngine, requests: Sequence[Request], answers: Sequence[list[int]]
 ) -> list[Completion]:
-    """Runs on the ranks, while the prompts are still cached. A reply that is the answer needs no second pass."""
+    """While the prompts are still cached. A reply that is the answer needs no second pass."""
     done = engine.generate(requests)
     wrong = [i for i, answer in enumerate(answers) if answer and list(done[i].ids[: len(answer)]) != answer]
     passages = [Passage(requests[i].ids + answers[i], len(requests[i].ids)) for i in wrong]

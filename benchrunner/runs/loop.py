@@ -1,12 +1,12 @@
 """Sending a run's remaining examples through the engine, and recording each as it comes back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
 from benchrunner.errors import RunError
 from benchrunner.files import digests
-from benchrunner.plans.batches import batches
+from benchrunner.plans.batches import SHARED_AT_ONCE, batches, in_turns
 from benchrunner.plans.items import Item, TaskPlan
 from benchrunner.reports.progress import Progress
 from benchrunner.runs import grading
@@ -32,10 +32,10 @@ class Loop:
         self.items = [item for _, items in self.todo for item in items]
         self.progress = Progress(len(self.items), sum(map(self._cost, self.items)))
 
-    def run(self) -> Iterator[dict[str, list[Record]]]:
-        """Yields each batch's records once they are safe."""
+    def run(self, only: Collection[int] | None = None) -> Iterator[dict[str, list[Record]]]:
+        """Yields each batch's records once they are safe. `only` names the examples to run now."""
         self.progress.start()
-        for finished in self.ranks.map(self._calls(), self._note_running):
+        for finished in self.ranks.map(self._calls(only), self._note_running):
             yield self._record(finished)
 
     def collect_stragglers(self) -> None:
@@ -43,10 +43,11 @@ class Loop:
             with suppress(RunError, OSError):  # the first cause is the one to report
                 self._record(finished)
 
-    def _calls(self) -> Iterator[partial[Call]]:
+    def _calls(self, only: Collection[int] | None) -> Iterator[partial[Call]]:
         engine, tokens = self.session.settings, self.session.facts.batch_tokens
         for plan, items in self.todo:
-            for batch in batches(items, engine.batch_size or 1, tokens, engine.layout.dp):
+            chosen = [item for item in items if only is None or item.id in only]
+            for batch in batches(chosen, engine.batch_size or 1, tokens, engine.layout.dp):
                 yield partial(self._call, plan, batch)
 
     def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
@@ -58,10 +59,15 @@ class Loop:
             for p in prompts
         ]
         label = f"{plan.task.name} example {', '.join(str(item.id) for item in items)}"
-        if "answer_logprobs" not in self.session.facts.supports:
+        facts, answers = self.session.facts, None
+        if "answer_logprobs" in facts.supports:
+            answers = [grading.answer_ids(plan, prompt) for prompt in prompts]
+        # An engine that chooses its own batches takes a context's questions at once.
+        size = SHARED_AT_ONCE if facts.batch_tokens else self.session.settings.batch_size or 1
+        turns = in_turns(len(items), size, facts.batch_tokens > 0) if items[0].context is not None else [slice(None)]
+        if answers is None and len(turns) == 1:
             return Call(label, "generate", (requests,), (plan, items, prompts))
-        answers = [grading.answer_ids(plan, prompt) for prompt in prompts]
-        return Call(label, grading.generate_and_score, (requests, answers), (plan, items, prompts))
+        return Call(label, grading.generate, (requests, answers, turns), (plan, items, prompts))
 
     def _record(self, finished: Assignment) -> dict[str, list[Record]]:
         plan, items, prompts = finished.call.tag

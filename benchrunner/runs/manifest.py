@@ -48,9 +48,12 @@ def planned_task(settings: RunSettings, plan: TaskPlan) -> PlannedTask:
         lengths=plan.lengths,
         by_length=dict(sorted(Counter(item.length for item in plan.items).items())),
         references={
-            n: reference_file.find(file, settings.engine.model, spec, task.name, n) for n in plan.lengths if file
+            n: reference_file.find(file, settings.engine.model, spec, task.name, n, task.suite)
+            for n in plan.lengths
+            if file
         },
         cut_lengths=plan.cut_lengths,
+        contexts=plan.contexts,
         chat=plan.builder.chat,
         prompts=task.prompts,
         cue=task.cue,

@@ -131,7 +131,19 @@ def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[
     for index, row in enumerate(read_rows(file.path)):
         prediction, label = predictions.read_prediction(row), predictions.read_label(row)
         length, outcome = _our_fields(row)
-        record = Record(index, prediction, label, [], 0.0, length or file.length or 0, None, "", [], outcome)
+        record = Record(
+            index,
+            prediction,
+            label,
+            [],
+            0.0,
+            length or file.length or predictions.read_length(row) or 0,
+            None,
+            "",
+            [],
+            outcome,
+        )
+        record = replace(record, context=row.count("context", low=0)) if length else record
         try:
             yield _with_score(replace(record, truncated=row.count("truncated", 0) or 0 if length else 0), scorer)
         except ValueError as error:

@@ -1,7 +1,7 @@
 """One attempt at a run: plan, resume, generate, judge."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -17,7 +17,7 @@ from benchrunner.session.session import Session
 from benchrunner.settings.run import LATEST, RunSettings
 from benchrunner.store.folder import REPORT, RunFolder
 from benchrunner.store.manifest import FORMAT, Manifest
-from benchrunner.store.stored import StoredRun
+from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.store.summary import Examples, Summary, Timing
 from benchrunner.types import Finding, Record, Verdict
 from benchrunner.verdicts import drift, gates
@@ -66,11 +66,15 @@ class Run:
         records = {task: [r for _, r in sorted(self.folder.records[task].items())] for task in self.manifest.tasks}
         return StoredRun(self.folder.path, self.manifest, records)
 
-    def prepare(self) -> None:
+    def prepare(self, quiet: bool = False) -> None:
         """All that comes before the weights load."""
         settings, session = self.settings, self.session
-        plans = plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)
-        log.say(terminal.plan(settings.smoke, session.settings, plans))
+        self.plans = plans = plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)
+        if not quiet:
+            log.say(terminal.plan(settings.smoke, session.settings, plans))
+        longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
+        if not (self.folder.path / MANIFEST).exists():  # before the weights are fetched. A finished run loads none
+            session.check_memory(longest)
         self.manifest = manifest.build(settings, session, plans)
         if settings.gates.baseline:
             self.baseline = Baseline(settings.gates)
@@ -83,7 +87,7 @@ class Run:
         self._note_prompts()
         self.folder.begin(self.manifest)
         # Finished examples count too: an engine may choose its RoPE factors by this size.
-        session.reserve(max(item.tokens + item.budget for plan in plans for item in plan.items))
+        session.reserve(longest)
 
     def generate(self) -> None:
         if self.loop is None or not self.loop.items:
@@ -95,9 +99,7 @@ class Run:
             return
         if self.resumed:
             log.say(f"Resuming: {self.resumed} examples are done and {len(self.loop.items)} remain.")
-        for host, rank in zip(self.manifest.hosts, self.session.load(), strict=True):
-            host |= {name: value for name, value in asdict(rank).items() if value is not None}
-        self.folder.write_manifest(self.manifest)
+        self._load()
         progress, judge_from, worse = self.loop.progress, 0.0, False
         for records in self.loop.run():
             self._check_comparable(start, records)
@@ -106,6 +108,11 @@ class Run:
                 judge_from, worse = progress.done + progress.total / MOST_JUDGEMENTS, False
                 if self._failure_is_certain():
                     return
+
+    def generate_only(self, ids: Collection[int]) -> None:
+        assert self.loop
+        self._load()
+        list(self.loop.run(ids))
 
     def conclude(self, work: Callable[[], None]) -> Summary:
         def finish() -> None:
@@ -119,6 +126,11 @@ class Run:
             log.say(terminal.results(self.summary, self.stored))
         log.say(f"Run folder: {self.folder.path}")
         return self.summary
+
+    def _load(self) -> None:
+        for host, rank in zip(self.manifest.hosts, self.session.load(), strict=True):
+            host |= {name: value for name, value in asdict(rank).items() if value is not None}
+        self.folder.write_manifest(self.manifest)
 
     def _check_comparable(self, run: StoredRun, records: Mapping[str, Sequence[Record]]) -> None:
         """After one reply that cannot be compared, nothing is gained by running the rest."""

@@ -10,6 +10,8 @@ from benchrunner.types import Answer, Outcome
 # One short fragment, four times or more, up to the reply's end.
 _LOOP = re.compile(r"(.{1,40}?)\1{3,}", re.DOTALL)
 _LOOP_WINDOW = 400
+# A full stop after a digit may be a decimal point.
+_SENTENCE_END = re.compile(r"([^\d.]\.|[!?\u3002])[\"')\]]*\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) ->
         outcome = Outcome.CUT_OFF if unclosed or (out_of_budget and (thinking or not reply)) else Outcome.EMPTY
     elif out_of_budget and _loops(prediction.strip()) and not right.startswith(prediction.strip()):
         outcome = Outcome.REPEATING
-    elif out_of_budget and not scorer.attempted(prediction, answers):
+    elif out_of_budget and not (scorer.attempted(prediction, answers) or _SENTENCE_END.search(prediction)):
         outcome = Outcome.CUT_OFF
     else:
         outcome = Outcome.WRONG

@@ -21,7 +21,7 @@ from benchrunner.errors import Interrupted, RunError, UsageError, explain
 from benchrunner.files import digests, secrets
 from benchrunner.models import configs
 from benchrunner.models.tokenizer import Tokenizer
-from benchrunner.session import layouts, replies
+from benchrunner.session import layouts, memory, replies
 from benchrunner.session.ranks import Call, Ranks
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.settings.fields import flag_of, in_identity, needing_support
@@ -60,6 +60,8 @@ class Session:
         # Without a launcher, a dry run plans for as many ranks as one replica needs.
         layout = layouts.resolve(asked, parallelism, None if dry_run and size == 1 else size)
         asked = replace(asked, layout=layout, stall_timeout=stall_s)
+        if asked.gpu_memory and dry_run and (asked.name, asked.device) == ("transformers", "auto"):
+            asked = replace(asked, device="cuda")  # the job will have GPUs, although this host may not
         self._unloaded = registry.create(asked)  # it only answers questions
         self.facts = facts = self._unloaded.facts()
         if facts.missing and not dry_run:
@@ -123,8 +125,12 @@ class Session:
         """Every client states its longest sequence before any of them loads."""
         self._longest = max(self._longest, tokens)
 
+    def check_memory(self, tokens: int) -> None:
+        memory.check(self.settings, tokens)
+
     def load(self) -> list[Loaded]:
         if not self._loaded:
+            self.check_memory(self._longest)
             self.identity  # noqa: B018 (rank 0 fetches the weights before the others look for them)
             self._loaded = self.ranks.load(replace(self.settings, longest=self._longest))
             limit = min((rank.max_length for rank in self._loaded if rank.max_length), default=self._longest)

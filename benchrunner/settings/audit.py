@@ -43,7 +43,17 @@ class AuditSettings(FolderSettings):
 
 AUDIT_SETTINGS = (EngineSettings, Parallelism, ProbeSettings, ReplaySettings, AuditSettings)
 # What still has a meaning once the candidate has run. The device and the layout are the reference's.
-OF_A_REPLAY = {*declared(ReplaySettings), "device", "tp", "pp", "trust_remote_code", "stall_timeout", "out", "fresh"}
+OF_A_REPLAY = {
+    *declared(ReplaySettings),
+    "device",
+    "gpu_memory",
+    "tp",
+    "pp",
+    "trust_remote_code",
+    "stall_timeout",
+    "out",
+    "fresh",
+}
 
 
 def audit_settings(stored: Path | None, given: Given) -> AuditSettings:

@@ -35,6 +35,7 @@ class DataSettings:
     depths: tuple[float, ...] | None = planned(values.depths, "In percent, as in 0,50,100.", excludes="depth_steps")
     depth_steps: int | None = planned(whole(1, 1001), "Even depths from 0 to 100. Default: 10.")
     samples: int | None = planned(whole(1), "Examples for each length and depth. Default: 2.")
+    shared_context: bool = setting(False, switch, "All depths of a sample ask about one context, which is read once.")
     seed: int = setting(0, whole(), "For the examples, and for sampling.")
     data: Path | None = a_file("Read examples; `hub` fetches the published ones.", metavar="FILE|DIR")
     haystack: Path | None = a_file("Hide the needles in this text.", metavar="FILE")
@@ -110,6 +111,12 @@ class RunSettings(FolderSettings):
     data: DataSettings = field(default_factory=DataSettings)
     gates: Gates = field(default_factory=Gates)
     fresh_if_changed: bool = False  # start again, rather than refuse, where the records cannot be resumed
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    run: RunSettings  # its lengths are the range to search
+    precision: float = setting(3.0, real(0, 100, above=0), "How narrow the final bracket is.", metavar="PERCENT")
 
 
 @dataclass(frozen=True)

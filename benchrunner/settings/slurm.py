@@ -14,6 +14,7 @@ optional = partial(setting, None, values.text)
 class SlurmSettings:
     nodes: int = setting(1, whole(1), "How many nodes.")
     gpus_per_node: int | None = setting(None, whole(0), "Also the ranks on each node.")
+    gpu_memory: int | None = setting(None, values.size, "As in 80g: refuse a job that cannot fit.", metavar="SIZE")
     ntasks_per_node: int | None = setting(None, whole(1), "Ranks on each node, without GPUs.")
     cpus_per_task: int | None = setting(None, whole(1), "Cores for each rank. Default: 4 for each GPU.")
     mem: str | None = optional("Memory on each node. Default: 48G for each GPU.")

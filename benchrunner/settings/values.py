@@ -99,6 +99,14 @@ def length(value: Any, flag: str) -> int:
     return int(tokens)
 
 
+def size(value: Any, flag: str) -> int:
+    """In bytes. GPUs are sold in binary units, so 80g, 80GB and 80GiB are the same."""
+    found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,6})?) ?([mgt])(?:i?b)?", text(value, flag).strip().lower())
+    if not (found and float(found[1])):
+        raise UsageError(f"{flag}: {value!r} is not a size with its unit, such as 80g.")
+    return int(float(found[1]) * {"m": 2**20, "g": 2**30, "t": 2**40}[found[2]])
+
+
 def lengths(value: Any, flag: str) -> Lengths:
     if re.search(r",0\d\d\b", text(value, flag)):
         raise UsageError(f"{flag} {value}: commas separate lengths, so write each without them, as in 128000.")

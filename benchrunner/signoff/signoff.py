@@ -1,15 +1,17 @@
-"""Running a plan on one load of the model, to one verdict."""
+"""Running a plan on one load of the candidate, to one verdict."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from benchrunner import log
+from benchrunner.audits.auditing import Audit
 from benchrunner.checks.base import Result
 from benchrunner.checks.suite import Suite
-from benchrunner.files import digests
+from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import write_json
 from benchrunner.models import hub
 from benchrunner.reports import html, terminal
@@ -17,10 +19,15 @@ from benchrunner.reports.cells import Shown
 from benchrunner.runs import request
 from benchrunner.runs.run import Run, refuse_own_baseline
 from benchrunner.session.session import Session
-from benchrunner.signoff.plan_file import SignoffPlan
+from benchrunner.settings.checks import GoldenSettings, PerplexitySettings
+from benchrunner.settings.engine import Layout
+from benchrunner.settings.run import RunSettings
+from benchrunner.signoff.plan_file import AUDIT, BASELINE, SignoffPlan
+from benchrunner.signoff.preview import preview
+from benchrunner.store import subjects
 from benchrunner.store.folder import REPORT, RunFolder
 from benchrunner.store.manifest import FORMAT
-from benchrunner.store.summary import Summary
+from benchrunner.store.summary import Subject, Summary
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import gates
 
@@ -28,49 +35,122 @@ CHECKS = "checks.json"
 
 
 def sign_off(plan: SignoffPlan, session: Session) -> Summary:
-    shared, path = plan.shared, request.folder_of(plan.shared, session.ranks.world.size)
+    path = request.folder_of(plan.shared, session.ranks.world.size)
     for settings in plan.runs.values():
         refuse_own_baseline(settings, [path / name for name in plan.runs])
     with ExitStack() as stack:
-        folder, suite = stack.enter_context(RunFolder(path)), Suite(session)
-        runs = {name: Run(own, stack.enter_context(RunFolder(path / name)), session) for name, own in plan.runs.items()}
-        done: dict[str, Shown] = {}
-
-        def work() -> None:
-            session.open(replace(shared.engine, scoring=bool(plan.checks)), shared.parallelism, shared.stall_timeout)
-            keys = _check_keys(plan, session)
-            suite.prepare(plan.checks, plan.reference, strict=True)
-            _prepare(runs.values())
-            if not shared.fresh:
-                _recall(suite, path / CHECKS, keys)
-            # The checks are quick, so they go first.
-            for _ in suite.run():
-                write_json(path / CHECKS, {keys[n]: asdict(result) for n, result in suite.results.items() if n in keys})
-            for name, run in runs.items():
-                done[name] = Shown(run.conclude(run.generate), run.stored)
-                if run.cut_short:
-                    break
-
-        ending = session.attempt(work, folder)
-        findings = suite.findings + [
-            Finding(gate.verdict, f"[{name}] {gate.reason}", f"[{name}] {gate.gate}")
-            for name, shown in done.items()
-            for gate in shown.summary.gates
-        ]
-        result = Summary(
-            format=FORMAT,
-            **dict(gates.conclude([*findings, ending] if ending else findings)),
-            **dict(session.stamp),
-            smoke=False,
-            layout=session.layout,
-            runs={name: shown.summary for name, shown in done.items()},
-            checks=suite.details(),
-            folder=path.absolute(),
-        )
+        folder = stack.enter_context(RunFolder(path))
+        attempt = Signoff(plan, path, session, stack)
+        result = attempt.summarize(session.attempt(attempt.carry_out, folder))
         folder.write_summary(result)
-        html.write(path / REPORT, list(done.values()), result)
-    log.say(f"\nSign-off\n{terminal.verdict(result)}\nReport: {path / REPORT}")
+        html.write(path / REPORT, [Shown(result, parts=list(attempt.done.values()))])
+    shown = Shown(result)
+    table = [terminal.table(shown.gate_rows, left=4)] if shown.gates else []
+    log.say("\n".join(["\nSign-off", *table, terminal.verdict(result, brief=True), f"Report: {path / REPORT}"]))
     return result
+
+
+class Signoff:
+    def __init__(self, plan: SignoffPlan, path: Path, session: Session, stack: ExitStack) -> None:
+        self.plan, self.path, self.session, self.stack = plan, path, session, stack
+        self.suite = Suite(session)
+        self.runs = {name: Run(self._paired(name), self._folder(name), session) for name in plan.runs}
+        self.audit = Audit(plan.audit, self._folder(AUDIT), session) if plan.audit else None
+        self.done: dict[str, Shown] = {}
+        self.of_baseline: list[Finding] = []  # why it cannot serve
+        self.judged: dict[str, str] = {}
+        self.layout: Layout | None = None
+
+    def carry_out(self) -> None:
+        plan, session, shared = self.plan, self.session, self.plan.shared
+        if plan.baseline and not self._run_baseline(plan.baseline):
+            return
+        session.open(replace(shared.engine, scoring=bool(plan.checks)), shared.parallelism, shared.stall_timeout)
+        self.layout = session.layout
+        self.suite.prepare(plan.checks, plan.reference, strict=True)
+        _prepare(self.runs.values())
+        if self.audit:
+            self.audit.prepare()
+        self.judged = subjects.judged(session.settings, session.identity, session.stamp.started)
+        keys = _check_keys(plan, session)
+        if not shared.fresh:
+            _recall(self.suite, self.path / CHECKS, keys)
+        # The checks are quick, so they go first.
+        for _ in self.suite.run():
+            results = self.suite.results.items()
+            write_json(self.path / CHECKS, {keys[name]: asdict(result) for name, result in results if name in keys})
+        for name, run in self.runs.items():
+            self.done[name] = Shown(run.conclude(run.generate), run.stored)
+            if run.cut_short:
+                return
+        if audit := self.audit:  # last, since its reference takes the candidate's place on the ranks
+            self.done[AUDIT] = audit.shown(audit.conclude(audit.record_and_replay))
+
+    def summarize(self, ending: Finding | None) -> Summary:
+        findings = [gate.under(name) for name, shown in self.done.items() for gate in shown.summary.gates]
+        findings = [*self.of_baseline, *self.suite.findings, *findings, *([ending] if ending else [])]
+        return Summary(
+            format=FORMAT,
+            **dict(gates.conclude(findings)),
+            **dict(self.session.stamp),
+            smoke=False,
+            layout=self.layout,
+            subject=self._subject(),
+            plan=self.plan.file,
+            runs={name: shown.summary for name, shown in self.done.items()},
+            checks=self.suite.details(),
+            folder=self.path.absolute(),
+        )
+
+    def _run_baseline(self, engine: RunSettings) -> bool:
+        """Whether it gave every answer."""
+        plan, session = self.plan, self.session
+        with log.sent_to(lambda level, text: None):
+            preview(plan, session, is_dry=False)
+        session.unload()
+        log.say("The baseline")
+        session.open(engine.engine, engine.parallelism, engine.stall_timeout)
+        names = list(filter(plan.is_paired, plan.runs))
+        runs = [Run(plan.on_baseline(name), self._folder(f"{BASELINE}/{name}"), session) for name in names]
+        _prepare(runs)
+        for name, run in zip(names, runs, strict=True):
+            if (summary := run.conclude(run.generate)).verdict.exit_code:
+                self.of_baseline = [gate.under(f"{BASELINE}/{name}") for gate in summary.gates]
+                return False
+        session.unload()
+        log.say("\nThe candidate")
+        return True
+
+    def _folder(self, name: str) -> RunFolder:
+        return self.stack.enter_context(RunFolder(self.path / name))
+
+    def _paired(self, name: str) -> RunSettings:
+        own = self.plan.runs[name]
+        return (
+            replace(own, gates=replace(own.gates, baseline=self.path / BASELINE / name))
+            if self.plan.is_paired(name)
+            else own
+        )
+
+    def _subject(self) -> Subject:
+        plan, lines = self.plan, defaultdict(list)
+        for name, shown in self.done.items():
+            for label, line in shown.subject.against.items():
+                is_own = label == "Baseline" and name in plan.runs and plan.is_paired(name)
+                lines[label].append(shown.summary.comparison.described if is_own and shown.summary.comparison else line)
+        for check in plan.checks:
+            if isinstance(check, GoldenSettings):
+                lines["Golden file"].append(subjects.place(check.file or ""))
+            elif published := getattr(check, "reference_ppl", None):
+                lines["Reference perplexity"].append(f"{published:g}")
+            else:
+                model = subjects.place(plan.reference.model or plan.shared.engine.model)
+                lines["Reference model"].append(f"{model}, on plain transformers in {plan.reference.dtype}")
+            if isinstance(check, PerplexitySettings):
+                lines["Corpus"].append(subjects.place(check.text or check.wikitext or "WikiText-2"))
+        judged = self.judged or {"Model": subjects.place(plan.shared.engine.model), "Engine": plan.shared.engine.name}
+        against = {label: secrets.scrub("; ".join(dict.fromkeys(own))) for label, own in lines.items()}
+        return Subject(judged={label: secrets.scrub(line) for label, line in judged.items()}, against=against)
 
 
 def _prepare(runs: Collection[Run]) -> None:

@@ -98,7 +98,7 @@ class RunFolder:
     def move_aside(self) -> None:
         names = (MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
         # The records go first: without its manifest, a folder that still had some could not be told from a foreign one.
-        old = [*self.path.glob("preds_*.jsonl"), *(self.path / name for name in (*audit.FILES, *names))]
+        old = [*self.path.glob("preds_*.jsonl"), *(self.path / name for name in (*audit.FILES, "comparisons", *names))]
         old = [path for path in old if path.exists()]
         if old:
             aside = next(path for number in count(1) if not (path := self.path / f"old-{number}").exists())

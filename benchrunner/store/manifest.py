@@ -51,6 +51,7 @@ class PlannedTask(Stored):
     by_length: dict[int, int]
     prompts: str  # whose wording
     references: dict[int, dict[str, Any]] = {}  # the reference file's entry for each length
+    contexts: dict[int, list[list[int]]] = {}  # by length: the ids on each shared context
     cut_lengths: dict[int, int] = {}  # asked for -> tested
     prompt_hashes: dict[int, str] = {}  # by id, of the examples that have records
     source: str = ""

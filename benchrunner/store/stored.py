@@ -58,8 +58,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise UsageError(f"{path} is damaged or is not benchrunner's. A run can start again with --fresh.") from None
 
 
-def read_summary(folder: Path) -> Summary | None:
+def read_summary(folder: Path, name: str = SUMMARY) -> Summary | None:
     try:
-        return Summary.model_validate(json.loads((folder / SUMMARY).read_bytes())).changed(folder=folder.absolute())
+        return Summary.model_validate(json.loads((folder / name).read_bytes())).changed(folder=folder.absolute())
     except (OSError, ValueError):
         return None

@@ -8,7 +8,9 @@ from pydantic import Field
 
 from benchrunner.settings.engine import Layout
 from benchrunner.store.manifest import Stamp, Stored
-from benchrunner.types import Answer, Verdict
+from benchrunner.types import Answer, Finding, Verdict
+
+SAMPLE_SIZE = "sample size"  # a remark that a verdict makes once, whatever the number of its gates
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,18 @@ class GateResult:
     gate: str
     verdict: Verdict
     reason: str
+    value: str = ""
+    limit: str = ""
+
+    def under(self, part: str) -> Finding:
+        """As a finding of the whole that this part belongs to."""
+        if self.gate == SAMPLE_SIZE:
+            return Finding(self.verdict, self.reason, self.gate, self.value)
+        return Finding(self.verdict, f"[{part}] {self.reason}", f"[{part}] {self.gate}", self.value, self.limit)
+
+    @property
+    def finding(self) -> Finding:
+        return Finding(self.verdict, self.reason, self.gate, self.value, self.limit)
 
 
 class Conclusion(Stored):
@@ -123,6 +137,7 @@ class TaskComparison(Change):
 
 class Comparison(Stored):
     baseline: str
+    described: str = ""  # the baseline's model, engine and layout
     settings_changed: list[str]
     tasks: dict[str, TaskComparison]
 
@@ -197,6 +212,39 @@ class Explanation(Stored):
     request: str | None = None  # the file with the smallest request that shows the fault
 
 
+class Tried(Stored):
+    """One length of a search."""
+
+    state: str  # failed; passed, on all its examples; screened, on those likeliest to fail; or open
+    ids: list[int]  # of the examples that ran
+    planned: int
+    right: float
+    failing_depths: list[float]
+    prompt_tokens: int
+
+
+class SearchResult(Stored):
+    task: str
+    threshold: float
+    bracket: tuple[int | None, int | None]  # the longest length that holds, and the shortest above it that fails
+    monotonic: bool
+    by_length: dict[int, Tried]
+    prompt_tokens: int
+
+
+class Subject(Stored):
+    """What a report opens on, as labelled lines."""
+
+    judged: dict[str, str] = {}
+    against: dict[str, str] = {}
+
+
+class PlanFile(Stored):
+    path: str
+    text: str  # without its secrets
+    sha256: str  # of the file
+
+
 class Examples(Stored):
     generated: int
     resumed: int
@@ -208,7 +256,7 @@ class Timing(Stored):
 
 
 class Summary(Stamp, CheckSummary):
-    """Of a run, with `tasks`; an audit, with `audit`; or a sign-off, with `runs` and `checks`.
+    """Of a run, with `tasks`; an audit, with `audit`; a sign-off, with `runs` and `checks`; or a search, with `search`.
 
     It can stand for its folder.
     """
@@ -225,6 +273,10 @@ class Summary(Stamp, CheckSummary):
     audit: AuditResult | None = None
     cause: Cause | None = None  # from `explain`
     explanation: Explanation | None = None
+    search: SearchResult | None = None
+    effective_length: int | None = None  # from `search`
+    subject: Subject | None = None  # of a sign-off. A run's is in its manifest
+    plan: PlanFile | None = None
     folder: Path | None = Field(None, exclude=True)
 
     def __fspath__(self) -> str:
@@ -241,6 +293,18 @@ class TaskPreview(Stored):
     gates: list[str]
 
 
+class Cost(Stored):
+    """Memory is in bytes, on the fullest rank."""
+
+    dtype: str
+    weights: int
+    cache: int
+    activations: int
+    total: int
+    limit: int | None
+    operations: float | None  # floating-point, on all ranks together
+
+
 class DryRun(Stored):
     dry_run: bool
     layout: Layout
@@ -248,3 +312,4 @@ class DryRun(Stored):
     longest: int
     window: int | None
     tasks: dict[str, TaskPreview]
+    cost: Cost | None = None

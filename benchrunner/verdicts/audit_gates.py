@@ -98,10 +98,15 @@ def parts(requests: Sequence[Replayed]) -> Iterator[tuple[str, list[Replayed]]]:
 
 
 def same_gate(where: str, requests: Sequence[Replayed], dtype: str) -> Finding:
-    def finding(verdict: Verdict, reason: str) -> Finding:
-        return Finding(verdict, f"{where}: {reason}", f"{where}: same model")
-
     yardstick, steps = Yardstick.of(requests), steps_of(requests)
+    drift = mean(step.drift for step in steps)
+
+    def finding(verdict: Verdict, reason: str) -> Finding:
+        figures = f"drift {drift or 0:.2g}", f"at most {yardstick.tolerance(steps):.2g}"
+        if drift is None:
+            figures = f"{sum(step.shortfall > 0 for step in steps)} of {len(steps)} tokens differ", "near ties only"
+        return Finding(verdict, f"{where}: {reason}", f"{where}: same model", *figures)
+
     if faults := list(yardstick.faults(requests)):
         return finding(Verdict.FAIL, "; ".join(faults))
     if yardstick.noise > sameness.NOISIEST["bfloat16"]:
@@ -109,17 +114,20 @@ def same_gate(where: str, requests: Sequence[Replayed], dtype: str) -> Finding:
         return finding(Verdict.INCONCLUSIVE, reason)
     if len(steps) < FEWEST_STEPS:
         return finding(Verdict.INCONCLUSIVE, f"{len(steps)} tokens are too few to judge. It takes {FEWEST_STEPS}")
-    if (drift := mean(step.drift for step in steps)) is None:
+    if drift is None:
         return finding(Verdict.PASS, f"each of {len(steps)} tokens is the reference's best, or within rounding of it")
     limit = f"the tolerance of {yardstick.tolerance(steps):.2g}, measured for {dtype}"
     return finding(Verdict.PASS, f"log-odds drift {drift:.2g} on {len(steps)} tokens is within {limit}")
 
 
 def kl_gate(where: str, requests: Sequence[Replayed], limit: float) -> Finding:
-    def finding(verdict: Verdict, reason: str) -> Finding:
-        return Finding(verdict, f"{where}: {reason}", f"{where}: KL divergence")
+    whole = fidelity.kl(requests)
 
-    if (whole := fidelity.kl(requests)) is None:
+    def finding(verdict: Verdict, reason: str) -> Finding:
+        value = f"{whole.value:.2g} nats" if whole else ""
+        return Finding(verdict, f"{where}: {reason}", f"{where}: KL divergence", value, f"at most {limit:g}")
+
+    if whole is None:
         return finding(Verdict.INVALID, "--max-kl needs log-probabilities, and the engine gave none")
     seen = "KL divergence {:.2g} (95% interval {:.2g} to {:.2g})".format(whole.value, *whole.interval)
     if whole.value > limit:

@@ -1,6 +1,7 @@
 """A baseline and its noise floor, and the refusal of any that would prove nothing."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,15 +18,17 @@ from benchrunner.verdicts.sameness import Tolerance
 
 
 class Baseline:
-    def __init__(self, asked: ComparisonSettings) -> None:
+    def __init__(self, asked: ComparisonSettings, part: StoredRun | None = None) -> None:
+        """If `part` is a smaller run of the same prompts, only its examples are kept."""
         assert asked.baseline
-        self.asked, self.run = asked, accounting.whole(StoredRun.read(asked.baseline))
+        self.asked, self.whole = asked, accounting.whole(StoredRun.read(asked.baseline))
+        self.run = _narrowed(self.whole, part)
         self._by_prompt = {_prompt(task, record): record for task, own in self.run.records.items() for record in own}
         self.noise: Pairing | None = None
         if asked.same:
             need_logprobs(self.run)
         if asked.noise_floor:
-            self.noise = self._noise_floor(accounting.whole(StoredRun.read(asked.noise_floor)))
+            self.noise = self._noise_floor(_narrowed(accounting.whole(StoredRun.read(asked.noise_floor)), part))
 
     @classmethod
     def used_by(cls, run: StoredRun) -> "Baseline":
@@ -111,6 +114,25 @@ class Baseline:
                 if finding.verdict in (Verdict.FAIL, Verdict.INVALID):
                     raise UsageError(f"The noise floor {floor.path} differs by more than noise: {finding.reason}.")
         return noise
+
+
+def _narrowed(run: StoredRun, part: StoredRun | None) -> StoredRun:
+    """With the ids of `part`, which follow from its grid. Unless it has all of that run's prompts, it stays whole."""
+    if part is None:
+        return run
+    tasks, records = {}, {}
+    for task, wanted in part.records.items():
+        held = defaultdict(list)
+        for record in run.records.get(task, ()):
+            held[_prompt(task, record)[2:]].append(record)
+        try:
+            records[task] = [replace(held[_prompt(task, own)[2:]].pop(0), id=own.id) for own in wanted]
+            tasks[task] = part.manifest.tasks[task].changed(scorer=run.manifest.tasks[task].scorer)
+        except (IndexError, KeyError):
+            return run
+    dropped = tuple(f"{task}." for task in run.records if task not in tasks)
+    identity = {name: value for name, value in run.manifest.identity.items() if not name.startswith(dropped)}
+    return StoredRun(run.path, run.manifest.changed(tasks=tasks, identity=identity), records)
 
 
 def need_logprobs(run: StoredRun) -> None:

@@ -6,8 +6,8 @@ from itertools import takewhile
 from statistics import fmean
 
 from benchrunner.store.summary import Diagnosis
-from benchrunner.types import Outcome, Record
-from benchrunner.verdicts.gates import ROUNDING, by_length
+from benchrunner.types import ROUNDING, Outcome, Record
+from benchrunner.verdicts.gates import by_length
 
 RULER_BAR = 85.6  # for a task without a threshold
 FEWEST_ON_EACH_SIDE = 2

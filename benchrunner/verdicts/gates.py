@@ -4,12 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from benchrunner.store.summary import Conclusion, GateResult
-from benchrunner.types import Finding, Outcome, Record, Verdict
+from benchrunner.store.summary import SAMPLE_SIZE, Conclusion, GateResult
+from benchrunner.types import ROUNDING, Finding, Outcome, Record, Verdict
 from benchrunner.verdicts.intervals import examples_needed, lower_bound, upper_bound
-
-ROUNDING = 1e-9  # a score equal to the threshold passes
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,23 @@ def conclude(findings: Iterable[Finding]) -> Conclusion:
     verdict = ranked[0].verdict if ranked else Verdict.MEASURED
     if verdict in broken:
         ranked = [finding for finding in ranked if finding.verdict in broken]
+    caveats = [finding for finding in ranked if finding.gate == SAMPLE_SIZE]
+    ranked = [finding for finding in ranked if finding.gate != SAMPLE_SIZE]
+    if caveats and verdict == Verdict.PASS:
+        ranked.append(min(caveats, key=lambda finding: float(finding.value.removesuffix("%"))))
     return Conclusion(
         verdict=verdict,
         reasons=[finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
-        gates=[GateResult(f.gate or f.reason.partition(":")[0], f.verdict, f.reason) for f in ranked],
+        gates=[GateResult(f.gate or f.reason.partition(":")[0], f.verdict, f.reason, f.value, f.limit) for f in ranked],
     )
 
 
-def would_take(examples: int | None) -> str:
-    return (
-        f"It would take {examples:,} examples like these" if examples else "No number of examples like these would do"
-    )
+def would_take(number: int | None, units: str = "examples") -> str:
+    return f"It would take {number:,} {units} like these" if number else f"No number of {units} like these would do"
+
+
+def units_of(contexts: Sequence[float] | None) -> str:
+    return "contexts" if contexts else "examples"
 
 
 def by_length(records: Iterable[Record], lengths: Iterable[int] = ()) -> dict[int, list[Record]]:
@@ -74,33 +79,56 @@ def remarks(task: str, records: Sequence[Record]) -> list[Finding]:
     return [Finding(Verdict.MEASURED, f"{task}: {remark}") for remark in said]
 
 
-def threshold_gate(where: str, scores: Sequence[float], threshold: float, levels: Levels, misses: str = "") -> Finding:
-    score, gate = 100 * math.fsum(scores) / len(scores), f"{where}: threshold"
-    seen, goal = f"{where}: {score:.2f}% of {len(scores)}", f"the {threshold:g}% threshold"
-    misses = f" ({misses})" if misses else ""
+def threshold_gate(
+    where: str,
+    scores: Sequence[float],
+    threshold: float,
+    levels: Levels,
+    misses: str = "",
+    contexts: Sequence[float] | None = None,
+) -> Finding:
+    """If the examples share contexts, the bounds rest on the mean score of each of those."""
+    score, units = 100 * math.fsum(scores) / len(scores), contexts or scores
+    value = f"{score:.2f}% of {len(scores)}" + (f" on {len(contexts)} contexts" if contexts else "")
+    seen, goal, misses = f"{where}: {value}", f"the {threshold:g}% threshold", f" ({misses})" if misses else ""
+    finding = partial(Finding, gate=f"{where}: threshold", value=value, limit=f"at least {threshold:g}%")
     if threshold <= 0:
-        return Finding(Verdict.MEASURED, f"{seen}; a threshold of 0 cannot fail, so it is no gate", gate)
-
-    def bounds(times: float = 1) -> tuple[float, float]:
-        return lower_bound(scores, levels.passing, times), upper_bound(scores, levels.failing, times)
-
-    def needed() -> int | None:
-        return examples_needed(len(scores), lambda times: not (both := bounds(times))[0] < threshold <= both[1])
-
-    low, high = bounds()
+        return finding(Verdict.MEASURED, f"{seen}; a threshold of 0 cannot fail, so it is no gate")
     if levels.confidence is None:
         if score < threshold - ROUNDING:
-            return Finding(Verdict.FAIL, f"{seen} is below {goal}{misses}", gate)
-        proof = needed() if low < threshold else None
-        caveat = f" (it demonstrates only {low:.1f}%; {threshold:g}% would take {proof:,} examples)" if proof else ""
-        return Finding(Verdict.PASS, f"{seen} meets {goal}{caveat}", gate)
+            return finding(Verdict.FAIL, f"{seen} is below {goal}{misses}")
+        return finding(Verdict.PASS, f"{seen} meets {goal}")
+    low, high = lower_bound(units, levels.passing), upper_bound(units, levels.failing)
     level = f"at {100 * levels.confidence:g}% confidence"
+    finding = partial(
+        finding, value=f"{value} (bounds {low:.2f}% and {high:.2f}%)", limit=f"at least {threshold:g}% {level}"
+    )
     if low >= threshold:
-        return Finding(Verdict.PASS, f"{seen} demonstrates {goal} {level}: its lower bound is {low:.2f}%", gate)
+        return finding(Verdict.PASS, f"{seen} demonstrates {goal} {level}: its lower bound is {low:.2f}%")
     if high < threshold:
-        return Finding(Verdict.FAIL, f"{seen} is below {goal} {level}: its upper bound is {high:.2f}%{misses}", gate)
-    reason = f"{seen} does not decide {goal} {level}: its bounds are {low:.2f}% and {high:.2f}%. {would_take(needed())}"
-    return Finding(Verdict.INCONCLUSIVE, reason, gate)
+        return finding(Verdict.FAIL, f"{seen} is below {goal} {level}: its upper bound is {high:.2f}%{misses}")
+    reason = f"{seen} does not decide {goal} {level}: its bounds are {low:.2f}% and {high:.2f}%"
+    return finding(
+        Verdict.INCONCLUSIVE, f"{reason}. {would_take(_deciding(units, threshold, levels), units_of(contexts))}"
+    )
+
+
+def sample_size(scores: Sequence[float], threshold: float, levels: Levels, units: str) -> list[Finding]:
+    """The caveat on a threshold that these independent scores meet, and do not prove."""
+    low = lower_bound(scores, levels.passing)
+    if levels.confidence or low >= threshold or 100 * math.fsum(scores) / len(scores) < threshold - ROUNDING:
+        return []
+    reason = f"the sample is small: after {len(scores)} {units}, the true accuracy could be as low as {low:.1f}%"
+    if needed := _deciding(scores, threshold, levels):
+        reason += f". Proving {threshold:g}% takes {needed:,} at each length, and --confidence 0.95"
+    return [Finding(Verdict.MEASURED, reason, SAMPLE_SIZE, f"{low:.1f}%")]
+
+
+def _deciding(scores: Sequence[float], threshold: float, levels: Levels) -> int | None:
+    def decides(times: float) -> bool:
+        return not lower_bound(scores, levels.passing, times) < threshold <= upper_bound(scores, levels.failing, times)
+
+    return examples_needed(len(scores), decides)
 
 
 def describe_misses(records: Sequence[Record]) -> str:

@@ -49,6 +49,7 @@ def examples_needed(n: int, decides: Callable[[float], bool]) -> int | None:
     return needed if needed < MOST_EXAMPLES else None
 
 
-def measure(scores: Sequence[float]) -> Score:
-    score = 100 * math.fsum(scores) / len(scores) if scores else None
-    return Score(score=score, n=len(scores), interval=(lower_bound(scores, 0.025), upper_bound(scores, 0.025)))
+def measure(scores: Sequence[float], independent: Sequence[float] | None = None) -> Score:
+    """The interval rests on `independent`, if the scores themselves are not."""
+    score, units = 100 * math.fsum(scores) / len(scores) if scores else None, independent or scores
+    return Score(score=score, n=len(scores), interval=(lower_bound(units, 0.025), upper_bound(units, 0.025)))

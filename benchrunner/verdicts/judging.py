@@ -1,18 +1,21 @@
 """Where gates are assembled and judged, for a run, a dry run, `score` and `compare` alike."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 
 from benchrunner.settings.run import Gates
 from benchrunner.store.manifest import CountedGates, PlannedTask
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Conclusion
 from benchrunner.types import Finding, Record, Verdict
-from benchrunner.verdicts import accounting, gates, paired, sameness
+from benchrunner.verdicts import accounting, contexts, gates, paired, sameness
 from benchrunner.verdicts.gates import Levels
 from benchrunner.verdicts.pairing import Pairing, Pairs
 from benchrunner.verdicts.reference_gate import reference_gate
+from benchrunner.verdicts.reference_gate import remarks as reference_remarks
 
 SATURATED = (
     "both runs are all right, so accuracy cannot show gradual damage. Use --same, or a harder task such as kv_retrieval"
@@ -28,10 +31,26 @@ class Evidence:
     due: int
     records: Sequence[Record] = ()
     pairs: Pairs | None = None  # with the baseline's records, once it has been read
+    contexts: Sequence[Sequence[int]] = ()  # the ids on each, if they are shared
 
     @property
     def scores(self) -> list[float]:
         return [record.score for record in self.records] + [1.0] * (self.due - len(self.records))
+
+    @property
+    def units(self) -> str:
+        return "contexts" if self.contexts else "examples"
+
+    @property
+    def independent_scores(self) -> list[float]:
+        known = {record.id: record.score for record in self.records}
+        return contexts.means(defaultdict(lambda: 1.0, known), self.contexts) or self.scores
+
+    @property
+    def independent_changes(self) -> Sequence[float]:
+        changes = self.pairs.changes if self.pairs else [0.0] * self.due
+        by_id = dict(zip(sorted(chain.from_iterable(self.contexts)), changes, strict=False))
+        return contexts.means(by_id, self.contexts) or changes
 
 
 @dataclass(frozen=True)
@@ -44,19 +63,48 @@ def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Ga
     where, pairs = seen.where, seen.pairs or Pairs([0.0] * seen.due)
     if planned.threshold is not None:
         misses = gates.describe_misses(seen.records)
-        judge = partial(gates.threshold_gate, where, seen.scores, planned.threshold, misses=misses)
+        shared = seen.independent_scores if seen.contexts else None
+        judge = partial(gates.threshold_gate, where, seen.scores, planned.threshold, misses=misses, contexts=shared)
         yield Gate(judge, statistical=asked.confidence is not None)
-    if entry := planned.references.get(seen.length):
-        yield Gate(partial(reference_gate, where, seen.scores, entry), statistical=True)
+    if (entry := planned.references.get(seen.length)) and not entry.get("suite"):
+        yield Gate(partial(reference_gate, where, seen.independent_scores, entry, units=seen.units), statistical=True)
     if asked.same:
         yield Gate(lambda _: sameness.same_gate(where, pairs.drifts, seen.due, pairs.tolerance), statistical=False)
     elif asked.baseline:
-        yield Gate(partial(paired.margin_gate, where, pairs.changes, asked.margin), statistical=True)
+        judge = partial(paired.margin_gate, where, seen.independent_changes, asked.margin, units=seen.units)
+        yield Gate(judge, statistical=True)
 
 
-def counted(asked: Gates, tasks: Iterable[PlannedTask]) -> CountedGates:
+def counted(asked: Gates, tasks: Collection[PlannedTask]) -> CountedGates:
     every = (gate for own in tasks for n in own.lengths for gate in gates_for(asked, own, Evidence("", n, 0)))
-    return CountedGates(**vars(asked), tests=sum(gate.statistical for gate in every))
+    pooled = {(entry["suite"], n) for own in tasks for n, entry in own.references.items() if entry.get("suite")}
+    return CountedGates(**vars(asked), tests=sum(gate.statistical for gate in every) + len(pooled))
+
+
+def judge_suites(
+    tasks: Mapping[str, PlannedTask], asked: CountedGates, records: Mapping[str, Sequence[Record]]
+) -> Iterator[Finding]:
+    """A reference for a whole suite is met by all of its tasks' examples together, at each length."""
+    pools: dict[tuple[str, int], dict[str, PlannedTask]] = defaultdict(dict)
+    for task, planned in tasks.items():
+        for length, entry in planned.references.items():
+            if entry.get("suite"):
+                pools[entry["suite"], length][task] = planned
+    for (suite, length), members in pools.items():
+        seen = [_evidence(task, planned, length, records.get(task, ())) for task, planned in members.items()]
+        scores, where = [score for own in seen for score in own.independent_scores], f"{suite} at {length} tokens"
+        entry, levels = next(iter(members.values())).references[length], Levels(asked.confidence, asked.tests)
+        there = [record for task in members for record in records.get(task, ()) if record.length == length]
+        yield _in_doubt(reference_gate(where, scores, entry, levels, seen[0].units), accounting.unanswered(there))
+        yield from reference_remarks(where, length, entry)
+        reason = f"{where}: the reference is for the whole suite, and this run pools {', '.join(members)}"
+        yield Finding(Verdict.MEASURED, reason, f"{where}: tasks")
+
+
+def _evidence(task: str, planned: PlannedTask, length: int, records: Sequence[Record]) -> Evidence:
+    where = f"{task} at {length} tokens" if length else task
+    counting = [record for record in records if record.length == length and record.outcome.counts]
+    return Evidence(where, length, planned.by_length.get(length, 0), counting, None, planned.contexts.get(length, ()))
 
 
 def judge_task(
@@ -64,10 +112,10 @@ def judge_task(
 ) -> list[Finding]:
     """The findings of the task's gates at each length. A task without gates has none."""
     findings, levels = [], Levels(asked.confidence, asked.tests)
-    groups = gates.by_length(records, planned.lengths)
     for length in planned.lengths:
-        where, due = f"{task} at {length} tokens" if length else task, planned.by_length.get(length, 0)
-        seen = Evidence(where, length, due, groups[length], pairing.at(task, length) if pairing and due else None)
+        seen = _evidence(task, planned, length, records)
+        where, due = seen.where, seen.due
+        seen = replace(seen, pairs=pairing.at(task, length)) if pairing and due else seen
         own = list(gates_for(asked, planned, seen))
         if own and not due:
             reason = f"{where} has no example and needs at least 1. Widen --start and --stop"
@@ -75,12 +123,16 @@ def judge_task(
         else:
             unanswered = _unanswered([record for record in records if record.length == length], seen.pairs)
             findings += [_in_doubt(gate.judge(levels), unanswered) for gate in own]
+            if planned.threshold:
+                findings += gates.sample_size(seen.independent_scores, planned.threshold, levels, seen.units)
+            if (entry := planned.references.get(length)) and not entry.get("suite"):
+                findings += reference_remarks(where, length, entry)
     # A gate at a requested length cannot be met by shorter prompts.
     untested = [
         Finding(Verdict.INVALID, f"{task} at {length} tokens was not tested: its prompts were cut to {got}")
         for length, got in planned.cut_lengths.items()
     ]
-    return untested + findings if findings else []
+    return untested + findings if findings or planned.references else []
 
 
 def _unanswered(records: Sequence[Record], pairs: Pairs | None) -> str | None:
@@ -93,7 +145,7 @@ def _in_doubt(finding: Finding, unanswered: str | None) -> Finding:
     if unanswered and finding.verdict == Verdict.FAIL:
         return replace(finding, reason=f"{finding.reason}, even with the unanswered examples in its favour")
     if unanswered and finding.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE):
-        return Finding(Verdict.INCONCLUSIVE, f"{finding.gate} is undecided: {unanswered}", finding.gate)
+        return replace(finding, verdict=Verdict.INCONCLUSIVE, reason=f"{finding.gate} is undecided: {unanswered}")
     return finding
 
 
@@ -133,7 +185,7 @@ def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
     """The gates that fail even if every remaining example is right."""
     findings = list(_judge_run(run, pairing))
     failures = [
-        Finding(Verdict.FAIL, f"{finding.reason}, counting any examples still to run as right", finding.gate)
+        replace(finding, reason=f"{finding.reason}, counting any examples still to run as right")
         for finding in findings
         if finding.verdict == Verdict.FAIL
     ]
@@ -142,12 +194,14 @@ def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
 
 def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
     asked, identity = run.manifest.gates, run.manifest.identity
+    yield from judge_suites(run.manifest.tasks, asked, run.records)
     for task, planned in run.manifest.tasks.items():
         yield from gates.remarks(task, run.records[task])
         findings = judge_task(task, planned, asked, run.records[task], pairing)
-        yield from findings or [Finding(Verdict.MEASURED, f"{task} has no gate")]
+        has_gate = bool(findings or planned.references)
+        yield from findings if has_gate else [Finding(Verdict.MEASURED, f"{task} has no gate")]
         # Planning refuses a generated length that is mostly the reply's budget, but earlier releases ran it.
-        for length in identity.get(f"{task}.lengths", ()) if findings else ():
+        for length in identity.get(f"{task}.lengths", ()) if has_gate else ():
             if 2 * identity[f"{task}.max_new_tokens"] > length:
                 reason = f"{task} at {length} tokens was not tested: most of them were kept for the reply"
                 yield Finding(Verdict.INVALID, reason)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import betting, melding
@@ -19,26 +20,28 @@ def bounds(changes: Sequence[float], levels: Levels, times: float = 1) -> tuple[
     return 100 * low, 100 * betting.upper_bound(changes, 1, levels.failing, times)
 
 
-def margin_gate(where: str, changes: Sequence[float], margin: float, levels: Levels) -> Finding:
+def margin_gate(
+    where: str, changes: Sequence[float], margin: float, levels: Levels, units: str = "examples"
+) -> Finding:
     low, high = bounds(changes, levels)
     points = 100 * math.fsum(changes) / len(changes)
-    seen = f"{where}: {points:+.2f} points against the baseline on {len(changes)} examples"
-    gate = f"{where}: margin"
+    seen = f"{where}: {points:+.2f} points against the baseline on {len(changes)} {units}"
+    value = f"{points:+.2f} points (bounds {low:+.2f} and {high:+.2f})"
+    finding = partial(Finding, gate=f"{where}: margin", value=value, limit=f"at most {margin:g} points lost")
     if margin >= 100:
-        return Finding(Verdict.MEASURED, f"{seen}; a margin of 100 cannot fail, so it is no gate", gate)
+        return finding(Verdict.MEASURED, f"{seen}; a margin of 100 cannot fail, so it is no gate")
     if low >= -margin:
-        return Finding(Verdict.PASS, f"{seen}; the lower bound {low:+.2f} is within the margin of {margin:g}", gate)
+        return finding(Verdict.PASS, f"{seen}; the lower bound {low:+.2f} is within the margin of {margin:g}")
     if high < -margin:
-        reason = f"{seen}; even the upper bound {high:+.2f} is beyond the margin of {margin:g}"
-        return Finding(Verdict.FAIL, reason, gate)
+        return finding(Verdict.FAIL, f"{seen}; even the upper bound {high:+.2f} is beyond the margin of {margin:g}")
 
     def decides(times: float) -> bool:
         low, high = bounds(changes, levels, times)
         return not low < -margin <= high
 
-    needed = would_take(examples_needed(len(changes), decides))
+    needed = would_take(examples_needed(len(changes), decides), units)
     reason = f"{seen}; the bounds {low:+.2f} and {high:+.2f} straddle the margin of {margin:g}. {needed}"
-    return Finding(Verdict.INCONCLUSIVE, reason, gate)
+    return finding(Verdict.INCONCLUSIVE, reason)
 
 
 def mcnemar(lost: int, gained: int) -> float:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from benchrunner.store import subjects
 from benchrunner.store.identity import differences
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Change, Comparison, ExampleDrift, Flip, TaskComparison, Worst
-from benchrunner.verdicts import accounting, drift, paired, sameness
+from benchrunner.verdicts import accounting, contexts, drift, paired, sameness
 from benchrunner.verdicts.drift import Decoding, Drift
 from benchrunner.verdicts.sameness import Tolerance
 
@@ -49,6 +50,7 @@ class Pairing:
     def describe(self) -> Comparison:
         return Comparison(
             baseline=str(self.baseline.path),
+            described=subjects.briefly(self.baseline.manifest),
             settings_changed=settings_changed(self.baseline, self.candidate),
             tasks={task: self._describe(task) for task in self.drifts},
         )
@@ -119,6 +121,9 @@ def _change(drifts: Sequence[Drift]) -> Change:
     pairs = [each.records for each in drifts]
     before, after = (100 * fmean([pair[side].score for pair in pairs] or [0]) for side in (0, 1))
     lost, gained = sum(new.score < old.score for old, new in pairs), sum(new.score > old.score for old, new in pairs)
+    changes = contexts.means(
+        {new.id: new.score - old.score for old, new in pairs}, contexts.of_records([n for _, n in pairs])
+    )
     answers = [
         sum(new.answer_logprobs) - sum(old.answer_logprobs)
         for old, new in pairs
@@ -132,7 +137,7 @@ def _change(drifts: Sequence[Drift]) -> Change:
         recovered_percent=100 * after / before if before else None,
         lost=lost,
         gained=gained,
-        mcnemar_p=paired.mcnemar(lost, gained),
+        mcnemar_p=paired.mcnemar(sum(change < 0 for change in changes), sum(change > 0 for change in changes)),
         drift=sameness.mean_drift(drifts),
         answer_logprob_change=fmean(answers) if answers else None,
     )

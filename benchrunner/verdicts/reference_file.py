@@ -1,5 +1,6 @@
 """Accuracy references, in the YAML of TensorRT-LLM's accuracy suite."""
 
+import re
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from benchrunner.errors import UsageError, first_problem
 from benchrunner.files.atomic import replacing
 from benchrunner.files.text import read_text
+from benchrunner.settings.values import UNITS
 from benchrunner.store.stored import StoredRun
-from benchrunner.verdicts import accounting
+from benchrunner.verdicts import accounting, contexts
 from benchrunner.verdicts.gates import by_length
 from benchrunner.verdicts.reference_gate import spread
 
@@ -38,8 +40,8 @@ class Entry(BaseModel):
     length: PositiveInt | None = None
 
 
-def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int) -> dict[str, Any]:
-    """The first entry whose selectors all equal the run's."""
+def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int, suite: str = "") -> dict[str, Any]:
+    """The first entry whose selectors all equal the run's, with what the file's name says of it."""
     if unknown := spec.keys() - {"model", *SELECTORS}:
         raise UsageError(f"--reference-spec {min(unknown)}: use model, {', '.join(SELECTORS)}.")
     content, model = _read(path), spec.get("model", model)
@@ -56,7 +58,7 @@ def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int
         except ValidationError as error:
             raise UsageError(f"{path}, {model}: {': '.join(first_problem(error))}.") from None
         if _selectors(raw) == wanted and entry.task in (None, task) and entry.length in (None, length):
-            return _checked(entry, f"{path}, {model}").model_dump()
+            return _checked(entry, f"{path}, {model}").model_dump() | _by_name(path, entry, suite)
     shown = ", ".join(f"{name}={value}" for name, value in wanted.items() if value)
     raise UsageError(
         f"{path} has no entry for {model} with {shown}, for {task} at {length}. Set selectors with --reference-spec."
@@ -71,7 +73,7 @@ def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
     entries = []
     for task, stored in accounting.whole(run).records.items():
         for length, group in by_length(stored).items():
-            scores = [100 * each.score for each in group]
+            scores = [100 * score for score in contexts.independent_scores(group)]
             figures = {"accuracy": statistics.fmean(scores), "sigma": round(spread(scores), 4)}
             entries.append({**selectors, "task": task, "length": length, **figures, "num_samples": len(scores)})
 
@@ -83,6 +85,17 @@ def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
     with replacing(path) as file:
         yaml.safe_dump(content | {chosen["model"]: entries + kept}, file, sort_keys=False)
     return len(entries)
+
+
+def _by_name(path: Path, entry: Entry, suite: str) -> dict[str, Any]:
+    """As in TensorRT-LLM: ruler.yaml has one figure for all of that suite's tasks, and passkey_128k.yaml one length."""
+    words = re.split(r"[\W_]+", path.stem.lower())
+    found: dict[str, Any] = {}
+    if suite and suite in words and not entry.task:
+        found["suite"] = suite
+    if (sizes := [word for word in words if re.fullmatch(r"\d{1,4}[km]", word)]) and not entry.length:
+        found["made_for"] = int(sizes[0][:-1]) * UNITS[sizes[0][-1]]
+    return found
 
 
 def _checked(entry: Entry, where: str) -> Entry:

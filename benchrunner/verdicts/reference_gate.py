@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from statistics import NormalDist, pstdev
 from typing import Any
 
-from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts.gates import ROUNDING, Levels, would_take
+from benchrunner.types import ROUNDING, Finding, Verdict
+from benchrunner.verdicts.gates import Levels, would_take
 
 
 def spread(scores: Sequence[float]) -> float:
@@ -29,27 +30,41 @@ def theta(entry: Mapping[str, Any], n: int) -> float:
     return abs((NormalDist().inv_cdf(entry["alpha"]) + NormalDist().inv_cdf(entry["beta"])) * _scale(entry, n))
 
 
-def reference_gate(where: str, scores: Sequence[float], entry: Mapping[str, Any], levels: Levels) -> Finding:
+def reference_gate(
+    where: str, scores: Sequence[float], entry: Mapping[str, Any], levels: Levels, units: str = "examples"
+) -> Finding:
     gate, due = f"{where}: reference", entry.get("num_samples") or max(len(scores), 1)
     if len(scores) < due:
-        reason = f"{where}: {len(scores)} examples are fewer than the reference's. {would_take(due)}"
-        return Finding(Verdict.INCONCLUSIVE, reason, gate)
+        reason = f"{where}: {len(scores)} {units} are fewer than the reference's. {would_take(due, units)}"
+        return Finding(Verdict.INCONCLUSIVE, reason, gate, f"{len(scores)} {units}", f"at least {due}")
     score, sign = 100 * math.fsum(scores) / len(scores), 1 if entry["higher_is_better"] else -1
     passing, failing = (limit(entry, due, entry["alpha"] / tests) for tests in (1, levels.tests))
-    seen = f"{where}: {score:.2f}% of {len(scores)} against the reference {entry['accuracy']:g}"
+    value = f"{score:.2f}% of {len(scores)}"
+    seen = f"{where}: {value} against the reference {entry['accuracy']:g}"
+    finding = partial(Finding, gate=gate, value=value, limit=f"at {'least' if sign > 0 else 'most'} {passing:.2f}%")
     if (passing <= 0) if entry["higher_is_better"] else (passing >= 100):
         reason = f"{seen} proves nothing: its threshold is {passing:.4f}, which no score can miss"
-        return Finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more examples, or another reference", gate)
+        return finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more {units}, or another reference")
     if sign * (score - passing) >= -ROUNDING:
         reason = f"{seen} meets its threshold {passing:.4f}, which catches a drop of {theta(entry, due):.4f}"
-        return Finding(Verdict.PASS, reason, gate)
+        return finding(Verdict.PASS, reason)
     if sign * (score - failing) < -ROUNDING:
         corrected = f" ({failing:.4f} for one of {levels.tests} tests)" if failing != passing else ""
-        return Finding(Verdict.FAIL, f"{seen} misses its threshold {passing:.4f}{corrected}", gate)
+        return finding(Verdict.FAIL, f"{seen} misses its threshold {passing:.4f}{corrected}")
     needed = math.ceil(due * ((failing - entry["accuracy"]) / (score - entry["accuracy"])) ** 2)
     reason = f"{seen} misses its threshold {passing:.4f}"
     reason += f", but not the {failing:.4f} that fails one of {levels.tests} tests"
-    return Finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed)}, in the reference too", gate)
+    return finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed, units)}, in the reference too")
+
+
+def remarks(where: str, length: int, entry: Mapping[str, Any]) -> list[Finding]:
+    made_for = entry.get("made_for")
+    if not (made_for and length < 0.75 * made_for):
+        return []
+    reason = (
+        f"{where}: the reference file is named for {made_for:,} tokens, so this run does not show what it stands for"
+    )
+    return [Finding(Verdict.MEASURED, reason, f"{where}: reference's length")]
 
 
 def _scale(entry: Mapping[str, Any], n: int) -> float:

@@ -61,7 +61,8 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
     """Examples that are planned but not yet among `drifts` count as equal, so a failure found early is certain."""
 
     def finding(verdict: Verdict, reason: str) -> Finding:
-        return Finding(verdict, f"{where}: {reason}", f"{where}: same model")
+        value = "" if (drift := mean_drift(drifts)) is None else f"drift {drift:.2g}"
+        return Finding(verdict, f"{where}: {reason}", f"{where}: same model", value, f"at most {tolerance.mean:.2g}")
 
     if unusable := [drift for drift in drifts if drift.unusable]:
         first = f"in example {unusable[0].records[0].id}, {unusable[0].unusable}"

@@ -2,21 +2,19 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchrunner.errors import UsageError
-from benchrunner.settings.run import LATEST, ComparisonSettings, Gates
+from benchrunner.settings.run import LATEST
 from benchrunner.store import audit
 from benchrunner.store.manifest import PlannedTask
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
-from benchrunner.store.summary import Compared, Summary, TaskSummary, Tokens
+from benchrunner.store.summary import Summary, TaskSummary, Tokens
 from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
-from benchrunner.verdicts import accounting, audit_summary, gates, judging, ruler
-from benchrunner.verdicts.baseline import Baseline, need_logprobs
+from benchrunner.verdicts import accounting, audit_summary, contexts, gates, judging, ruler
+from benchrunner.verdicts.baseline import Baseline
 from benchrunner.verdicts.diagnosis import diagnose
-from benchrunner.verdicts.intervals import measure
 
 
 def summarize(run: StoredRun, baseline: Baseline | None = None, findings: Sequence[Finding] = ()) -> Summary:
@@ -33,21 +31,6 @@ def summarize(run: StoredRun, baseline: Baseline | None = None, findings: Sequen
         folder=run.path.absolute(),
     )
     return summary.changed(comparison=pairing.describe()) if pairing else summary
-
-
-def compare(asked: ComparisonSettings, candidate: Path) -> Compared:
-    """Judges a run as if the baseline had been its only gate."""
-    baseline, run = Baseline(asked), accounting.whole(StoredRun.read(candidate))
-    if dropped := baseline.run.records.keys() - run.records.keys():
-        raise UsageError(f"Cannot compare {candidate} with {asked.baseline}: it has no {min(dropped)}.")
-    baseline.check(run)
-    if asked.same:
-        need_logprobs(run)
-    tasks = {task: planned.changed(threshold=None, references={}) for task, planned in run.manifest.tasks.items()}
-    manifest = run.manifest.changed(tasks=tasks, gates=judging.counted(Gates(**vars(asked)), tasks.values()))
-    pairing = baseline.paired_with(run)
-    conclusion = judging.verdict(replace(run, manifest=manifest), pairing)
-    return Compared(**dict(conclusion), **dict(pairing.describe()), candidate=str(candidate))
 
 
 def standing(folder: Path) -> Summary:
@@ -107,8 +90,8 @@ def suites(of_ruler: Mapping[str, TaskSummary]) -> dict[str, Any]:
 def scores(planned: PlannedTask, records: Sequence[Record]) -> TaskSummary:
     groups = gates.by_length(records, planned.lengths)
     return TaskSummary(
-        **dict(measure([record.score for record in records if record.outcome.counts])),
-        by_length={length: measure([record.score for record in group]) for length, group in groups.items() if length},
+        **dict(contexts.score([record for record in records if record.outcome.counts])),
+        by_length={length: contexts.score(group) for length, group in groups.items() if length},
         scorer=planned.scorer,
         prompts=planned.prompts,
     )

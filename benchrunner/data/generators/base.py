@@ -31,10 +31,17 @@ class Recipe:
     cell: Cell
     rng: random.Random
     materials: Materials
+    shared_depths: Sequence[float] = ()  # if its context is shared: all that are asked about
 
     def depths(self, count: int) -> list[float]:
-        """The cell's own, then random ones."""
-        return [self.cell.depth, *(self.rng.uniform(0, 100) for _ in range(count - 1))]
+        """Those that are asked about, then random ones."""
+        asked = self.shared_depths or [self.cell.depth]
+        return [*asked, *(self.rng.uniform(0, 100) for _ in range(count - len(asked)))]
+
+    @property
+    def asked(self) -> int:
+        """Which of those is this example's."""
+        return self.depths(1).index(self.cell.depth)
 
 
 def indexed(stream: Iterator[str]) -> Callable[[int], str]:

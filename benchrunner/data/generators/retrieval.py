@@ -49,16 +49,16 @@ def _digit_runs(rng: random.Random, size: int) -> str:
 class Pairs:
     def __init__(self, spec: PairsSpec, recipe: Recipe) -> None:
         self.spec, self.recipe = spec, recipe
-        self.key, self.value = random_uuid(recipe.rng), random_uuid(recipe.rng)
+        self.pairs = [(random_uuid(recipe.rng), random_uuid(recipe.rng)) for _ in recipe.depths(1)]
         self.item = indexed(f'"{random_uuid(recipe.rng)}": "{random_uuid(recipe.rng)}",\n' for _ in count())
 
     def example(self, items: int) -> Example:
-        before = round(items * self.recipe.cell.depth / 100)
-        lines = [self.item(i) for i in range(items)]
-        head, needle = "{\n" + "".join(lines[:before]), f'"{self.key}": "{self.value}"'
-        context = (head + needle + ",\n" + "".join(lines[before:])).removesuffix(",\n") + "\n}\n"
-        values = {"context": context, "input": render(self.spec.question, {"key": self.key})}
-        return fill(self.recipe.task, values, self.value, [Span(len(head), len(head) + len(needle))])
+        needles, asked = [f'"{key}": "{value}",\n' for key, value in self.pairs], self.recipe.asked
+        parts, places = hide(needles, self.recipe.depths(1), [self.item(i) for i in range(items)])
+        context = "{\n" + "".join(parts).removesuffix(",\n") + "\n}\n"
+        (key, value), start = self.pairs[asked], len("{\n") + sum(map(len, parts[: places[asked]]))
+        values = {"context": context, "input": render(self.spec.question, {"key": key})}
+        return fill(self.recipe.task, values, value, [Span(start, start + len(needles[asked]) - len(",\n"))])
 
 
 class Keyed:
@@ -68,7 +68,7 @@ class Keyed:
         self.new_value = partial(
             random_uuid if spec.value == "uuid" else partial(digits, count=KEYED_DIGITS), recipe.rng
         )
-        self.keys = distinct(self.new_key, max(spec.keys, spec.queries))
+        self.keys = distinct(self.new_key, max(spec.keys, spec.queries, len(recipe.shared_depths)))
         self.values = distinct(self.new_value, len(self.keys) * spec.values)
         self.depths = recipe.depths(len(self.values))
         if spec.haystack == "needles":
@@ -79,15 +79,16 @@ class Keyed:
             self.item = cycle([spec.filler])
 
     def example(self, items: int) -> Example:
-        spec, asked = self.spec, self.spec.queries * self.spec.values
+        spec, first = self.spec, self.recipe.asked
+        asked = slice(first, first + spec.queries * spec.values)
         needles = [self._needle(self.keys[i // spec.values], value) for i, value in enumerate(self.values)]
         parts, places = hide(needles, self.depths, [self.item(i) for i in range(items)])
-        *others, last = self.keys[: spec.queries]
+        *others, last = self.keys[first : first + spec.queries]
         query = f"{', '.join(others)} and {last}" if others else last
         question = render(spec.question, {"query": query, "noun": spec.value})
         values = {"context": "".join(parts), "input": question, "query": query}
-        values["type_needle_v"] = f"{spec.value}s" if asked > 1 else spec.value
-        return fill(self.recipe.task, values, self.values[:asked], spans(parts, places[:asked]))
+        values["type_needle_v"] = f"{spec.value}s" if spec.queries * spec.values > 1 else spec.value
+        return fill(self.recipe.task, values, self.values[asked], spans(parts, places[asked]))
 
     def _needle(self, key: str, value: str) -> str:
         return render(self.spec.needle, {"key": key, "value": value, "noun": self.spec.value})

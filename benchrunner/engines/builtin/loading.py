@@ -18,7 +18,7 @@ from benchrunner.engines.builtin.parallel.axes import Axes
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.builtin.self_check import SelfCheck
 from benchrunner.engines.builtin.split_runner import SplitRunner
-from benchrunner.models import architectures, hub
+from benchrunner.models import architectures, hub, sizes
 from benchrunner.settings.engine import EngineSettings
 
 SMALL_BYTES = 1 << 30  # a checkpoint up to this size is also loaded unsplit, to check the split against
@@ -91,7 +91,8 @@ class Loader:
         axes = self.axes
         if axes.pp.size == 1:
             return None
-        costs = pipeline.costs(skeleton, (self.settings.longest or 0) // axes.cp.size)
+        tokens, embedding = (self.settings.longest or 0) // axes.cp.size, skeleton.get_input_embeddings().weight.numel()
+        costs = pipeline.costs(sizes.layers(skeleton), embedding, tokens)
         return pipeline.Stage(axes.pp, pipeline.balance(costs, axes.pp.size)[axes.pp.rank])
 
     def _shed(self, runner: GeneralRunner, check: SelfCheck) -> None:

@@ -13,37 +13,19 @@ from torch.utils._pytree import tree_map_only
 
 from benchrunner.engines.builtin.parallel.axes import Axis
 from benchrunner.models.architectures import decoder_layers
+from benchrunner.models.sizes import Layer
 
 
 class StageDone(Exception):
     """Ends a forward pass once this stage's last layer has sent its output on."""
 
 
-def costs(model: Any, tokens: int) -> list[float]:
+def costs(layers: Sequence[Layer], embedding: int, tokens: int) -> list[float]:
     """The numbers that each layer holds for a sequence of this length. The ends also hold the embedding and head."""
-    config = model.config.get_text_config()
-    layers = decoder_layers(model)
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
-    configs = getattr(config, "per_layer_config", None) or [config] * len(layers)
-    found = [
-        float(sum(value.numel() for value in layer.parameters()) + _cached(own, kind, tokens))
-        for layer, own, kind in zip(layers, configs, kinds, strict=False)
-    ]
+    found = [float(layer.weights + layer.cache(tokens)) for layer in layers]
     for end in (0, -1):
-        found[end] += model.get_input_embeddings().weight.numel()
+        found[end] += embedding
     return found
-
-
-def _cached(config: Any, kind: str, tokens: int) -> int:
-    """An estimate, which only moves the cuts. A recurrent state counts as nothing."""
-    if "attention" not in kind or kind == "linear_attention":
-        return 0
-    if kind in ("sliding_attention", "chunked_attention"):
-        tokens = min(tokens, getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", tokens))
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    return tokens * (getattr(config, "kv_lora_rank", None) or 2 * kv_heads * head_dim)
 
 
 def balance(costs: Sequence[float], stages: int) -> list[range]:

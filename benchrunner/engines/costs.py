@@ -1,0 +1,113 @@
+"""The memory that a checkpoint needs on each rank of a layout, and the arithmetic of its prompts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from benchrunner.engines import hardware
+from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
+from benchrunner.engines.builtin.parallel import pipeline, shares
+from benchrunner.models import sizes
+from benchrunner.settings.engine import EngineSettings, Layout
+
+MOST_RANKS, NODE = 256, 8  # TP beyond one node is slow
+# The numbers that a pass holds at once for each token, in widths of the feed-forward part and of the hidden state.
+INNER_WIDTHS, HIDDEN_WIDTHS = 3, 8
+# Bytes for each weight, with its share of the scales.
+QUANTIZED = {"fp8": 1.0, "fbgemm_fp8": 1.0, "mxfp4": 0.53}
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, on the fullest rank."""
+
+    weights: int
+    cache: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.activations
+
+
+class Costs:
+    def __init__(self, settings: EngineSettings, device: str) -> None:
+        """For another engine than the built-in one, it assumes an even split and the same dtype throughout."""
+        self.is_ours, self.device = settings.name == "transformers", device
+        self.engine = TransformersEngine(settings if self.is_ours else replace(settings, args={}))
+        self.config, self.model = self.engine.config, self.engine.choice.skeleton
+        self.layers = sizes.layers(self.model)
+        self.dtype = hardware.fast_dtype(settings.dtype, device, self.config)
+        self.itemsize: int = getattr(torch, self.dtype).itemsize
+        self.embedding: int = self.model.get_input_embeddings().weight.numel()
+
+    def memory(self, layout: Layout, longest: int, held: int = 0) -> Memory:
+        """`held` is the most tokens of a batch, if that is more than the longest sequence."""
+        own = -(-longest // layout.cp)
+        stages = pipeline.balance(pipeline.costs(self.layers, self.embedding, own), layout.pp)
+        return max((self._of_stage(stage, layout, longest, held) for stage in stages), key=lambda found: found.total)
+
+    def operations(self, prompt: int, computed: int, new: int) -> float:
+        """For one request, of whose prompt the last `computed` tokens are not cached."""
+        tokens, middle = computed + new, prompt + (new - computed) / 2
+        return sum(layer.operations(tokens, middle) for layer in self.layers) + 2 * new * self.embedding
+
+    def smallest_layout(self, longest: int, limit: int, fewest_ranks: int) -> Layout | None:
+        fitting = (layout for layout in self._layouts(fewest_ranks) if self.memory(layout, longest).total <= limit)
+        return next(fitting, None)
+
+    def _layouts(self, fewest_ranks: int) -> Iterator[Layout]:
+        larger = [1 << bits for bits in range(MOST_RANKS.bit_length()) if 1 << bits > fewest_ranks]
+        for ranks in (fewest_ranks, *larger):
+            for cp in (n for n in range(1, ranks + 1 if self.is_ours else 2) if ranks % n == 0):
+                for tp in (n for n in range(NODE, 0, -1) if ranks % (n * cp) == 0):
+                    pp = ranks // (tp * cp)
+                    if self.is_ours:
+                        works = not self.engine.choice.why_not(tp, pp, cp)
+                    else:
+                        works = pp <= len(self.layers) and all(layer.heads % tp == 0 for layer in self.layers)
+                    if works:
+                        yield Layout(ranks, tp, pp, cp)
+
+    def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Memory:
+        layers, tp, hidden = self.layers[stage.start : stage.stop], layout.tp, self.config.get_text_config().hidden_size
+        has_our_split = self.is_ours and shares.applies(self.config)
+        is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
+        ends = (stage.start == 0) + (stage.stop == len(self.layers))
+        tables = min(ends, 1) if is_tied else ends
+        # transformers' plans split the head, and leave an embedding of its own whole.
+        whole = self.is_ours and not has_our_split and not is_tied and stage.start == 0
+        weights = (whole + (tables - whole) / tp) * self.embedding * self.itemsize
+        weights += sum(map(self._weight_bytes, layers)) / tp
+
+        def cached(layer: sizes.Layer) -> float:
+            share = math.ceil(layer.kv_heads / tp) / layer.kv_heads
+            if has_our_split and layout.pp * layout.cp == 1:  # its cache keeps all positions, whatever the window
+                return layer.cached * max(longest, held) * share
+            return layer.cache(longest if layer.window < math.inf else -(-longest // layout.cp)) * share
+
+        chunk = min(self.engine.args.prefill_chunk or PREFILL_CHUNK[self.device], longest)
+        activations = chunk * (INNER_WIDTHS * max(layer.inner for layer in layers) / tp + HIDDEN_WIDTHS * hidden)
+        if self.is_ours and not (has_our_split and layout.pp * layout.cp == 1):
+            activations += max(map(cached, layers))  # transformers' cache grows by copying a layer
+        return Memory(int(weights), int(sum(map(cached, layers)) * self.itemsize), int(activations * self.itemsize))
+
+    def _weight_bytes(self, layer: sizes.Layer) -> float:
+        method, size = self._quantization
+        quantized = layer.experts if method == "mxfp4" else layer.weights
+        return quantized * size + (layer.weights - quantized) * self.itemsize
+
+    @cached_property
+    def _quantization(self) -> tuple[str, float]:
+        """Its method, and the bytes of a weight. A CPU dequantizes. Of an unknown format, 4 bits are assumed."""
+        stated: Any = getattr(self.config, "quantization_config", None)
+        if not stated or self.device == "cpu":
+            return "", self.itemsize
+        groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
+        bits = stated.get("bits") or next((group.get("num_bits") for group in groups), None)
+        method = str(stated.get("quant_method"))
+        return method, QUANTIZED.get(method) or (bits or (8 if stated.get("load_in_8bit") else 4)) / 8

@@ -1,0 +1,44 @@
+"""A search in words and a table."""
+
+from collections.abc import Iterator, Sequence
+
+from benchrunner.reports import terminal
+from benchrunner.store.summary import SearchResult, Summary
+from benchrunner.types import Finding, Verdict
+
+STATES = {"open": "undecided", "screened": "no miss that fails it", "passed": "passes", "failed": "fails"}
+
+
+def findings(result: SearchResult, dips: Sequence[int]) -> Iterator[Finding]:
+    (low, high), goal = result.bracket, f"the {result.threshold:g}% threshold"
+    if low is None:
+        yield Finding(Verdict.FAIL, f"{result.task} misses {goal} at every length tried, down to {high}", "search")
+        return
+    above = f"and misses it at {high}" if high else "the longest that was searched"
+    reason = f"{result.task} meets {goal} at {low} tokens, on {result.by_length[low].planned} examples, {above}"
+    yield Finding(Verdict.MEASURED, reason, "effective length", f"{low} tokens")
+    if dips:
+        reason = f"the score is not monotonic: it also misses the threshold at {', '.join(map(str, dips))} tokens"
+        yield Finding(Verdict.MEASURED, reason, "monotonic")
+
+
+def rows(result: SearchResult) -> list[list[str]]:
+    return [["length", "result", "right", "missed at depth", "prompt tokens"]] + [
+        [
+            str(length),
+            STATES[own.state],
+            f"{round(own.right, 1):g} of {len(own.ids)}",
+            ", ".join(f"{depth:.0f}%" for depth in own.failing_depths),
+            f"{own.prompt_tokens:,}",
+        ]
+        for length, own in result.by_length.items()
+    ]
+
+
+def results(summary: Summary) -> str:
+    blocks = []
+    if summary.search and summary.search.by_length:
+        spent = f"The search spent {summary.search.prompt_tokens:,} prompt tokens."
+        found = f"Effective length: {summary.effective_length} tokens. " if summary.effective_length else ""
+        blocks.append(f"{terminal.table(rows(summary.search), left=4)}\n{found}{spent}")
+    return "\n\n".join([*blocks, terminal.verdict(summary)])

@@ -1,0 +1,82 @@
+"""Checks, audits and searches as notes, tables and charts, which HTML and Markdown both show."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from benchrunner.reports import audits, searches
+from benchrunner.reports.charts import Chart
+from benchrunner.store.summary import AuditResult, CheckResult, Errors, Summary
+
+Rows = Sequence[Sequence[str]]  # the first is the header
+PARITY = {"where": "tokens", "n": "count", "mean": "mean error", "max": "largest error", "outliers": "outliers"}
+OUTLIERS = {"path": "path", "position": "position", "text": "token", "engine": "engine", "reference": "reference"}
+PERPLEXITY = {"positions": "positions", "n": "tokens", "loss": "loss", "reference_loss": "the reference's loss"}
+SAMPLER = {"tokens": "tokens allowed", "outside": "draws outside them", "worst_bin": "worst bin", "p_value": "p"}
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    notes: Sequence[str] = ()
+    tables: Sequence[Rows] = ()
+    charts: Sequence[Chart] = ()
+
+
+def of(summary: Summary) -> Iterator[Section]:
+    if found := summary.explanation:
+        tables = [rows for rows in (audits.suspect_rows(summary), audits.tensor_rows(summary)) if rows[1:]]
+        yield Section("Cause", [found.sentence, *found.where], tables)
+    if summary.audit and summary.audit.by_length:
+        yield _audit(summary.audit)
+    if summary.search and summary.search.by_length:
+        spent = f"It spent {summary.search.prompt_tokens:,} prompt tokens."
+        yield Section("Search", [spent], [searches.rows(summary.search)])
+    for name, check in summary.checks.items():
+        yield _check(name, check)
+
+
+def _audit(result: AuditResult) -> Section:
+    def chart(caption: str, x_title: str, errors: Mapping[str, Errors]) -> Chart:
+        series: dict[str, Sequence[float | None]] = {
+            "the engine": [own.drift for own in errors.values()],
+            f"rounding in {result.dtype}": [own.noise for own in errors.values()],
+        }
+        if not any(series["the engine"]):
+            series, caption = {"nats below the best token": [own.shortfall for own in errors.values()]}, "Shortfall"
+        return Chart(f"{caption} by {x_title}.", x_title, list(errors), series)
+
+    charts = [chart("Log-odds drift", "position", {f"{start}+": own for start, own in result.by_position.items()})]
+    charts += [
+        chart(
+            "Log-odds drift", f"quoted depth, at {length} tokens", {f"{depth}%": own for depth, own in depths.items()}
+        )
+        for length, depths in result.by_depth.items()
+        if depths
+    ]
+    return Section("Audit", audits.note(result).splitlines(), [audits.rows(result)], charts)
+
+
+def _check(name: str, check: CheckResult) -> Section:
+    details: dict[str, Any] = check.model_extra or {}
+    title, rows = f"Check: {name}", details.get("by_position") or []
+    if name == "parity" and rows:
+        labels = [row["where"].removeprefix("prefill ") for row in rows]
+        means, limit = {"mean error": [row["mean"] for row in rows]}, details["tolerance"]["logprob_mean"]
+        caption = "Mean error in log-probability, by position. The dotted line is its limit."
+        tables = [_table(rows, PARITY), *([_table(details["outliers"], OUTLIERS)] if details["outliers"] else [])]
+        return Section(title, check.reasons, tables, [Chart(caption, "position", labels, means, rule=limit)])
+    if name == "perplexity" and rows:
+        losses = {PERPLEXITY[key]: [row[key] for row in rows] for key in ("loss", "reference_loss") if key in rows[0]}
+        chart = Chart("Loss by position, in nats.", "position", [row["positions"] for row in rows], losses)
+        return Section(title, check.reasons, [_table(rows, PERPLEXITY)], [chart])
+    if name == "sampler" and details.get("prompts"):
+        prompts = [{"prompt": number} | row for number, row in enumerate(details["prompts"])]
+        return Section(title, check.reasons, [_table(prompts, {"prompt": "prompt"} | SAMPLER)])
+    return Section(title, check.reasons)
+
+
+def _table(rows: Sequence[Mapping[str, Any]], titles: Mapping[str, str]) -> Rows:
+    keys = [key for key in titles if key in rows[0]]
+    cells = [[f"{row[key]:.4g}" if isinstance(row[key], float) else str(row[key]) for key in keys] for row in rows]
+    return [[titles[key] for key in keys], *cells]

@@ -1,0 +1,173 @@
+"""`benchrunner search`: the longest length at which a task meets its threshold. Each length is a run of its own."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from benchrunner import log
+from benchrunner.data import tasks
+from benchrunner.errors import UsageError
+from benchrunner.plans import search as strategy
+from benchrunner.plans.search import Trial
+from benchrunner.plans.tasks import plan_tasks
+from benchrunner.reports import html, searches, terminal
+from benchrunner.reports.cells import Shown
+from benchrunner.runs import request
+from benchrunner.runs.run import Run
+from benchrunner.session.session import Session
+from benchrunner.settings.run import SearchSettings
+from benchrunner.settings.values import Lengths
+from benchrunner.store.folder import REPORT, RunFolder
+from benchrunner.store.manifest import FORMAT
+from benchrunner.store.stored import MANIFEST, SUMMARY, read_summary
+from benchrunner.store.summary import Examples, SearchResult, Summary, Tried
+from benchrunner.types import Finding, Verdict
+from benchrunner.verdicts import gates
+from benchrunner.verdicts.diagnosis import RULER_BAR
+
+SHORTEST = 512
+CONFIRMED_AT_ONCE = 5  # examples for each replica. After each such wave, a length that must fail is given up
+
+
+def search(settings: SearchSettings, session: Session) -> Summary:
+    path = request.search_folder(settings.run, session.ranks.world.size)
+    if (path / MANIFEST).exists():
+        raise UsageError(f"{path} holds a run. Give the search another --out.")
+    with ExitStack() as stack:
+        folder = stack.enter_context(RunFolder(path))
+        attempt = Search(settings, path, session, stack)
+        summary = attempt.summarize(session.attempt(attempt.carry_out, folder))
+        folder.write_summary(summary)
+        html.write(
+            path / REPORT, [Shown(summary, parts=[Shown(run.summary, run.stored) for run in attempt.decided.values()])]
+        )
+    log.say(f"\n{searches.results(summary)}\nRun folder: {path}")
+    return summary
+
+
+class Search:
+    def __init__(self, settings: SearchSettings, path: Path, session: Session, stack: ExitStack) -> None:
+        self.asked, self.precision = settings.run, settings.precision / 100
+        self.path, self.session, self.stack = path, session, stack
+        self.task = tasks.load(self.asked.tasks[0])
+        self.threshold = self.asked.gates.threshold_for(self.task.threshold or RULER_BAR) or 0
+        self.runs: dict[int, Run] = {}
+        self.decided: dict[int, Run] = {}  # those with a verdict of their own
+        self.shortest = self.longest = 0
+
+    def carry_out(self) -> None:
+        session, asked = self.session, self.asked
+        session.open(asked.engine, asked.parallelism, asked.stall_timeout)
+        self._choose_range()
+        rows = [
+            ("Search", f"{self.task.name} from {self.longest} down to {self.shortest} tokens, for {self.threshold:g}%")
+        ]
+        log.say(terminal.plan(asked.smoke, session.settings, (), rows))
+        session.check_memory(self.longest + asked.data.thinking_tokens)
+        before = read_summary(self.path, f"previous-{SUMMARY}")
+        if before and before.verdict in (Verdict.MEASURED, Verdict.FAIL) and "weights" not in session.identity:
+            self.asked = replace(asked, fresh=not asked.resume)  # as for a finished run of a server
+        lanes = session.settings.layout.dp * session.settings.concurrency
+        while length := strategy.next_length(self.trials, self.shortest, self.longest, self.precision):
+            run, trials = self.runs.get(length), self.trials
+            if run is None:
+                run = self._open(length)
+            else:
+                wave = lanes * (CONFIRMED_AT_ONCE if trials[length].state == "screened" else 1)
+                run.generate_only(strategy.likeliest_to_fail(trials[length], list(trials.values()))[:wave])
+            if self.trials[length].state in ("passed", "failed") or self._unanswered(run):
+                with log.sent_to(lambda level, text: None):
+                    summary = run.conclude(lambda: None)
+                self.decided[length] = run
+                if summary.verdict not in (Verdict.PASS, Verdict.FAIL):
+                    return
+
+    @property
+    def trials(self) -> dict[int, Trial]:
+        return {
+            length: Trial(
+                {item.id: item.cell for item in run.plans[0].items if item.cell},
+                {record.id: record.score for record in run.stored.records[self.task.name] if record.outcome.counts},
+                self.threshold,
+            )
+            for length, run in self.runs.items()
+        }
+
+    def summarize(self, ending: Finding | None) -> Summary:
+        if ending:
+            log.warn(f"benchrunner: {ending.reason}")
+        low, high = strategy.bracket(trials := self.trials)
+        tried = {length: self._tried(length, trial) for length, trial in sorted(trials.items())}
+        dips = [length for length, own in tried.items() if own.state == "failed" and length < (low or 0)]
+        result = SearchResult(
+            task=self.task.name,
+            threshold=self.threshold,
+            bracket=(low, high),
+            monotonic=not dips,
+            by_length=tried,
+            prompt_tokens=sum(own.prompt_tokens for own in tried.values()),
+        )
+        decided = {length: run.summary for length, run in sorted(self.decided.items())}
+        doubts = [ending] if ending else []
+        doubts += [
+            gate.finding
+            for summary in decided.values()
+            for gate in summary.gates
+            if summary.verdict not in (Verdict.PASS, Verdict.FAIL) and gate.verdict == summary.verdict
+        ]
+        resumed = sum(run.resumed for run in self.runs.values())
+        return Summary(
+            format=FORMAT,
+            **dict(gates.conclude(doubts or searches.findings(result, dips))),
+            **dict(self.session.stamp),
+            smoke=self.asked.smoke,
+            layout=self.session.layout,
+            effective_length=None if doubts else low,
+            search=result,
+            runs={str(length): summary for length, summary in decided.items()},
+            examples=Examples(generated=sum(len(own.ids) for own in tried.values()) - resumed, resumed=resumed),
+            folder=self.path.absolute(),
+        )
+
+    def _choose_range(self) -> None:
+        """One length is the longest to try, and of several the least is the shortest."""
+        asked = self.asked.data.lengths or ("max",)
+        lengths = self._planned_lengths(asked)
+        self.longest, self.shortest = lengths[-1], lengths[0]
+        # The default goes down as far as the task still fits.
+        for length in strategy.halvings(min(SHORTEST, self.longest), self.longest) if len(asked) == 1 else ():
+            try:
+                (self.shortest,) = self._planned_lengths((length,))
+            except UsageError:
+                break
+
+    def _planned_lengths(self, lengths: Lengths) -> list[int]:
+        settings, session = replace(self.asked, data=replace(self.asked.data, lengths=lengths)), self.session
+        return plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)[0].lengths
+
+    def _open(self, length: int) -> Run:
+        asked, path = self.asked, self.path / str(length)
+        data, gate = (
+            replace(asked.data, lengths=(length,)),
+            replace(asked.gates, threshold=self.threshold, fail_fast=True),
+        )
+        run = Run(
+            replace(asked, data=data, gates=gate, out=path), self.stack.enter_context(RunFolder(path)), self.session
+        )
+        run.prepare(quiet=True)
+        self.runs[length] = run
+        return run
+
+    def _unanswered(self, run: Run) -> bool:
+        return not all(record.outcome.counts for record in run.stored.records[self.task.name])
+
+    def _tried(self, length: int, trial: Trial) -> Tried:
+        records = self.runs[length].stored.records[self.task.name]
+        return Tried(
+            state=trial.state,
+            ids=sorted(trial.scores),
+            planned=len(trial.cells),
+            right=sum(trial.scores.values()),
+            failing_depths=sorted({r.depth for r in records if r.score < 1 and r.depth is not None}),
+            prompt_tokens=sum(sum(record.input_lengths) for record in records),
+        )

@@ -1,0 +1,107 @@
+"""What a job will cost, known before it is queued or loaded, and the refusal of one that cannot fit."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from benchrunner import log
+from benchrunner.errors import UsageError
+from benchrunner.settings.engine import EngineSettings
+from benchrunner.store.summary import Cost
+
+if TYPE_CHECKING:
+    from benchrunner.engines.costs import Costs
+
+ESTIMATED = ("transformers", "vllm", "trtllm", "lmdeploy")
+SAVES_MEMORY = re.compile("quant|kv_cache|offload")  # in the name of an --engine-arg
+
+
+class DoesNotFit(UsageError):
+    """Whoever goes on without an estimate must still stop for this."""
+
+
+def estimate(
+    settings: EngineSettings,
+    longest: int,
+    held: int = 0,
+    requests: Iterable[tuple[int, int, int]] = (),
+    gpu: bool = False,
+) -> Cost | None:
+    """Each request is its prompt's tokens, those of them to compute, and its budget. It raises DoesNotFit.
+
+    `gpu` says that the job will have GPUs, although this host may not.
+    """
+    costs = _costs(settings, gpu)
+    if costs is None:
+        return None
+    memory, limit = costs.memory(settings.layout, longest, held), settings.gpu_memory or _in_sight(settings)
+    # A default batch is only larger where its cache is small.
+    needed = costs.memory(settings.layout, longest, held if (settings.batch_size or 1) > 1 else 0)
+    if limit and needed.total > limit:
+        message = (
+            f"At {longest} tokens in {costs.dtype}, a rank needs {gib(needed.total)} ({gib(needed.weights)} of weights "
+            f"and {gib(needed.cache)} of cache), and a GPU has {gib(limit)}."
+        )
+        if not costs.is_ours and any(map(SAVES_MEMORY.search, settings.args)):
+            log.warn(f"warning: {message} That leaves out what your --engine-args save.")
+        else:
+            raise DoesNotFit(f"{message} {_cure(costs, settings, longest, limit)}")
+    operations = sum(costs.operations(*request) for request in requests)
+    return Cost(dtype=costs.dtype, **asdict(memory), total=memory.total, limit=limit, operations=operations or None)
+
+
+def check(settings: EngineSettings, longest: int) -> None:
+    if longest and (settings.gpu_memory or settings.device == "cuda"):
+        estimate(settings, longest)
+
+
+def sentences(cost: Cost) -> list[str]:
+    parts = f"{gib(cost.weights)} of weights, {gib(cost.cache)} of cache and {gib(cost.activations)} of activations"
+    fit = f"It fits in {gib(cost.limit)}." if cost.limit else "--gpu-memory checks that it fits."
+    lines = [f"Memory on each rank, in {cost.dtype}: about {gib(cost.total)}, which is {parts}. {fit}"]
+    return lines + ([f"Arithmetic: about {cost.operations / 1e12:,.1f} TFLOP in all."] if cost.operations else [])
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.0f} MiB"
+
+
+def _costs(settings: EngineSettings, gpu: bool) -> "Costs | None":
+    """None for a server, a built engine or a plug-in, whose memory the config does not tell."""
+    why = f"the {settings.name} engine's memory cannot be estimated"
+    if settings.name in ESTIMATED:
+        from benchrunner.engines import hardware
+        from benchrunner.engines.costs import Costs
+
+        expects_gpu = gpu or settings.gpu_memory or settings.name != "transformers"
+        try:
+            costs = Costs(
+                settings, "cuda" if expects_gpu and settings.device == "auto" else hardware.device_kind(settings.device)
+            )
+            if len(costs.layers) >= settings.layout.pp:
+                return costs
+        except (UsageError, AttributeError, LookupError, TypeError, ValueError) as error:
+            why = f"this model's memory cannot be estimated ({str(error).rstrip('.')})"
+    if settings.gpu_memory:
+        raise DoesNotFit(f"--gpu-memory: {why}. Leave it out.")
+    return None
+
+
+def _in_sight(settings: EngineSettings) -> int | None:
+    import torch
+
+    if settings.device == "cpu" or not torch.cuda.is_available():
+        return None
+    return min(torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
+
+
+def _cure(costs: "Costs", settings: EngineSettings, longest: int, limit: int) -> str:
+    if costs.memory(settings.layout, longest).total <= limit:
+        return "Lower --batch-size."
+    now = settings.layout
+    layout = costs.smallest_layout(longest, limit, max(now.ranks, now.tp * now.pp * now.cp))
+    if layout is None:
+        return "No layout fits. Use shorter --lengths."
+    flags = " ".join(f"--{axis} {n}" for axis in ("tp", "pp", "cp") if (n := getattr(layout, axis)) > 1 or axis == "tp")
+    return f"On {layout.ranks} GPUs, {flags} needs {gib(costs.memory(layout, longest).total)}."

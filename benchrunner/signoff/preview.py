@@ -1,0 +1,58 @@
+"""`signoff --dry-run`, which a real sign-off also does for its candidate before it spends time on a baseline."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from benchrunner import log
+from benchrunner.audits import probes
+from benchrunner.checks.suite import Suite
+from benchrunner.errors import UsageError
+from benchrunner.runs import dry_run, request
+from benchrunner.session import memory
+from benchrunner.session.session import Session
+from benchrunner.signoff.plan_file import BASELINE, SignoffPlan
+from benchrunner.store.summary import DryRun
+from benchrunner.verdicts.baseline import Baseline
+
+
+def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
+    shared, baseline = plan.shared, None
+    if plan.baseline:
+        log.say("The baseline runs first:")
+        session.open(plan.baseline.engine, plan.baseline.parallelism, shared.stall_timeout, is_dry)
+        baseline = session.settings
+        for name in filter(plan.is_paired, plan.runs):
+            dry_run.describe(plan.on_baseline(name), session, Path(BASELINE), alone=False)
+        log.say("Then the candidate:")
+    session.open(replace(shared.engine, scoring=bool(plan.checks)), shared.parallelism, shared.stall_timeout, is_dry)
+    if baseline == replace(session.settings, scoring=False):
+        raise UsageError(
+            f"{plan.file.path}: the baseline is the candidate itself, so comparing them would prove nothing."
+        )
+    out = request.folder_of(shared, session.settings.layout.ranks)
+    parts = {name: dry_run.describe(own, session, out, alone=False) for name, own in plan.runs.items()}
+    for name, own in plan.runs.items():
+        if own.gates.baseline and not plan.is_paired(name):
+            Baseline(own.gates)
+    suite = Suite(session)
+    suite.prepare(plan.checks, plan.reference, strict=True)
+    lengths = [*(part.longest for part in parts.values()), *(check.longest for check in suite.checks.values())]
+    if plan.checks:
+        log.say(f"Checks: {', '.join(suite.checks)}")
+    if plan.audit:
+        lengths += (audited := probes.lengths_of(plan.audit.probing, session.facts.max_length, smoke=False))
+        log.say(f"Audit: at {', '.join(map(str, reversed(audited)))} tokens")
+    cost = memory.estimate(session.settings, max(lengths))
+    if costs := [part.cost for part in parts.values() if part.cost]:
+        fullest = max([*costs, cost or costs[0]], key=lambda own: own.total)
+        cost = fullest.changed(operations=sum(own.operations or 0 for own in costs))
+    log.say(f"Dry run: no weights were loaded. A real sign-off writes to {out}")
+    return DryRun(
+        dry_run=True,
+        layout=session.settings.layout,
+        out=str(out),
+        longest=max(lengths),
+        window=session.facts.max_length,
+        tasks={f"{name}/{task}": own for name, part in parts.items() for task, own in part.tasks.items()},
+        cost=cost,
+    )
