@@ -122,21 +122,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--only", default="", help="A pattern for the names of faults or servers. It writes no results."
-    )
+    parser.add_argument("--only", default="", help="A pattern for the names of faults or servers.")
     parser.add_argument("--keep", type=Path, help="A folder for the audits, from which a later call resumes.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
         for part in args.parts:
-            rows = []
             for row in PARTS[part](folder, args.seed, args.only):
                 print(json.dumps(row), flush=True)
-                rows.append(row)
-            if args.seed == 0 and not args.only:
-                before = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
-                RESULTS.write_text(json.dumps(before | {part: rows}, indent=1) + "\n")
+                if args.seed == 0:
+                    results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
+                    results.setdefault(part, {})[row.pop("name")] = row
+                    RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

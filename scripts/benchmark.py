@@ -1,7 +1,7 @@
 """benchrunner against its peers, on the same model, prompts, dtype, output budget and cores. After ./scripts/test:
 
-    .venv/bin/pip install lm-eval       # and llama.cpp's llama-server on the PATH
-    .venv/bin/python -m scripts.benchmark
+    .venv/bin/pip install lm-eval
+    .venv/bin/python -m scripts.benchmark       # --more adds TP, and llama.cpp's llama-server from the PATH
 
 The contenders take turns in each round, and each figure is the median of the rounds.
 """
@@ -25,12 +25,21 @@ import httpx
 import torch
 from transformers import AutoConfig
 
+from benchrunner.engines.builtin import products
 from benchrunner.models import hub
+from scripts import random_models
 from tests import gguf_file
 from tests.servers import serving
 from tests.support import BIN, ROOT, SMOL, Launched, mpirun, rows
 
-GRIDS = {"passkey": ["--lengths", "1k,2k"], "kv_retrieval": ["--lengths", "1k", "--samples", 1]}
+PASSKEYS = ["passkey", "--lengths", "1k,2k", "--depth-steps", 5, "--samples", 1]
+# name: the model, and the examples
+CASES: dict[str, tuple[str, list[Any]]] = {
+    "passkey": (SMOL, PASSKEYS),
+    "shared kv_retrieval": (SMOL, ["kv_retrieval", "--lengths", "2k", "--samples", 1, "--shared-context"]),
+    "hybrid": ("hybrid", PASSKEYS),
+    "experts": ("experts", PASSKEYS),
+}
 CORES = len(os.sched_getaffinity(0))
 Timed = dict[str, Any]  # startup_s, generate_s and replies
 
@@ -47,29 +56,33 @@ class Bench:
             raise SystemExit(result.err)
         return result.out
 
-    def prompts(self, task: str) -> Path:
-        path = self.folder / f"{task}.jsonl"
+    def model(self, case: str) -> str | Path:
+        name = CASES[case][0]
+        return random_models.save(name, self.folder / name) if name in random_models.SHAPES else name
+
+    def prompts(self, case: str) -> Path:
+        path = self.folder / f"{case}.jsonl"
         if not path.exists():
-            self.output(BIN / "benchrunner", "prepare", task, "--model", SMOL, *GRIDS[task], "--out", path)
+            self.output(BIN / "benchrunner", "prepare", *CASES[case][1], "--model", self.model(case), "--out", path)
         return path
 
-    def ours(self, task: str, ranks: int = 1) -> Timed:
-        out = Path(tempfile.mkdtemp(dir=self.folder))
-        flags = ["--model", SMOL, *GRIDS[task], "--dtype", self.dtype, "--device", self.device, "--out", out, "--json"]
-        summary = json.loads(self.output(*mpirun(ranks), BIN / "benchrunner", task, *flags))
-        records = rows(out / f"preds_{task}.jsonl")
+    def ours(self, case: str, axis: str = "tp", ranks: int = 1) -> Timed:
+        out, grid = Path(tempfile.mkdtemp(dir=self.folder)), CASES[case][1]
+        flags = ["--model", self.model(case), "--dtype", self.dtype, "--device", self.device, f"--{axis}", ranks]
+        summary = json.loads(self.output(*mpirun(ranks), BIN / "benchrunner", *grid, *flags, "--out", out, "--json"))
+        records = rows(out / f"preds_{grid[0]}.jsonl")
         return summary["timing"] | {"replies": [record["prediction"] for record in records], "records": records}
 
-    def peer(self, task: str, name: str) -> Timed:
-        command = [sys.executable, "-m", "scripts.peers", name, self.prompts(task), SMOL, self.dtype, self.device]
-        return json.loads(self.output(*command).splitlines()[-1])
+    def peer(self, case: str, name: str) -> Timed:
+        arguments = [name, self.prompts(case), self.model(case), self.dtype, self.device]
+        return json.loads(self.output(sys.executable, "-m", "scripts.peers", *arguments).splitlines()[-1])
 
-    def llama_cpp(self, task: str) -> Timed:
+    def llama_cpp(self, case: str) -> Timed:
         """It gets the prompts deepest needle first, as our engine does, which is the best case for its cache."""
         model, kind = self.folder / "model.gguf", "f32" if self.dtype == "float32" else "f16"
         if not model.exists():
             gguf_file.convert(hub.locate(SMOL, weights=True), model, half=kind == "f16")
-        prompts = rows(self.prompts(task))
+        prompts = rows(self.prompts(case))
         order = sorted(prompts, key=lambda row: (-row["length"] * row["depth"], -row["length"]))
         command = ["llama-server", "-m", model, "-c", 2048, "-np", 1, "-t", CORES, "-ctk", kind, "-ctv", kind]
         started, replies = time.time(), {}
@@ -83,12 +96,12 @@ class Bench:
         return timing | {"replies": [replies[row["id"]] for row in prompts]}
 
     def product_rate(self) -> float:
-        """Operations a second of the best of ten large matrix products."""
+        """Operations a second of the best of twenty large matrix products, on the faster of a CPU's two libraries."""
         size = 2048 if self.device == "cpu" else 8192
         square, times = torch.randn(size, size, dtype=getattr(torch, self.dtype), device=self.device), []
-        for _ in range(10):
+        for product in [torch.matmul, products.linear if self.device == "cpu" else torch.matmul] * 10:
             started = time.perf_counter()
-            (square @ square)[0, 0].item()
+            product(square, square)[0, 0].item()
             times.append(time.perf_counter() - started)
         return 2 * size**3 / min(times)
 
@@ -106,17 +119,20 @@ def needed_operations(records: list[dict[str, Any]]) -> float:
     return total
 
 
-def contenders(bench: Bench) -> dict[tuple[str, str], Callable[[str], Timed]]:
-    widths = [ranks for ranks in (2, 4) if bench.device == "cpu" or ranks <= torch.cuda.device_count()]
-    return {
-        ("passkey", "benchrunner"): bench.ours,
-        ("passkey", "generate loop"): partial(bench.peer, name="generate_loop"),
-        ("passkey", "lm-eval"): partial(bench.peer, name="lm_eval"),
-        ("passkey", "llama.cpp"): bench.llama_cpp,
-        **{("passkey", f"benchrunner, TP {ranks}"): partial(bench.ours, ranks=ranks) for ranks in widths},
-        ("kv_retrieval", "benchrunner"): bench.ours,
-        ("kv_retrieval", "generate loop"): partial(bench.peer, name="generate_loop"),
-    }
+def contenders(bench: Bench, more: bool) -> dict[tuple[str, str], Callable[[str], Timed]]:
+    found: dict[tuple[str, str], Callable[[str], Timed]] = {}
+    for case in CASES:
+        found[case, "benchrunner"] = bench.ours
+        found[case, "generate loop"] = partial(bench.peer, name="generate_loop")
+    found["passkey", "lm-eval"] = partial(bench.peer, name="lm_eval")
+    can_split = bench.device == "cpu" or torch.cuda.device_count() > 1
+    for axis in ("pp", "cp", *(["tp"] if more else [])) if can_split else ():
+        found["passkey", f"benchrunner, {axis.upper()} 2"] = partial(bench.ours, axis=axis, ranks=2)
+    return found | ({("passkey", "llama.cpp"): bench.llama_cpp} if more else {})
+
+
+def computed_share(records: list[dict[str, Any]]) -> float:
+    return round(sum(r["computed_tokens"] for r in records) / sum(r["input_lengths"][0] for r in records), 3)
 
 
 def figures(own: list[Timed], ours: list[Timed]) -> dict[str, Any]:
@@ -142,6 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
+    parser.add_argument("--more", action="store_true")
     args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     timed: dict[tuple[str, str], list[Timed]] = {}
     rates = []
@@ -149,7 +166,7 @@ def main() -> None:
         bench = Bench(Path(folder), args.dtype, device)
         for _ in range(args.rounds):
             rates.append(bench.product_rate())
-            for key, contender in contenders(bench).items():
+            for key, contender in contenders(bench, args.more).items():
                 timed.setdefault(key, []).append(contender(key[0]))
                 print(*key, figures(timed[key], timed[key[0], "benchrunner"]), flush=True)
     ours = timed["passkey", "benchrunner"]
@@ -160,17 +177,15 @@ def main() -> None:
         "versions": {name: metadata.version(name) for name in ("torch", "transformers", "lm-eval")},
         **{
             task: {n: figures(own, timed[task, "benchrunner"]) for (t, n), own in timed.items() if t == task}
-            for task in GRIDS
+            for task in CASES
         },
-        "tokens_computed": round(
-            sum(r["computed_tokens"] for r in records) / sum(r["input_lengths"][0] for r in records), 3
-        ),
+        "tokens_computed": {case: computed_share(timed[case, "benchrunner"][0]["records"]) for case in CASES},
         "product_gflops": round(rate / 1e9, 1),
         "needed_of_product_rate": round(needed_operations(records) / median(x["generate_s"] for x in ours) / rate, 3),
     }
     (ROOT / f"results/benchmark-{device}.json").write_text(json.dumps(result, indent=2) + "\n")
     print(json.dumps(result, indent=2))
-    if odd := [name for task in GRIDS for name, row in result[task].items() if row["replies_that_differ"]]:
+    if odd := [name for task in CASES for name, row in result[task].items() if row["replies_that_differ"]]:
         raise SystemExit(f"The replies differ from ours for: {odd}")
 
 

@@ -67,7 +67,11 @@ class Launched:
         return found
 
     def kill(self):
-        for process in self.survivors():
+        marked = self.survivors()
+        # A process that renames itself, as vLLM's do, overwrites its mark.
+        with suppress(psutil.Error):
+            marked += psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+        for process in marked:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()

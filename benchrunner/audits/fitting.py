@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ REFINED = 2  # the likeliest suspects, whose values are fitted
 # A suspect may leave this many times its own rounding, and this share of the residual for its value's last digits.
 OWN_ROUNDING, UNFITTED = 1.4, 0.1
 LEAST_LIKENESS = 0.75  # of the cosine that the suspect in the candidate's dtype has with itself in float32
-LEAST_COSINE = 0.25
+LEAST_COSINE, BEYOND_DOUBT = 0.25, 0.9
 RIVAL = 0.8  # a suspect of another kind with this share of the best cosine must be ruled out
 ALIKE_IN_SIZE = 1.5  # the most by which the candidate's residual and the suspect's may differ, as a factor
 
@@ -52,7 +52,10 @@ class Trial:
 class Fitter:
     def __init__(self, found: Residuals, reference: Reference) -> None:
         self.found, self.reference = found, reference
-        samples = {length: self._sample(own, FITTED_STEPS) for length, own in found.lengths.items()}
+        samples = {
+            length: self._sample([_shortened(request) for request in own], FITTED_STEPS)
+            for length, own in found.lengths.items()
+        }
         ratios = {length: found.ratio(own) for length, own in samples.items()}
         # Each trial is a prefill, so the shortest length that shows the fault clearly is used.
         length = next(length for length, ratio in ratios.items() if ratio >= min(CLEAR, max(ratios.values())))
@@ -69,7 +72,11 @@ class Fitter:
             for suspect in suspects(self.reference.config, self._clean, longest)
         ]
         guessed.sort(key=lambda trial: -trial.cosine)
-        trials = sorted([*map(self._refined, guessed[:REFINED]), *guessed[REFINED:]], key=lambda trial: trial.cosine)
+        for index in range(REFINED):
+            guessed[index] = self._refined(guessed[index])
+            if guessed[index].cosine > BEYOND_DOUBT:
+                break
+        trials = sorted(guessed, key=lambda trial: trial.cosine)
         trials = sorted({trial.suspect.kind: trial for trial in trials}.values(), key=lambda trial: -trial.cosine)
         likely = [trial for trial in trials[:REFINED] if trial.cosine >= max(LEAST_COSINE, RIVAL * trials[0].cosine)]
         proven = [trial for trial in likely if self.accounts(trial.suspect.alteration(trial.value))]
@@ -137,6 +144,11 @@ class Fitter:
             self._trial(suspect, value) for value in _roundings(best.value, suspect.is_whole) if low <= value <= high
         )
         return next((trial for trial in rounder if trial.left <= 1.03 * best.left), best)
+
+
+def _shortened(request: Replayed) -> Replayed:
+    budget = min(request.probe.budget, FITTED_STEPS)
+    return replace(request.within(0, budget), probe=request.probe.changed(budget=budget))
 
 
 def _roundings(value: float, is_whole: bool) -> Iterator[float]:

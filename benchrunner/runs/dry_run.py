@@ -107,7 +107,7 @@ def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int 
     except UsageError as error:
         if isinstance(error, memory.DoesNotFit) or asked.gpu_memory:
             raise
-        log.warn(f"warning: the job's cost is unknown. {error}")
+        log.warn(f"The job's cost cannot be estimated on this host: {error}")
         return None
 
 

@@ -1,5 +1,6 @@
 """`signoff --dry-run`, which a real sign-off also does for its candidate before it spends time on a baseline."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from benchrunner.errors import UsageError
 from benchrunner.runs import dry_run, request
 from benchrunner.session import memory
 from benchrunner.session.session import Session
+from benchrunner.settings.engine import EngineSettings
 from benchrunner.signoff.plan_file import BASELINE, SignoffPlan
 from benchrunner.store.summary import DryRun
 from benchrunner.verdicts.baseline import Baseline
@@ -25,7 +27,7 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
             dry_run.describe(plan.on_baseline(name), session, Path(BASELINE), alone=False)
         log.say("Then the candidate:")
     session.open(replace(shared.engine, scoring=bool(plan.checks)), shared.parallelism, shared.stall_timeout, is_dry)
-    if baseline == replace(session.settings, scoring=False):
+    if baseline and _located(baseline) == _located(replace(session.settings, scoring=False)):
         raise UsageError(
             f"{plan.file.path}: the baseline is the candidate itself, so comparing them would prove nothing."
         )
@@ -56,3 +58,7 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
         tasks={f"{name}/{task}": own for name, part in parts.items() for task, own in part.tasks.items()},
         cost=cost,
     )
+
+
+def _located(engine: EngineSettings) -> EngineSettings:
+    return replace(engine, model=os.path.realpath(engine.model))

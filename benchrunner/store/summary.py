@@ -1,6 +1,5 @@
 """summary.json, and what the other commands print with --json."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,7 @@ from benchrunner.types import Answer, Finding, Verdict
 SAMPLE_SIZE = "sample size"  # a remark that a verdict makes once, whatever the number of its gates
 
 
-@dataclass(frozen=True)
-class GateResult:
+class GateResult(Stored):
     gate: str
     verdict: Verdict
     reason: str

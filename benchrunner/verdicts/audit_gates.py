@@ -12,8 +12,8 @@ from benchrunner.verdicts import fidelity, sameness
 from benchrunner.verdicts.drift import Gaps
 from benchrunner.verdicts.fidelity import Replayed, Step, mean, steps_of
 
-# Two right engines differ by this much in float32, or with the float16 cache that llama.cpp has by default.
-LEAST_NOISE = 0.005
+# The floor for float32. llama.cpp keeps its cache in float16 whatever its weights, and drifts by 0.011 at 512 tokens.
+LEAST_NOISE = 0.015
 SMALL_SAMPLE = 4.0  # a mean over n steps gets this many noises / sqrt(n) on top of its limit
 FEWEST_STEPS = 24  # for a mean, and for a pass
 SHORTFALL_SIGMAS = 4.0

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchrunner.store.summary import SAMPLE_SIZE, Conclusion, GateResult
@@ -41,7 +41,7 @@ def conclude(findings: Iterable[Finding]) -> Conclusion:
     return Conclusion(
         verdict=verdict,
         reasons=[finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
-        gates=[GateResult(f.gate or f.reason.partition(":")[0], f.verdict, f.reason, f.value, f.limit) for f in ranked],
+        gates=[GateResult(**vars(replace(own, gate=own.gate or own.reason.partition(":")[0]))) for own in ranked],
     )
 
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from benchrunner.settings import values
+from tests.support import BIN, Launched
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,13 @@ def test_help_imports_neither_torch_nor_mpi():
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "--lengths" in output
     assert not {"torch", "transformers", "mpi4py"} & set(output.split())
+
+
+def test_a_closed_pipe_is_quiet_and_a_lost_script_is_an_error(tmp_path):
+    def shell(line):
+        return Launched(["bash", "-o", "pipefail", "-c", line, BIN / "benchrunner"], tmp_path).wait()
+
+    closed = shell('"$0" run --help | true')
+    assert (closed.code, closed.err) == (0, "")
+    full = shell('"$0" slurm -- tasks > /dev/full')
+    assert full.code == 3 and "No space left" in full.err and "Traceback" not in full.err

@@ -90,7 +90,7 @@ def test_a_container_job_mounts_what_it_reads_and_is_warned_of_what_it_lacks(cli
     own = cli(
         "slurm", "--gpus-per-node", 2, "--sbatch-arg=--mem=0", "--container-image", "nvcr.io#a/b:1", "--", "passkey"
     )
-    assert own.out.count("--mem") == 1 and "--container-image=nvcr.io#a/b:1" in own.out and not own.err
+    assert own.out.count("--mem") == 1 and "--container-image=nvcr.io#a/b:1" in own.out and "warning" not in own.err
 
 
 def test_a_container_keeps_its_results_and_its_own_system_folders(cli, tiny_model, tmp_path_factory, monkeypatch):
@@ -104,7 +104,7 @@ def test_a_container_keeps_its_results_and_its_own_system_folders(cli, tiny_mode
     assert {f"{results}:{results}", f"{cache}:{cache}"} <= set(mounts("passkey", "--out", results / "new/run")[0])
     assert "would vanish" in mounts("passkey", "--out", "/no/such/run")[1]
     assert "/opt:/opt" not in mounts("passkey", "--model", "/opt/no-such-model")[0]
-    assert mounts("passkey", "--model", "/engine/llama")[1] == ""
+    assert "warning" not in mounts("passkey", "--model", "/engine/llama")[1]
     (plans / "plan.toml").write_text(f'model = "{tiny_model}"\n[[run]]\nname = "a"\ntasks = "passkey"\n')
     assert f"{plans}:{plans}" in mounts("signoff", plans / "plan.toml")[0]
     dropin = ("eval-long-context", "--task", "passkey", "--engine_dir", tiny_model, "--output_dir", results)

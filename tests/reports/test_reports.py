@@ -80,7 +80,16 @@ def test_the_report_in_chromium(runs):
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
         browser.get(Path("run/report.html").absolute().as_uri())
         text = browser.find_element("tag name", "body").text
-        marks = ["FAIL", "length \\ depth", "Score against length", "Against the baseline", "Failures", "Provenance"]
+        marks = [
+            "What was judged",
+            "Against what",
+            "FAIL",
+            "length \\ depth",
+            "Score against length",
+            "Against the baseline",
+            "Failures",
+            "Provenance",
+        ]
         assert [text.index(mark) for mark in marks] == sorted(text.index(mark) for mark in marks)
         assert len(browser.find_elements("css selector", ".heatmap td[style]")) == 20
         assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0

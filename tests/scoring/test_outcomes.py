@@ -42,3 +42,10 @@ def test_passkey_outcomes(reply, out_of_budget, outcome, present):
 )
 def test_kv_outcomes(reply, outcome):
     assert grade(SCORERS["listed_word"], reply, UUID, out_of_budget=True).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"), [(" not given.", "wrong"), (' "the quay."\n', "wrong"), (" at berth", "cut_off")]
+)
+def test_a_reply_that_ends_its_sentence_was_not_cut_off(reply, outcome):
+    assert grade(SCORERS["whole_word"], reply, "nine", out_of_budget=True).outcome == outcome

@@ -23,7 +23,7 @@ def real(cli, tiny_model):
 
 
 def test_20_of_20_passes_but_does_not_demonstrate_99(scripted):
-    assert "would take 299" in scripted().out
+    assert "takes 299" in scripted().out
     result = scripted("--confidence", 0.95, "--json")
     assert (result.code, result.json["examples"]["generated"]) == (4, 0) and "299" in result.json["reasons"][0]
     assert scripted("--confidence", 95, "--threshold", 80).code == 0
@@ -51,7 +51,7 @@ def test_identical_runs_are_inconclusive_until_there_are_enough_and_flagged_as_s
 
 
 @pytest.mark.parametrize(
-    ("flags", "named"), [(["--seed", 1], "seed"), (["--bos", "off"], "bos"), (["--samples", 1], "40 examples")]
+    ("flags", "named"), [(["--seed", 1], "seed"), (["--bos", "off"], "bos"), (["--samples", 3], "40 examples")]
 )
 def test_runs_whose_prompts_differ_are_refused_before_any_is_spent(scripted, cli, monkeypatch, flags, named):
     scripted("--out", "base")
@@ -198,3 +198,22 @@ def test_selectors_are_not_wildcards_and_passkey_files_keep_the_suites_strictnes
     assert gate("other.yaml").refused("Cannot parse")
     Path("other.yaml").write_text("org/model: [{accuracy: 0.99}]")
     assert gate("other.yaml").refused("ambiguous")
+
+
+def test_a_quick_run_pairs_with_its_part_of_a_larger_baseline(scripted, cli):
+    scripted("number_string", "--out", "base", logprob=-0.5)
+    scripted("--lengths", 512, "--samples", 1, logprob=-0.5)
+    result = cli("compare", "base", "run", "--same", "--json")
+    assert (result.code, result.json["tasks"]["passkey"]["n"]) == (0, 10)
+    for left_out in ("20 of 20 number_string examples at 256", "20 of 20 passkey examples at 256", "10 of 20 passkey"):
+        assert left_out in result.json["reasons"][-1]
+    assert cli("compare", "run", "base", "--same").refused("the baseline has no number_string")
+
+
+def test_a_failed_comparison_shows_in_reports_until_the_records_change(scripted, cli):
+    scripted("--out", "base", logprob=-0.5), scripted(logprob=-0.1)
+    assert cli("compare", "base", "run", "--same").code == 1
+    cli("report", "run", "--out", "run.md")
+    assert "## run: FAIL" in Path("run.md").read_text()
+    scripted("--fresh", logprob=-0.5), cli("report", "run", "--out", "run.md")
+    assert "## run: PASS" in Path("run.md").read_text()

@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -84,7 +85,8 @@ def test_checks_are_part_of_the_verdict_and_are_not_repeated(signoff, cli, monke
         (scripted_plan(gate="fail_fats = false"), "Did you mean fail_fast?"),
         (scripted_plan(gate="threshold = 0.99"), "run 1: --threshold 0.99 is ambiguous"),
         (scripted_plan(gate="threshold = false"), "threshold"),
-        (scripted_plan(gate="tp = 2"), "unknown key 'tp'"),
+        (scripted_plan(gate="tp = 2"), "'tp' in this table. It belongs at the top"),
+        ("samples = 1\n" + scripted_plan(), "It belongs in a [[run]]"),
         (scripted_plan() + "[check.party]", "Did you mean parity?"),
         (scripted_plan() + '[[run]]\ntasks = ["passkey"]', "`name` of its own"),
         (scripted_plan() + '[[run]]\ntasks = ["kv_retrieval"]\nlengths = "1m"', "does not fit"),
@@ -109,3 +111,70 @@ def test_the_example_passes_on_the_default_model(launch):
     assert (result.code, list(result.json["checks"]), len(result.json["runs"])) == (0, ["parity", "sampler"], 2), (
         result.err
     )
+
+
+def paired_plan(table):
+    return (
+        f'engine = "{SCRIPTED}"\nengine_arg = {{ logprob = -0.5, api_key = "hunter2-hunter2" }}\n{table}\n'
+        + RUNS.format(gate="")
+    )
+
+
+def test_a_plan_runs_its_baseline_first_and_its_report_opens_on_both(signoff, cli):
+    shutil.copytree("plans/model", "new")
+    plan = paired_plan('[baseline]\nmodel = "../plans/model"\nsame = true')
+    assert signoff(plan).refused("--model") and signoff(plan, "--model", "plans/../plans/model").refused("itself")
+    dry = signoff(plan, "--model", "new", "--dry-run", "--json")
+    assert list(dry.json["tasks"]) == ["passkey/passkey", "digits/number_string"] and not Path("out/digits").exists()
+    result = signoff(plan, "--model", "new", "--json")
+    assert result.code == 0 and len(rows("out/baseline/passkey")) == 12, result.err
+    assert sum("could be as low as" in reason for reason in result.json["reasons"]) == 1
+    cli("report", "out", "--out", "out.md", "--out", "out.xml")
+    digest = hashlib.sha256(plan.encode()).hexdigest()
+    for name, verdict in (("out/report.html", "PASS"), ("out.md", "PASS"), ("out.xml", "<testcase")):
+        text = Path(name).read_text()
+        marks = ["new", "TP 1", "plans/model", digest, "depth-steps = 3", verdict, "at least 99%"]
+        assert [text.index(mark) for mark in marks] == sorted(text.index(mark) for mark in marks), name
+    assert not any(b"hunter2" in path.read_bytes() for path in Path("out").rglob("*") if path.is_file())
+    other = signoff(
+        paired_plan("[baseline]\nengine_arg = { logprob = -0.1 }\nsame = true"), "--model", "new", "--fresh"
+    )
+    assert other.code == 1 and "drift" in other.out
+
+
+def test_a_baseline_that_breaks_ends_the_sign_off(signoff):
+    result = signoff(paired_plan("[baseline]\nengine_arg = { error = true }"), "--model", "plans/model", "--json")
+    assert result.code == 3 and result.json["reasons"][0].startswith("[baseline/passkey]") and not rows("out/passkey")
+
+
+def test_sign_offs_are_compared_and_drawn_over_time(signoff, cli):
+    for name, logprob in (("monday", -0.5), ("tuesday", -0.5), ("wednesday", -0.1)):
+        assert signoff(scripted_plan(f"logprob = {logprob}"), "--out", name).code == 0
+    assert cli("compare", "monday", "tuesday", "--same").code == 0
+    result = cli("compare", "monday", "wednesday", "--same", "--out", "c.xml", "--out", "c.html", "--json")
+    assert (result.code, list(result.json["tasks"])) == (1, ["passkey/passkey", "digits/number_string"])
+    assert Path("c.xml").read_text().count("<failure") == 3 and "the sign-off monday" in Path("c.html").read_text()
+    assert cli("compare", "monday", "tuesday/digits").refused("such as monday/passkey")
+    assert cli("report", "wednesday", "monday", "tuesday", "--out", "all.html", "--out", "all.csv").code == 0
+    page = Path("all.html").read_text()
+    assert "The first bad build is wednesday." in page and page.count('class="first-bad"') == 3
+
+
+@pytest.mark.system
+def test_an_audit_is_part_of_a_sign_off(signoff, monkeypatch):
+    monkeypatch.setenv("PLANTED", "perturbed_weight")
+    plan = (
+        'model = "model"\nengine = "tests.planted:Planted"\n[audit]\nlengths = [256]\n[check.parity]\nlengths = [100]\n'
+    )
+    result = signoff(plan, "--json")
+    assert (result.code, result.json["runs"]["audit"]["verdict"]) == (1, "fail"), result.err
+    assert (
+        '"pass"' not in Path("out/checks.json").read_text()
+        and "Mean error in log" in Path("out/report.html").read_text()
+    )
+
+
+@pytest.mark.parametrize("name", ["new-engine", "quantized", "nightly"])
+def test_the_worked_plans_can_be_planned(cli, smol, name):
+    result = cli("signoff", ROOT / f"examples/{name}.toml", "--dry-run", "--json")
+    assert (result.code, {task["best_verdict"] for task in result.json["tasks"].values()}) == (0, {"pass"}), result.err

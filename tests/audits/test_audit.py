@@ -1,0 +1,137 @@
+"""Audits of a tiny random model, with the faults of scripts/audit_faults.py planted in its engine."""
+
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import benchrunner
+from benchrunner.store.audit import StoredAudit
+from benchrunner.verdicts.audit_summary import summarize
+from scripts.audit_faults import FAULTS
+from tests import tiny, zoo
+from tests.support import ROOT, manifest, mpirun, rows, summary
+
+FAULTY = ("--engine", "scripts.audit_faults:Faulty")
+QUICK = ["RoPE base halved", "the last cached block is lost on a cache hit"]
+SLOW = [
+    "RoPE scaled by 1.25 unasked",
+    "attention scale for heads of 128",
+    "a 300-token window",
+    "fp8 (e5m2) KV cache",
+    "positions off by one, only in decode",
+    "positions are padded if the prompt's length is 37 modulo 128",
+    "positions are padded in a batch",
+    "one stale cache block",
+    "one reply stops early",
+]
+
+
+@pytest.fixture
+def audit(cli, tiny_model):
+    return lambda *flags, model=tiny_model: cli("audit", "--model", model, "--lengths", 512, "--out", "run", *flags)
+
+
+@pytest.fixture(scope="module")
+def recorded(tiny_model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("audit") / "run"
+    result = benchrunner.audit(model=tiny_model, lengths=[512], dtype="bfloat16", record_only=True, out=out)
+    assert result.verdict == "measured"
+    return out
+
+
+@pytest.fixture
+def copy(recorded):
+    return shutil.copytree(recorded, Path("run"))
+
+
+def test_the_probes_cover_what_breaks_engines_for_about_two_prefills(recorded):
+    probes, replies = manifest(recorded)["probes"], {row["id"]: row for row in rows(recorded / "replies.jsonl")}
+    sizes = {probe["shared"] + len(probe["tail"]) for probe in probes if probe["role"] == "sweep"}
+    assert {size % 128 for size in sizes} == set(range(128))
+    assert max(len(reply["ids"]) for reply in replies.values()) == 256
+    long = [probe for probe in probes if probe["length"] == 512]
+    assert len({probe["context"] for probe in long if probe.get("together")}) == 2
+    assert {"cold", "repeat", "quote"} == {probe["role"] for probe in long}
+    assert 512 < sum(replies[probe["id"]]["computed_tokens"] for probe in long) < 3 * 512
+
+
+def test_a_recording_is_judged_elsewhere_and_reported_in_every_format(cli, copy):
+    result = cli("audit", copy, "--json")
+    assert (result.code, result.json["audit"]["dtype"]) == (0, "bfloat16"), result.err
+    found = result.json["audit"]["by_length"]["512"]
+    assert 0 < found["drift"] < found["tolerance"] and found["kl"]["interval"][0] < found["kl"]["value"]
+    assert cli("explain", copy, "--json").json["cause"] == {"kind": "unknown", "value": None, "layer": None}
+    assert cli("report", copy, "--out", "a.html", "--out", "a.md", "--out", "a.xml").code == 0
+    assert "drift by position" in Path("a.html").read_text() and "Reference model" in Path("a.md").read_text()
+    assert len(ElementTree.parse("a.xml").findall("*/testcase")) >= 2
+    assert cli("audit", copy, "--max-kl", 1e-7).code == 1 and cli("audit", copy, "--max-kl", 1).code == 0
+
+    replies = Path("run/replies.jsonl")
+    replies.write_text("".join(replies.read_text().splitlines(keepends=True)[:-1]))
+    assert benchrunner.load(copy).verdict == "invalid" and cli("audit", copy).code == 3
+
+
+def test_it_resumes_after_a_torn_line_and_refuses_other_settings(audit, copy):
+    replies = Path("run/replies.jsonl")
+    whole = rows(replies)
+    replies.write_bytes(replies.read_bytes()[:-2000])
+    result = audit("--dtype", "bfloat16", "--record-only", "--json")
+    assert 0 < result.json["examples"]["generated"] <= 16 and len(rows(replies)) == len(whole)
+    assert audit("--dtype", "bfloat16", "--seed", 1).refused("seed")
+
+
+@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.system) for name in SLOW)])
+def test_a_fault_is_caught_and_named(cli, audit, monkeypatch, name):
+    monkeypatch.setenv("PLANTED", name)
+    assert audit(*FAULTY).code == 1
+    result, fault = cli("explain", "run", "--json"), FAULTS[name]
+    value = 5000 if fault.kind == "rope_base" else fault.value  # the tiny model's base is 10,000
+    assert (result.code, result.json["cause"]["kind"]) == (1, fault.kind), result.err
+    assert result.json["cause"]["value"] == (value and pytest.approx(value, rel=0.05))
+    request = json.loads(Path("run/request.json").read_text())
+    assert request["request"]["prompt"] and (bool(request["send_first"]) or fault.kind != "prefix_cache")
+    assert result.json["explanation"]["sentence"].split(".")[0].split(";")[0] in Path("run/report.html").read_text()
+
+
+def test_a_failed_comparison_of_two_checkpoints_is_traced_to_its_tensor(cli, tiny_model):
+    name, weights = "model.layers.1.mlp.down_proj.weight", load_file(tiny_model / "model.safetensors")
+    shutil.copytree(tiny_model, "broken")
+    save_file(weights | {name: 0.5 * weights[name]}, "broken/model.safetensors", {"format": "pt"})
+    grid = ("passkey", "--lengths", 256, "--samples", 1, "--threshold", "none")
+    cli(*grid, "--model", tiny_model, "--out", "trusted"), cli(*grid, "--model", "broken", "--out", "new")
+    assert cli("compare", "trusted", "new", "--same").code == 1
+    result = cli("explain", "new", "--json")
+    assert result.json["cause"] == {"kind": "weights", "value": None, "layer": 1}, result.err
+    assert result.json["explanation"]["tensors"] == {name: pytest.approx(0.5)}
+    assert summary("new")["verdict"] == "measured"
+
+
+def test_a_format_1_audit_opens_whole(cli):
+    shutil.copytree(ROOT / "tests/fixtures/audit-1", "audit-1")
+    assert summarize(StoredAudit.read(Path("audit-1"))).verdict == benchrunner.load("audit-1").verdict == "pass"
+    assert cli("report", "audit-1").code == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--lengths", 100], "at least 256"),
+        (["--lengths", "2k"], "has 1024"),
+        (["--reference-model", "./no"], "reference"),
+    ],
+)
+def test_what_cannot_be_judged_is_refused_before_the_engine_loads(audit, flags, message):
+    result = audit(*flags)
+    assert result.refused(message) and "engine is ready" not in result.out
+
+
+@pytest.mark.system
+def test_the_replay_of_a_hybrid_runs_on_two_ranks(launch, tmp_path):
+    model = tiny.save_tokenizer(zoo.build("qwen3_5", tmp_path / "model"))
+    flags = ("--model", model, "--lengths", 256, "--out", "run", "--json")
+    result = launch(mpirun(2), "audit", *flags, "--pp", 2).wait(400)
+    assert (result.code, result.json["layout"]["pp"]) == (0, 2), result.err
