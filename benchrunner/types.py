@@ -61,6 +61,7 @@ class Prompt:
     needle_depth: float | None = None  # the share of the haystack's tokens before the first needle, in percent
     truncated: int = 0  # tokens cut
     evidence_lost: bool = False
+    shared_context: int | None = None  # if other prompts ask about its context: that context's number
 
     @property
     def sha256(self) -> str:

@@ -137,7 +137,8 @@ def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
 def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:
     """A run folder inside it is scored when it is named: the drop-in leaves one beside each of its files."""
     for path in sorted(folder.iterdir()):
-        if path.is_file() and path.suffix.lower() not in tables.SUFFIXES:  # a table there is a summary of the rest
+        is_summary = path.suffix.lower() in tables.SUFFIXES and not path.name.lower().startswith("preds_")
+        if path.is_file() and not is_summary:
             yield path
         elif levels and path.is_dir() and not (path.name.startswith(".") or (path / "manifest.json").exists()):
             yield from _walk(path, levels - 1)
@@ -157,7 +158,7 @@ def read_prediction(row: Row) -> str:
 def read_label(row: Row) -> Answer:
     if row.get("filtered_resps") is not None:  # lm-eval writes a list of answers as Python prints it
         return _document(row).get("outputs") or tables.as_list(row.text("target"))
-    return row.need("ground_truth", "label", "outputs", "output", "answers", "answer")
+    return row.need("ground_truth", "label", "outputs", "answers", "answer", "output")
 
 
 def read_length(row: Row) -> int | None:

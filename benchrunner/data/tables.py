@@ -35,11 +35,11 @@ def read(path: Path, longest_cell: int) -> Iterator[tuple[int, dict[str, Any]]]:
             raise UsageError(f"{path}, line {start}: {error}. {cure}.") from None
 
 
-def as_list(text: str) -> Any:
-    """A list as JSON or Python writes it. Any other text stays as it is."""
+def as_list(text: str, kind: type = str) -> Any:
+    """A list of `kind`, as JSON or Python writes it. Any other text stays as it is: [1, 2] is one answer."""
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         if text.startswith("[") and isinstance(value := ast.literal_eval(text), list):
-            return value if all(isinstance(item, str | int | float) for item in value) else text
+            return value if all(isinstance(item, kind) for item in value) else text
     return text
 
 
@@ -75,5 +75,6 @@ def _row(where: str, names: list[str], cells: list[str], separator: str) -> dict
             cure = "Format the column as text, and enter it again"
             raise UsageError(f"{where}: the {name} {text} is a long number that a spreadsheet has rounded. {cure}.")
         if name:
-            row[name] = (as_list(text) if name in LISTS else text) if text.strip() else None
+            value = as_list(text, int if name == "input_ids" else str) if name in LISTS else text
+            row[name] = value if text.strip() else None
     return row

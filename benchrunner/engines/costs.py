@@ -1,6 +1,8 @@
 """The memory that a checkpoint needs on each rank of a layout, and the arithmetic of its prompts."""
 
+import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -94,7 +96,9 @@ class Costs:
         activations = chunk * (INNER_WIDTHS * max(layer.inner for layer in layers) / tp + HIDDEN_WIDTHS * hidden)
         if self.is_ours and not (has_our_split and layout.pp * layout.cp == 1):
             activations += max(map(cached, layers))  # transformers' cache grows by copying a layer
-        return Memory(int(weights), int(sum(map(cached, layers)) * self.itemsize), int(activations * self.itemsize))
+            activations += max(layer.expanded for layer in layers) * -(-longest // layout.cp) / tp
+        cache = sum(map(cached, layers)) * self._cache_itemsize
+        return Memory(int(weights), int(cache), int(activations * self.itemsize))
 
     def _weight_bytes(self, layer: sizes.Layer) -> float:
         method, size = self._quantization
@@ -104,10 +108,24 @@ class Costs:
     @cached_property
     def _quantization(self) -> tuple[str, float]:
         """Its method, and the bytes of a weight. A CPU dequantizes. Of an unknown format, 4 bits are assumed."""
-        stated: Any = getattr(self.config, "quantization_config", None)
+        stated = self._stated_format
         if not stated or self.device == "cpu":
             return "", self.itemsize
         groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
         bits = stated.get("bits") or next((group.get("num_bits") for group in groups), None)
+        has_8_bits = stated.get("load_in_8bit") or re.match("FP8|INT8|W8", str(stated.get("quant_algo")))
         method = str(stated.get("quant_method"))
-        return method, QUANTIZED.get(method) or (bits or (8 if stated.get("load_in_8bit") else 4)) / 8
+        return method, QUANTIZED.get(method) or (bits or (8 if has_8_bits else 4)) / 8
+
+    @cached_property
+    def _stated_format(self) -> dict[str, Any]:
+        """NVIDIA's checkpoints state theirs in a file of its own."""
+        path = self.engine.folder / "hf_quant_config.json"
+        of_nvidia = json.loads(path.read_bytes()).get("quantization") if path.is_file() else None
+        return getattr(self.config, "quantization_config", None) or of_nvidia or {}
+
+    @cached_property
+    def _cache_itemsize(self) -> int:
+        """The other engines store the cache in 8 bits if the checkpoint says so."""
+        is_quantized = any(map(self._stated_format.get, ("kv_cache_scheme", "kv_cache_quant_algo")))
+        return 1 if is_quantized and not self.is_ours else self.itemsize

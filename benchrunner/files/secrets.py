@@ -28,7 +28,7 @@ _HEADER = re.compile(r"([\w-]+): +(\S.*)")
 _OPTION = re.compile(r"(?<!\S)(--[\w-]+) +([^\s-]\S*)")
 _URL_QUERY = re.compile(r"(?<=[?&])([\w.-]+)=([^&\s'\"]+)")
 _AUTHORIZATION = re.compile(r"\b(Bearer |Basic (?=[\w+/]{12,}))([^\s'\",}\]]+)")
-_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(\\?['\"]?(?:=|: ?)\\?['\"]?)(?=([^\s'\"\\,&{}\[\]]+))")
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)(\\?['\"]?(?: ?= ?|: ?)\\?['\"]?)(?=([^\s'\"\\,&{}\[\]]+))")
 _KEY_VALUE = re.compile(r"(--engine-arg=|--config=)?([^\s=]+)=(.*)", re.DOTALL)
 _known: set[str] = set()
 

@@ -18,6 +18,7 @@ class Layer:
     kv_heads: int  # 1 where all heads share a latent
     head_dim: int
     cached: int  # numbers for each token. A recurrent layer has none
+    expanded: int  # those that a latent becomes, for each token, while its layer attends
     window: float
     inner: int  # the width of its feed-forward part, for one token
 
@@ -52,9 +53,10 @@ def _layer(module: Any, config: Any, kind: str) -> Layer:
     heads = field("num_attention_heads", default=0)
     head_dim = field("head_dim", default=config.hidden_size // max(heads, 1))
     kv_heads = field("num_key_value_heads", default=heads)
-    cached = 2 * kv_heads * head_dim
+    cached, expanded = 2 * kv_heads * head_dim, 0
     if latent := field("kv_lora_rank"):
         kv_heads, cached = 1, latent + field("qk_rope_head_dim", default=0)
+        expanded = heads * sum(field(f"{part}_head_dim", default=0) for part in ("qk_nope", "qk_rope", "v"))
     attends = ("attention" in kind or "hybrid" in kind) and kind != "linear_attention"
     is_local = "sliding" in kind or "chunked" in kind
     dense = field("intermediate_size", default=4 * config.hidden_size)
@@ -66,6 +68,7 @@ def _layer(module: Any, config: Any, kind: str) -> Layer:
         kv_heads=max(kv_heads, 1),
         head_dim=head_dim,
         cached=cached if attends else 0,
+        expanded=expanded,
         window=field("sliding_window", "attention_chunk_size", default=math.inf) if is_local else math.inf,
         inner=chosen * (field("moe_intermediate_size", default=dense) + config.hidden_size) if experts else dense,
     )

@@ -30,6 +30,7 @@ class SpooledRow:
     declared: int | None
     budget: int
     truncated: bool
+    context: int | None
 
     @property
     def size(self) -> int:
@@ -55,8 +56,9 @@ def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], chec
             prompt = future.result()
             facts = [prompt.sha256, prompt.answer, prompt.length, prompt.max_new_tokens]
             content.update(digests.of_value(facts).encode())
+            ticket, is_cut = spool.put(prompt), prompt.truncated > 0
             spooled.append(
-                SpooledRow(position, spool.put(prompt), prompt.length, prompt.max_new_tokens, prompt.truncated > 0)
+                SpooledRow(position, ticket, prompt.length, prompt.max_new_tokens, is_cut, prompt.shared_context)
             )
 
     threads = min(len(Process.current().cores), MOST_THREADS)
@@ -77,6 +79,8 @@ def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], chec
         raise UsageError(f"No row of {named} declares the length {absent[0]}. Leave out --lengths to run its rows.")
     if not spooled:
         raise nothing_selected(task, data, seen)
+    if len({row.context is None for row in spooled}) > 1:
+        raise UsageError(f"Only some rows of {named} have a shared_context. Run the two kinds apart.")
     items = _items(spooled, spool)
     lengths = sorted(declared_lengths - {item.asked for item in items} | {item.length for item in items})
     identity = {"data": content.hexdigest()}
@@ -107,5 +111,6 @@ def _items(spooled: list[SpooledRow], spool: Spool) -> list[Item]:
         asked = row.declared or undeclared
         length = min(row.size, asked) if row.declared and row.truncated else asked
         shared = spool.shared(order[index - 1].ticket, row.ticket) if index else 0
-        items.append(Item(row.id, asked, length, row.ticket.tokens, row.budget, shared, partial(spool.get, row.ticket)))
+        load = partial(spool.get, row.ticket)
+        items.append(Item(row.id, asked, length, row.ticket.tokens, row.budget, shared, load, context=row.context))
     return items

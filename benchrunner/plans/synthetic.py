@@ -58,13 +58,13 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
     def shared_size(length: int, sample: int) -> int:
         """The items of a shared context: as many as leave room for its longest question."""
         questions = [source(Cell(length, depth, sample)) for depth in depths]
-        return fitting.fit_and_count(builder, max(questions, key=partial(fitting.smallest, builder)), length - budget)[
-            1
-        ]
+        longest = max(questions, key=partial(fitting.smallest, builder))
+        return fitting.fit_and_count(builder, longest, length - budget)[1]
 
     def build(cell: Cell) -> Prompt:
         if data.shared_context:
             prompt = builder.build(source(cell).example(shared_size(cell.length, cell.sample)))
+            prompt = replace(prompt, shared_context=cell.sample)
         else:
             prompt = fitting.fit(builder, source(cell), cell.length - budget)
         prompt = replace(prompt, length=cell.length, depth=cell.depth if spec.has_depth else None)

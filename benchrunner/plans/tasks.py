@@ -71,7 +71,9 @@ def rebuilt(task: str, item: Item, record: Record) -> Prompt:
 def _check_can_share(task: Task, data: DataSettings, has_files: bool) -> None:
     able = [own.name for own in tasks.catalogue().tasks.values() if own.generator and own.generator.holds_many_answers]
     if has_files:
-        raise UsageError(f"--shared-context generates its examples, so it cannot use a data file for {task.name}.")
+        raise UsageError(
+            f"--shared-context generates {task.name}. A data file that was prepared with it needs no flag."
+        )
     if not (task.generator and task.generator.holds_many_answers):
         raise UsageError(
             f"--shared-context: {task.name} has one question for each context. These can share: {', '.join(able)}."

@@ -30,6 +30,8 @@ def to_row(task: Task, example_id: int, prompt: Prompt, builder: Builder) -> dic
         "truncated": prompt.truncated,
         "evidence_lost": prompt.evidence_lost,
     }
+    if prompt.shared_context is not None:
+        row["shared_context"] = prompt.shared_context
     return row | {"thinking_budget": builder.thinking_budget} if builder.thinking_budget else row
 
 
@@ -49,6 +51,7 @@ def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
         needle_depth=row.number("needle_depth", 0, 100),
         truncated=row.count("truncated", low=0) or 0,
         evidence_lost=row.get("evidence_lost") not in (None, False, "false", "False"),
+        shared_context=row.count("shared_context", low=0),
     )
 
 

@@ -25,10 +25,13 @@ class Shown:
     run: StoredRun | None = None
     audit: AuditManifest | None = None
     parts: Sequence["Shown"] = ()
+    is_comparison: bool = False  # its verdict is then that of `compare`, and not the folder's own
 
     @property
     def kind(self) -> str:
         summary = self.summary
+        if self.is_comparison:
+            return "Comparison"
         if summary.plan or (not summary.search and (summary.runs or summary.checks)):
             return "Sign-off"
         return "Search" if summary.search else "Audit" if summary.audit else "Run"

@@ -10,6 +10,7 @@ from benchrunner.reports import exports, html, picture
 from benchrunner.reports.cells import Shown
 from benchrunner.store import audit, comparisons
 from benchrunner.store.folder import REPORT
+from benchrunner.store.manifest import FORMAT
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
 from benchrunner.store.summary import Compared, Comparison, Conclusion, Subject, Summary
 from benchrunner.types import Finding, Verdict
@@ -28,19 +29,22 @@ WRITERS = {
 def report(folders: Sequence[Path], paths: Sequence[Path]) -> None:
     paths = paths or [folders[0] / REPORT if len(folders) == 1 else Path(REPORT)]
     check_names(paths)
-    write([_with_later_findings(_read(standing(folder)))[0] for folder in folders], paths)
+    summaries = map(_standing_or_invalid if folders[1:] else standing, folders)
+    write([_with_later_findings(_read(summary))[0] for summary in summaries], paths)
 
 
 def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
     """The candidate, with the comparison as its only gate."""
     shown = _read(standing(Path(result.candidate)))
-    summary = shown.summary.changed(**{name: getattr(result, name) for name in Conclusion.model_fields})
+    own = f"the candidate's own verdict is {shown.summary.verdict}, and is no part of this comparison"
+    findings = [*(gate.finding for gate in result.gates), Finding(Verdict.MEASURED, own, "own verdict")]
+    summary = shown.summary.changed(**dict(gates.conclude(findings)), plan=None)
     if not parts:
-        return replace(shown, summary=summary.changed(comparison=_comparison(result)))
+        return replace(shown, summary=summary.changed(comparison=_comparison(result)), is_comparison=True)
     judged, against = shown.subject.judged, {"Baseline": f"the sign-off {result.baseline}"}
     against["Baseline"] += f": {noted}" if (noted := next(iter(parts.values())).described) else ""
     summary = summary.changed(checks={}, subject=Subject(judged=judged, against=against))
-    return Shown(summary, parts=[compared(part, {}) for part in parts.values()])
+    return Shown(summary, parts=[compared(part, {}) for part in parts.values()], is_comparison=True)
 
 
 def check_names(paths: Sequence[Path]) -> None:
@@ -56,6 +60,17 @@ def write(shown: Sequence[Shown], paths: Sequence[Path]) -> None:
         except OSError as error:
             raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
         log.say(f"Wrote {path}")
+
+
+def _standing_or_invalid(folder: Path) -> Summary:
+    """One night's job that was refused or killed must not hide the others."""
+    try:
+        return standing(folder)
+    except UsageError as error:
+        if not folder.is_dir():
+            raise
+        conclusion = gates.conclude([Finding(Verdict.INVALID, str(error))])
+        return Summary(format=FORMAT, **dict(conclusion), folder=folder.absolute())
 
 
 def _read(summary: Summary) -> Shown:
@@ -90,8 +105,10 @@ def _with_later_findings(shown: Shown) -> tuple[Shown, list[Finding]]:
 
 
 def _decided(result: Conclusion | None, label: str) -> list[Finding]:
-    if result is None or result.verdict not in (Verdict.PASS, Verdict.FAIL):
+    if result is None or result.verdict == Verdict.MEASURED:
         return []
+    if result.verdict not in (Verdict.PASS, Verdict.FAIL):
+        return [Finding(Verdict.MEASURED, f"[{label}] {result.verdict}: {result.reasons[0]}", label)]
     return [
         gate.under(label) for gate in result.gates if gate.verdict in (result.verdict, Verdict.PASS, Verdict.MEASURED)
     ]

@@ -85,7 +85,7 @@ def _judged(pairs: list[Pair]) -> Iterator[Compared]:
             replace(run, manifest=run.manifest.changed(gates=counted)), pairing, _left_out(baseline)
         )
         result = Compared(**dict(conclusion), **dict(pairing.describe()), candidate=str(run.path))
-        comparisons.keep(run, result, baseline.run, baseline.asked.same)
+        comparisons.keep(run, result, baseline.run, baseline.asked)
         yield result
 
 

@@ -11,8 +11,8 @@ from benchrunner.engines import registry
 from benchrunner.engines.protocol import Facts, Launch
 from benchrunner.errors import UsageError
 from benchrunner.models import configs
-from benchrunner.plans.batches import batches
-from benchrunner.plans.items import Item, TaskPlan
+from benchrunner.plans.batches import most_held
+from benchrunner.plans.items import TaskPlan
 from benchrunner.plans.tasks import plan_tasks
 from benchrunner.reports import terminal
 from benchrunner.runs import manifest, request
@@ -64,26 +64,18 @@ def describe(settings: RunSettings, session: Session, out: Path, alone: bool = T
     return DryRun(dry_run=True, layout=layout, out=str(out), longest=longest, window=window, tasks=previews, cost=cost)
 
 
-def cost_of(plans: Sequence[TaskPlan], engine: EngineSettings, facts: Facts, gpu: bool = False) -> Cost | None:
-    def tokens(batch: Sequence[Item]) -> int:
-        return sum(item.tokens + item.budget - (0 if item.context is None else item.shared) for item in batch)
-
+def cost_of(plans: Sequence[TaskPlan], engine: EngineSettings, facts: Facts, job: memory.Job = None) -> Cost | None:
     items = [item for plan in plans for item in plan.items]
-    every = (
-        own
-        for plan in plans
-        for own in batches(plan.items, engine.batch_size or 1, facts.batch_tokens, engine.layout.dp)
-    )
+    held = max(most_held(plan.items, engine.batch_size, facts, engine.layout.dp) for plan in plans)
     requests = [(item.tokens, item.tokens - item.shared * facts.prefix_reuse, item.budget) for item in items]
-    return memory.estimate(
-        engine, max(item.tokens + item.budget for item in items), max(map(tokens, every)), requests, gpu
-    )
+    return memory.estimate(engine, max(item.tokens + item.budget for item in items), held, requests, job)
 
 
 def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int | None) -> Cost | None:
     """From the settings of the job's command. Data files are not read, and the model need not be on this host."""
     asked, parallelism = started[0].engine, started[0].parallelism
     asked = replace(asked, gpu_memory=gpu_memory or asked.gpu_memory)
+    job: memory.Job = "cuda" if gpu else "cpu"
     if asked.name not in memory.ESTIMATED:
         return memory.estimate(asked, 0)
     if (asked.name, asked.device) == ("transformers", "auto") and (gpu or asked.gpu_memory):
@@ -98,12 +90,12 @@ def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int 
         if runs and not any(own.data.data or not tasks.load(name).generator for own in runs for name in own.tasks):
             tokenizer = configs.load_tokenizer(asked)
             plans = [plan for own in runs for plan in plan_tasks(own, tokenizer, facts, lambda: None)]
-            return cost_of(plans, asked, facts, gpu)
-        stated = [own.data.lengths for own in runs] + [
-            own.probing.lengths for own in started if isinstance(own, AuditSettings)
-        ]
-        lengths = [facts.max_length or 0 if n == "max" else int(n) for own in stated for n in own or ["max"]]
-        return memory.estimate(asked, max(lengths, default=CHECKED_TOKENS), gpu=gpu)
+            return cost_of(plans, asked, facts, job)
+        # A file's rows may be of any length, so they count only if --lengths selects some.
+        stated = [own.data.lengths or (CHECKED_TOKENS,) for own in runs]
+        stated += [own.probing.lengths or ("max",) for own in started if isinstance(own, AuditSettings)]
+        lengths = [facts.max_length or 0 if n == "max" else int(n) for own in stated for n in own]
+        return memory.estimate(asked, max(lengths, default=CHECKED_TOKENS), job=job)
     except UsageError as error:
         if isinstance(error, memory.DoesNotFit) or asked.gpu_memory:
             raise

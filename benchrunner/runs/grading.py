@@ -1,7 +1,7 @@
 """Completion -> Record, and how likely the engine finds the right answer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -79,11 +79,13 @@ def _piece_ends(pieces: Sequence[str], text: str) -> list[int]:
 
 def generate(
     engine: ScoringEngine, requests: Sequence[Request], answers: Sequence[list[int]] | None, turns: Sequence[slice]
-) -> list[Completion]:
+) -> Iterator[Sequence[Completion]]:
     """Runs on the ranks. All turns go to one replica, which has their context cached."""
-    if answers is None:
-        return [done for turn in turns for done in engine.generate(requests[turn]) or ()]
-    return [done for turn in turns for done in _generate_and_score(engine, requests[turn], answers[turn])]
+    for turn in turns:
+        if answers is None:
+            yield engine.generate(requests[turn]) or ()
+        else:
+            yield _generate_and_score(engine, requests[turn], answers[turn])
 
 
 def _generate_and_score(

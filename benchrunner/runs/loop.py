@@ -3,10 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from os.path import commonprefix
 
 from benchrunner.errors import RunError
 from benchrunner.files import digests
-from benchrunner.plans.batches import SHARED_AT_ONCE, batches, in_turns
+from benchrunner.plans.batches import at_once, batches, in_turns
 from benchrunner.plans.items import Item, TaskPlan
 from benchrunner.reports.progress import Progress
 from benchrunner.runs import grading
@@ -62,9 +63,12 @@ class Loop:
         facts, answers = self.session.facts, None
         if "answer_logprobs" in facts.supports:
             answers = [grading.answer_ids(plan, prompt) for prompt in prompts]
-        # An engine that chooses its own batches takes a context's questions at once.
-        size = SHARED_AT_ONCE if facts.batch_tokens else self.session.settings.batch_size or 1
-        turns = in_turns(len(items), size, facts.batch_tokens > 0) if items[0].context is not None else [slice(None)]
+        turns = [slice(None)]
+        if items[0].context is not None:
+            # A wording may put the question first, so what the prompts share is counted and not assumed.
+            shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
+            size = at_once(items[0], shared, self.session.settings.batch_size, facts)
+            turns = in_turns(len(items), size, facts.batch_tokens > 0)
         if answers is None and len(turns) == 1:
             return Call(label, "generate", (requests,), (plan, items, prompts))
         return Call(label, grading.generate, (requests, answers, turns), (plan, items, prompts))

@@ -128,21 +128,15 @@ def _is_rulers(name: str, files: Sequence[PredictionFile]) -> bool:
 
 def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[Record]:
     scorer, index = scorer_for(name, asked.rules, asked.model_name or file.home.name), -1
+    sources: set[tuple[str, str] | None] = set()  # the CSV of `report` can hold several
     for index, row in enumerate(read_rows(file.path)):
+        sources.add((str(row.get("run")), str(row.get("task"))) if row.get("outcome") else None)
+        if len(sources) > 1:
+            raise row.error("this row is of another run or task than those above it. Score the run's folder.")
         prediction, label = predictions.read_prediction(row), predictions.read_label(row)
         length, outcome = _our_fields(row)
-        record = Record(
-            index,
-            prediction,
-            label,
-            [],
-            0.0,
-            length or file.length or predictions.read_length(row) or 0,
-            None,
-            "",
-            [],
-            outcome,
-        )
+        stated = length or file.length or predictions.read_length(row) or 0
+        record = Record(index, prediction, label, [], 0.0, stated, None, "", [], outcome)
         record = replace(record, context=row.count("context", low=0)) if length else record
         try:
             yield _with_score(replace(record, truncated=row.count("truncated", 0) or 0 if length else 0), scorer)
@@ -154,7 +148,7 @@ def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[
 
 def _our_fields(row: Row) -> tuple[int | None, Outcome]:
     """A copy of one of our own files still knows its lengths, and which examples are no evidence."""
-    if row.get("prompt_sha256") is None:
+    if row.get("prompt_sha256") is None and row.get("outcome") not in list(Outcome):
         return None, Outcome.WRONG
     unseen = row.get("outcome") in [outcome for outcome in Outcome if not outcome.counts]
     return row.count("length"), Outcome(row.get("outcome")) if unseen else Outcome.WRONG

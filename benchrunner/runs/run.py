@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchrunner import log
 from benchrunner.errors import RunError, UsageError
+from benchrunner.plans.batches import most_held
 from benchrunner.plans.tasks import plan_tasks
 from benchrunner.reports import html, terminal
 from benchrunner.reports.cells import Shown
@@ -74,7 +75,9 @@ class Run:
             log.say(terminal.plan(settings.smoke, session.settings, plans))
         longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
         if not (self.folder.path / MANIFEST).exists():  # before the weights are fetched. A finished run loads none
-            session.check_memory(longest)
+            engine = session.settings
+            held = max(most_held(plan.items, engine.batch_size, session.facts, engine.layout.dp) for plan in plans)
+            session.check_memory(longest, held)
         self.manifest = manifest.build(settings, session, plans)
         if settings.gates.baseline:
             self.baseline = Baseline(settings.gates)

@@ -1,10 +1,12 @@
 """`benchrunner search`: the longest length at which a task meets its threshold. Each length is a run of its own."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from benchrunner import log
+from benchrunner.cluster import launchers
 from benchrunner.data import tasks
 from benchrunner.errors import UsageError
 from benchrunner.plans import search as strategy
@@ -22,7 +24,7 @@ from benchrunner.store.manifest import FORMAT
 from benchrunner.store.stored import MANIFEST, SUMMARY, read_summary
 from benchrunner.store.summary import Examples, SearchResult, Summary, Tried
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts import gates
+from benchrunner.verdicts import accounting, gates, judging
 from benchrunner.verdicts.diagnosis import RULER_BAR
 
 SHORTEST = 512
@@ -53,20 +55,21 @@ class Search:
         self.threshold = self.asked.gates.threshold_for(self.task.threshold or RULER_BAR) or 0
         self.runs: dict[int, Run] = {}
         self.decided: dict[int, Run] = {}  # those with a verdict of their own
+        self.doubts: list[Finding] = []  # why the search cannot go on
         self.shortest = self.longest = 0
 
     def carry_out(self) -> None:
         session, asked = self.session, self.asked
         session.open(asked.engine, asked.parallelism, asked.stall_timeout)
         self._choose_range()
-        rows = [
-            ("Search", f"{self.task.name} from {self.longest} down to {self.shortest} tokens, for {self.threshold:g}%")
-        ]
-        log.say(terminal.plan(asked.smoke, session.settings, (), rows))
+        goal = f"{self.task.name} from {self.longest} down to {self.shortest} tokens, for {self.threshold:g}%"
+        log.say(terminal.plan(asked.smoke, session.settings, (), [("Search", goal)]))
         session.check_memory(self.longest + asked.data.thinking_tokens)
         before = read_summary(self.path, f"previous-{SUMMARY}")
         if before and before.verdict in (Verdict.MEASURED, Verdict.FAIL) and "weights" not in session.identity:
             self.asked = replace(asked, fresh=not asked.resume)  # as for a finished run of a server
+        if self.asked.fresh and not launchers.restarted(os.environ):
+            self._move_aside()
         lanes = session.settings.layout.dp * session.settings.concurrency
         while length := strategy.next_length(self.trials, self.shortest, self.longest, self.precision):
             run, trials = self.runs.get(length), self.trials
@@ -75,11 +78,15 @@ class Search:
             else:
                 wave = lanes * (CONFIRMED_AT_ONCE if trials[length].state == "screened" else 1)
                 run.generate_only(strategy.likeliest_to_fail(trials[length], list(trials.values()))[:wave])
-            if self.trials[length].state in ("passed", "failed") or self._unanswered(run):
+            if doubts := judging.problems(accounting.accounts(run.stored)):
+                self.doubts = [replace(own, reason=f"at {length} tokens, {own.reason}") for own in doubts]
+                return
+            if self.trials[length].state in ("passed", "failed"):
                 with log.sent_to(lambda level, text: None):
                     summary = run.conclude(lambda: None)
                 self.decided[length] = run
                 if summary.verdict not in (Verdict.PASS, Verdict.FAIL):
+                    self.doubts = [gate.finding for gate in summary.gates if gate.verdict == summary.verdict]
                     return
 
     @property
@@ -95,6 +102,8 @@ class Search:
 
     def summarize(self, ending: Finding | None) -> Summary:
         if ending:
+            if ending.verdict == Verdict.INTERRUPTED and self.runs and "weights" not in self.session.identity:
+                ending = replace(ending, reason=f"{ending.reason} with --resume")
             log.warn(f"benchrunner: {ending.reason}")
         low, high = strategy.bracket(trials := self.trials)
         tried = {length: self._tried(length, trial) for length, trial in sorted(trials.items())}
@@ -108,13 +117,7 @@ class Search:
             prompt_tokens=sum(own.prompt_tokens for own in tried.values()),
         )
         decided = {length: run.summary for length, run in sorted(self.decided.items())}
-        doubts = [ending] if ending else []
-        doubts += [
-            gate.finding
-            for summary in decided.values()
-            for gate in summary.gates
-            if summary.verdict not in (Verdict.PASS, Verdict.FAIL) and gate.verdict == summary.verdict
-        ]
+        doubts = [ending] if ending else self.doubts
         resumed = sum(run.resumed for run in self.runs.values())
         return Summary(
             format=FORMAT,
@@ -147,19 +150,19 @@ class Search:
 
     def _open(self, length: int) -> Run:
         asked, path = self.asked, self.path / str(length)
-        data, gate = (
-            replace(asked.data, lengths=(length,)),
-            replace(asked.gates, threshold=self.threshold, fail_fast=True),
-        )
-        run = Run(
-            replace(asked, data=data, gates=gate, out=path), self.stack.enter_context(RunFolder(path)), self.session
-        )
+        data = replace(asked.data, lengths=(length,))
+        gate = replace(asked.gates, threshold=self.threshold, fail_fast=True)
+        folder = self.stack.enter_context(RunFolder(path))
+        run = Run(replace(asked, data=data, gates=gate, out=path), folder, self.session)
         run.prepare(quiet=True)
         self.runs[length] = run
         return run
 
-    def _unanswered(self, run: Run) -> bool:
-        return not all(record.outcome.counts for record in run.stored.records[self.task.name])
+    def _move_aside(self) -> None:
+        """All lengths at once, so that a resumed search meets none of the earlier engine's."""
+        for manifest in sorted(self.path.glob(f"[0-9]*/{MANIFEST}")):
+            with RunFolder(manifest.parent) as folder:
+                folder.move_aside()
 
     def _tried(self, length: int, trial: Trial) -> Tried:
         records = self.runs[length].stored.records[self.task.name]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from benchrunner import log
 from benchrunner.errors import UsageError
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 ESTIMATED = ("transformers", "vllm", "trtllm", "lmdeploy")
 SAVES_MEMORY = re.compile("quant|kv_cache|offload")  # in the name of an --engine-arg
+OVERRIDE = "If you know that it fits, give a larger --gpu-memory."
+Job = Literal["cuda", "cpu"] | None  # the device of a batch job, which runs on other hosts than this one
 
 
 class DoesNotFit(UsageError):
@@ -26,34 +28,30 @@ def estimate(
     longest: int,
     held: int = 0,
     requests: Iterable[tuple[int, int, int]] = (),
-    gpu: bool = False,
+    job: Job = None,
 ) -> Cost | None:
-    """Each request is its prompt's tokens, those of them to compute, and its budget. It raises DoesNotFit.
-
-    `gpu` says that the job will have GPUs, although this host may not.
-    """
-    costs = _costs(settings, gpu)
+    """Each request is its prompt's tokens, those of them to compute, and its budget. It raises DoesNotFit."""
+    costs = _costs(settings, job == "cuda")
     if costs is None:
         return None
-    memory, limit = costs.memory(settings.layout, longest, held), settings.gpu_memory or _in_sight(settings)
-    # A default batch is only larger where its cache is small.
-    needed = costs.memory(settings.layout, longest, held if (settings.batch_size or 1) > 1 else 0)
-    if limit and needed.total > limit:
+    memory = costs.memory(settings.layout, longest, held)
+    limit = settings.gpu_memory or (None if job else _in_sight(settings))
+    if limit and memory.total > limit:
         message = (
-            f"At {longest} tokens in {costs.dtype}, a rank needs {gib(needed.total)} ({gib(needed.weights)} of weights "
-            f"and {gib(needed.cache)} of cache), and a GPU has {gib(limit)}."
+            f"At {longest} tokens in {costs.dtype}, a rank needs {gib(memory.total)} ({gib(memory.weights)} of weights "
+            f"and {gib(memory.cache)} of cache), and a GPU has {gib(limit)}."
         )
         if not costs.is_ours and any(map(SAVES_MEMORY.search, settings.args)):
             log.warn(f"warning: {message} That leaves out what your --engine-args save.")
         else:
-            raise DoesNotFit(f"{message} {_cure(costs, settings, longest, limit)}")
+            raise DoesNotFit(f"{message} {_cure(costs, settings, longest, limit)} {OVERRIDE}")
     operations = sum(costs.operations(*request) for request in requests)
     return Cost(dtype=costs.dtype, **asdict(memory), total=memory.total, limit=limit, operations=operations or None)
 
 
-def check(settings: EngineSettings, longest: int) -> None:
-    if longest and (settings.gpu_memory or settings.device == "cuda"):
-        estimate(settings, longest)
+def check(settings: EngineSettings, longest: int, held: int = 0) -> None:
+    if longest and (settings.gpu_memory or (settings.name in ESTIMATED and _in_sight(settings))):
+        estimate(settings, longest, held)
 
 
 def sentences(cost: Cost) -> list[str]:
@@ -89,16 +87,18 @@ def _costs(settings: EngineSettings, gpu: bool) -> "Costs | None":
 
 
 def _in_sight(settings: EngineSettings) -> int | None:
+    if settings.device == "cpu":
+        return None
     import torch
 
-    if settings.device == "cpu" or not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         return None
     return min(torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
 
 
 def _cure(costs: "Costs", settings: EngineSettings, longest: int, limit: int) -> str:
     if costs.memory(settings.layout, longest).total <= limit:
-        return "Lower --batch-size."
+        return "Use a smaller --batch-size, such as 1."
     now = settings.layout
     layout = costs.smallest_layout(longest, limit, max(now.ranks, now.tp * now.pp * now.cp))
     if layout is None:

@@ -125,8 +125,8 @@ class Session:
         """Every client states its longest sequence before any of them loads."""
         self._longest = max(self._longest, tokens)
 
-    def check_memory(self, tokens: int) -> None:
-        memory.check(self.settings, tokens)
+    def check_memory(self, tokens: int, held: int = 0) -> None:
+        memory.check(self.settings, tokens, held)
 
     def load(self) -> list[Loaded]:
         if not self._loaded:

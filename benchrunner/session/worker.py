@@ -1,6 +1,7 @@
 """What runs on every rank: it holds the engine and does what the coordinator asks."""
 
 import gc
+import inspect
 import threading
 import time
 from collections.abc import Callable
@@ -50,7 +51,16 @@ class Worker:
         return self.engine.load(group) or Loaded()
 
     def call(self, method: str | Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        return getattr(self.engine, method)(*args) if isinstance(method, str) else method(self.engine, *args)
+        """A function may yield its list in parts, each of which counts as progress."""
+        if isinstance(method, str):
+            return getattr(self.engine, method)(*args)
+        if not inspect.isgeneratorfunction(method):
+            return method(self.engine, *args)
+        whole = []
+        for part in method(self.engine, *args):
+            whole += part
+            self._beat()
+        return whole
 
     def together(self, function: Callable[[Group], Any]) -> Any:
         return function(self.world.group(0, self._beat))

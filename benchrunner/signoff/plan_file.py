@@ -90,7 +90,8 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
     entries, check_tables, audit_table, baseline_table = (
         top.pop(key, None) for key in ("run", "check", AUDIT, BASELINE)
     )
-    planned, top = top, {key: value for key, value in top.items() if not (key == "revision" and "model" in flags)}
+    if flags.get("model", top.get("model")) != top.get("model"):
+        top.pop("revision", None)
     top |= flags
     if "model" not in top:
         raise UsageError(f"{path} must name its `model`, or be given --model: a sign-off is never a smoke test.")
@@ -112,7 +113,7 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
     if not (runs or checks or audit):
         raise UsageError(f"{path} has no [[run]], no [check.NAME] and no [audit].")
     with _in(str(path)):
-        secrets.hidden_in([planned, baseline_table])  # so that `scrub` knows them
+        secrets.hidden_in(content)  # so that `scrub` knows them
         file = PlanFile(path=str(path), text=secrets.scrub(text), sha256=hashlib.sha256(path.read_bytes()).hexdigest())
         reference = read(ReferenceModelSettings, top)
         plan = SignoffPlan(file, _engine(path, top, folder), runs, checks, reference, audit, baseline)
@@ -149,12 +150,21 @@ def _runs(
         with _in(f"{path}, run {number}"):
             own = _table(entry, path.parent, TABLES[RUN], ["name", "tasks"])
             name, tasks = _name_and_tasks(own, [*runs, *reserved])
-            if paired is not None and BASELINE not in own:
-                has_own_gate = own.keys() & {"same", "margin", "noise_floor"}
-                own = {BASELINE: _placeholder(name), **({} if has_own_gate else paired), **own}
+            if paired is not None:
+                own = {BASELINE: _placeholder(name), **_not_overruled(paired, own), **own}
             tasks = [str(path.parent / task) if Path(task).suffix else task for task in tasks]
             runs[name] = request.run_settings(tasks, {**top, **own})
     return runs
+
+
+def _not_overruled(paired: Given, run: Given) -> dict[str, Any]:
+    """The gate of [baseline], without the keys that a run's own gate excludes."""
+    dropped = {"margin"} if run.get("same") else set()
+    if "margin" in run or run.get("same") is False:
+        dropped |= {"same", "tolerance"}
+    if "noise_floor" in run:
+        dropped.add("tolerance")
+    return {key: value for key, value in paired.items() if key not in dropped}
 
 
 def _checks(path: Path, tables: Any) -> Iterator[OneCheck]:

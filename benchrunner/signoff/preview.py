@@ -28,9 +28,8 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
         log.say("Then the candidate:")
     session.open(replace(shared.engine, scoring=bool(plan.checks)), shared.parallelism, shared.stall_timeout, is_dry)
     if baseline and _located(baseline) == _located(replace(session.settings, scoring=False)):
-        raise UsageError(
-            f"{plan.file.path}: the baseline is the candidate itself, so comparing them would prove nothing."
-        )
+        cure = " Give it another base_url, or served_model." if baseline.base_url else ""
+        raise UsageError(f"{plan.file.path}: the baseline is the candidate itself, which would prove nothing.{cure}")
     out = request.folder_of(shared, session.settings.layout.ranks)
     parts = {name: dry_run.describe(own, session, out, alone=False) for name, own in plan.runs.items()}
     for name, own in plan.runs.items():
@@ -61,4 +60,7 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
 
 
 def _located(engine: EngineSettings) -> EngineSettings:
+    """What a server runs does not depend on the model that is named here: some answer to any name."""
+    if engine.base_url:
+        return replace(engine, model="", tokenizer=None, revision=None, base_url=engine.base_url.rstrip("/"))
     return replace(engine, model=os.path.realpath(engine.model))

@@ -6,15 +6,18 @@ from contextlib import suppress
 from benchrunner import log
 from benchrunner.files import digests
 from benchrunner.files.atomic import write_json
+from benchrunner.settings.run import ComparisonSettings
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Compared
 
 FOLDER = "comparisons"
 
 
-def keep(run: StoredRun, result: Compared, baseline: StoredRun, same: bool) -> None:
-    """It replaces only the same kind of comparison with the same baseline."""
-    path = run.path / FOLDER / f"{'same' if same else 'margin'}-{digests.of_value(baseline.manifest.origin)[:8]}.json"
+def keep(run: StoredRun, result: Compared, baseline: StoredRun, asked: ComparisonSettings) -> None:
+    """It replaces only a comparison with the same baseline and limits, so a looser one cannot erase a failure."""
+    limits = [asked.margin, asked.tolerance, asked.confidence, asked.noise_floor is not None]
+    name = f"{'same' if asked.same else 'margin'}-{digests.of_value([baseline.manifest.origin, *limits])[:8]}.json"
+    path = run.path / FOLDER / name
     try:
         path.parent.mkdir(exist_ok=True)
         write_json(path, result.as_json() | {"candidate_sha256": run.sha256})

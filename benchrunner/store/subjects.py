@@ -32,6 +32,7 @@ def judged(engine: EngineSettings, identity: Mapping[str, Any], started: str | N
         "Weights": f"SHA-256 {identity['weights'][:16]}"
         if identity.get("weights")
         else "not identified by this engine",
+        "Tokenizer": engine.tokenizer and place(engine.tokenizer),
         "Adapter": engine.lora and place(engine.lora),
         "Config overrides": ", ".join(f"{name}={value}" for name, value in engine.config.items()),
         "Engine": ", ".join([f"{engine.name} ({identity.get('engine_version', 'version unknown')})", *known]),

@@ -67,7 +67,7 @@ def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Ga
         judge = partial(gates.threshold_gate, where, seen.scores, planned.threshold, misses=misses, contexts=shared)
         yield Gate(judge, statistical=asked.confidence is not None)
     if (entry := planned.references.get(seen.length)) and not entry.get("suite"):
-        yield Gate(partial(reference_gate, where, seen.independent_scores, entry, units=seen.units), statistical=True)
+        yield Gate(partial(reference_gate, where, seen.scores, entry, contexts=len(seen.contexts)), statistical=True)
     if asked.same:
         yield Gate(lambda _: sameness.same_gate(where, pairs.drifts, seen.due, pairs.tolerance), statistical=False)
     elif asked.baseline:
@@ -92,10 +92,11 @@ def judge_suites(
                 pools[entry["suite"], length][task] = planned
     for (suite, length), members in pools.items():
         seen = [_evidence(task, planned, length, records.get(task, ())) for task, planned in members.items()]
-        scores, where = [score for own in seen for score in own.independent_scores], f"{suite} at {length} tokens"
+        scores, where = [score for own in seen for score in own.scores], f"{suite} at {length} tokens"
         entry, levels = next(iter(members.values())).references[length], Levels(asked.confidence, asked.tests)
         there = [record for task in members for record in records.get(task, ()) if record.length == length]
-        yield _in_doubt(reference_gate(where, scores, entry, levels, seen[0].units), accounting.unanswered(there))
+        shared = sum(len(own.independent_scores) for own in seen) if any(own.contexts for own in seen) else 0
+        yield _in_doubt(reference_gate(where, scores, entry, levels, shared), accounting.unanswered(there))
         yield from reference_remarks(where, length, entry)
         reason = f"{where}: the reference is for the whole suite, and this run pools {', '.join(members)}"
         yield Finding(Verdict.MEASURED, reason, f"{where}: tasks")

@@ -14,7 +14,7 @@ from benchrunner.files.atomic import replacing
 from benchrunner.files.text import read_text
 from benchrunner.settings.values import UNITS
 from benchrunner.store.stored import StoredRun
-from benchrunner.verdicts import accounting, contexts
+from benchrunner.verdicts import accounting
 from benchrunner.verdicts.gates import by_length
 from benchrunner.verdicts.reference_gate import spread
 
@@ -73,7 +73,7 @@ def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
     entries = []
     for task, stored in accounting.whole(run).records.items():
         for length, group in by_length(stored).items():
-            scores = [100 * score for score in contexts.independent_scores(group)]
+            scores = [100 * record.score for record in group]
             figures = {"accuracy": statistics.fmean(scores), "sigma": round(spread(scores), 4)}
             entries.append({**selectors, "task": task, "length": length, **figures, "num_samples": len(scores)})
 

@@ -31,30 +31,33 @@ def theta(entry: Mapping[str, Any], n: int) -> float:
 
 
 def reference_gate(
-    where: str, scores: Sequence[float], entry: Mapping[str, Any], levels: Levels, units: str = "examples"
+    where: str, scores: Sequence[float], entry: Mapping[str, Any], levels: Levels, contexts: int = 0
 ) -> Finding:
+    """On shared `contexts`, a pass is as hard as if each example were independent, and a failure as if none were."""
     gate, due = f"{where}: reference", entry.get("num_samples") or max(len(scores), 1)
     if len(scores) < due:
-        reason = f"{where}: {len(scores)} {units} are fewer than the reference's. {would_take(due, units)}"
-        return Finding(Verdict.INCONCLUSIVE, reason, gate, f"{len(scores)} {units}", f"at least {due}")
+        reason = f"{where}: {len(scores)} examples are fewer than the reference's. {would_take(due)}"
+        return Finding(Verdict.INCONCLUSIVE, reason, gate, f"{len(scores)} examples", f"at least {due}")
     score, sign = 100 * math.fsum(scores) / len(scores), 1 if entry["higher_is_better"] else -1
-    passing, failing = (limit(entry, due, entry["alpha"] / tests) for tests in (1, levels.tests))
+    passing = limit(entry, due, entry["alpha"])
+    failing = limit(entry, min(due, contexts or due), entry["alpha"] / levels.tests)
+    allowing = f"on {contexts} shared contexts" if contexts else f"for one of {levels.tests} tests"
     value = f"{score:.2f}% of {len(scores)}"
     seen = f"{where}: {value} against the reference {entry['accuracy']:g}"
     finding = partial(Finding, gate=gate, value=value, limit=f"at {'least' if sign > 0 else 'most'} {passing:.2f}%")
     if (passing <= 0) if entry["higher_is_better"] else (passing >= 100):
         reason = f"{seen} proves nothing: its threshold is {passing:.4f}, which no score can miss"
-        return finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more {units}, or another reference")
+        return finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more examples, or another reference")
     if sign * (score - passing) >= -ROUNDING:
         reason = f"{seen} meets its threshold {passing:.4f}, which catches a drop of {theta(entry, due):.4f}"
         return finding(Verdict.PASS, reason)
     if sign * (score - failing) < -ROUNDING:
-        corrected = f" ({failing:.4f} for one of {levels.tests} tests)" if failing != passing else ""
+        corrected = f" ({failing:.4f} {allowing})" if failing != passing else ""
         return finding(Verdict.FAIL, f"{seen} misses its threshold {passing:.4f}{corrected}")
     needed = math.ceil(due * ((failing - entry["accuracy"]) / (score - entry["accuracy"])) ** 2)
     reason = f"{seen} misses its threshold {passing:.4f}"
-    reason += f", but not the {failing:.4f} that fails one of {levels.tests} tests"
-    return finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed, units)}, in the reference too")
+    reason += f", but not the {failing:.4f} that is a failure {allowing}"
+    return finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed)}, in the reference too")
 
 
 def remarks(where: str, length: int, entry: Mapping[str, Any]) -> list[Finding]:

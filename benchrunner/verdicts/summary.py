@@ -46,6 +46,11 @@ def standing(folder: Path) -> Summary:
             for name, now in runs.items()
             if now.verdict != written.runs[name].verdict
         ]
+        changed += [
+            Finding(Verdict.INVALID, f"[{name}] it has been run again on its own. Run the whole again")
+            for name, now in runs.items()
+            if now.tasks and now.started and now.started != written.runs[name].started
+        ]
         written = written.changed(runs=runs) if runs else written
         return written.changed(**dict(gates.conclude(changed))) if changed else written
     if audit.is_audit(folder):

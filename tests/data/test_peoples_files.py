@@ -86,3 +86,15 @@ def test_a_reference_for_a_longer_length_is_remarked_on(scripted):
     Path("passkey_retrieval_128k.yaml").write_text(json.dumps({"m": [{"accuracy": 100}]}))
     result = scripted("--reference", "passkey_retrieval_128k.yaml", "--reference-spec", "model=m")
     assert "named for 131,072 tokens" in result.out
+
+
+def test_a_list_of_numbers_is_one_answer():
+    assert table('prompt,answer\na,"[1, 2, 3]"\n')[0]["answer"] == "[1, 2, 3]"
+
+
+def test_a_reports_table_is_scored_by_length_and_never_pooled(cli, scripted):
+    scripted("--engine-arg", "sees=300"), cli("report", "run", "--out", "tables/preds_passkey.csv")
+    result = cli("score", "tables", "--threshold", 70, "--json")
+    assert (result.code, list(result.json["tasks"]["passkey"]["by_length"])) == (1, ["256", "512"])
+    scripted("number_string", "--out", "two"), cli("report", "two", "--out", "two.csv")
+    assert cli("score", "two.csv", "--task", "passkey").refused("another run or task")

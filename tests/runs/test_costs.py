@@ -1,5 +1,7 @@
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 from transformers import LlamaConfig
@@ -54,3 +56,16 @@ def test_the_sizes_of_every_architecture_are_those_of_its_cache_and_weights(cli,
         cost = cli(*flags, "--dry-run").json["cost"]
         held = cli(*flags, "--out", name + "-run") and manifest(name + "-run")["hosts"][0]
         assert cost["weights"] == pytest.approx(held["weight_bytes"], rel=0.05) and cost["cache"] > 0, name
+
+
+def test_slurm_assumes_no_length_for_a_files_rows(cli, seventy):
+    Path("passkey.jsonl").write_text("")
+    command = ("slurm", "--gpus-per-node", 2, "--gpu-memory", "80g", "--", *seventy[:3], "--data", "passkey.jsonl")
+    assert cli(*command).code == 0 and cli(*command, "--lengths", "128k").refused("On 4 GPUs")
+
+
+def test_nvidias_fp8_checkpoints_take_a_byte_for_each_weight(cli, seventy):
+    shutil.copytree(seventy[2], "fp8")
+    Path("fp8/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    cost = cli(*seventy, "--model", "fp8", "--dry-run", "--gpu-memory", "140g", "--json").json["cost"]
+    assert cost["weights"] == pytest.approx(68.45e9 + 2 * 2.1e9, rel=0.01)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -73,3 +75,11 @@ def test_a_dip_is_called_out_and_nothing_found_is_a_fail(tiny_model, monkeypatch
 def test_what_cannot_be_searched_is_refused(cli, script_flags):
     assert cli("search", "mrcr_2needle", *script_flags).refused("cannot be generated")
     assert cli("search", "passkey", *script_flags, "--threshold", "none").refused("needs a threshold")
+
+
+def test_a_fresh_search_that_breaks_resumes_none_of_the_earlier_engines_lengths(tiny_model, monkeypatch):
+    flags = {"engine": SCRIPTED, "model": tiny_model, "lengths": [512, 2048], "samples": 1, "out": "run"}
+    assert benchrunner.search("passkey", **flags).effective_length == 2048
+    monkeypatch.setenv("SCRIPTED_FAULT", "raise 0 2")
+    assert benchrunner.search("passkey", **flags, fresh=True).verdict == "invalid"
+    assert [path.parent.name for path in Path("run").glob("*/manifest.json")] == ["2048"]

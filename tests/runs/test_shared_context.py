@@ -1,14 +1,18 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from benchrunner.plans.batches import in_turns
+from benchrunner.engines.protocol import Facts
+from benchrunner.plans.batches import at_once, in_turns, most_held
+from benchrunner.plans.items import Item
 from benchrunner.types import Outcome, Record
 from benchrunner.verdicts import contexts, judging
 from benchrunner.verdicts.gates import Levels
+from benchrunner.verdicts.reference_file import Entry
 from tests import tiny
-from tests.support import mpirun, rows, summary
+from tests.support import mpirun, rows, summary, write_rows
 
 GRID = ("--shared-context", "--lengths", 1000, "--depth-steps", 4, "--samples", 2)
 
@@ -90,3 +94,25 @@ def test_a_replica_keeps_a_contexts_questions(launch, script_flags, smol):
     assert launch(mpirun(2), "kv_retrieval", *GRID, *flags, "--out", "run").wait(120).code == 0
     answered = {(row["context"], row["prediction"][-1]) for row in rows("run/preds_kv_retrieval.jsonl")}
     assert len(answered) == 2
+
+
+def test_a_prepared_file_keeps_its_contexts(cli, script_flags, smol):
+    cli("prepare", "kv_retrieval", *GRID, "--model", smol, "--out", "p.jsonl")
+    flags = ("kv_retrieval", *script_flags, "--model", smol, "--data", "p.jsonl", "--threshold", 90)
+    assert "of 8 on 2 contexts" in cli(*flags, "--json").json["reasons"][0]
+    write_rows(Path("p.jsonl"), [rows("p.jsonl")[0] | {"shared_context": None}, *rows("p.jsonl")[1:]])
+    assert cli(*flags).refused("Only some rows")
+
+
+@pytest.mark.parametrize(("right", "verdict"), [(95, "pass"), (80, "inconclusive"), (50, "fail")])
+def test_sharing_contexts_does_not_ease_a_reference(right, verdict):
+    scores, entry = [1.0] * right + [0.0] * (100 - right), Entry(accuracy=100).model_dump()
+    assert judging.reference_gate("", scores, entry, Levels(), contexts=10).verdict == verdict
+
+
+def test_questions_that_cannot_share_a_cache_go_one_at_a_time():
+    items = [Item(n, 131072, 131072, 131000, 50, 130950 if n else 0, None, context=0) for n in range(10)]
+    reusing = Facts("", None, prefix_reuse=True, batch_tokens=32768)
+    assert most_held(items, None, reusing, 1) == 131050 + 9 * 100
+    assert most_held(items, None, replace(reusing, prefix_reuse=False), 1) == 131050
+    assert at_once(items[0], 20, None, reusing) == 1 and most_held(items, 3, Facts("", None), 1) > 131050

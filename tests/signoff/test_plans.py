@@ -1,10 +1,12 @@
 import hashlib
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 
 import benchrunner
+from benchrunner.signoff.plan_file import read_plan
 from tests.support import ROOT, SCRIPTED, manifest, mpirun, rows, summary
 
 RUNS = """
@@ -178,3 +180,40 @@ def test_an_audit_is_part_of_a_sign_off(signoff, monkeypatch):
 def test_the_worked_plans_can_be_planned(cli, smol, name):
     result = cli("signoff", ROOT / f"examples/{name}.toml", "--dry-run", "--json")
     assert (result.code, {task["best_verdict"] for task in result.json["tasks"].values()}) == (0, {"pass"}), result.err
+
+
+def test_a_runs_own_gate_keeps_what_it_does_not_overrule(tmp_path):
+    def gates(own):
+        text = f'model = "a"\n[baseline]\ntp = 1\nsame = true\ntolerance = 0.01\n[[run]]\ntasks = "passkey"\n{own}'
+        Path("plan.toml").write_text(text + '\n[[run]]\ntasks = "number_string"\n# api_key = "hunter3-hunter3"')
+        plan = read_plan(Path("plan.toml"), {})
+        assert "hunter3" not in plan.file.text
+        return plan.runs["passkey"].gates.same, plan.runs["passkey"].gates.tolerance
+
+    assert gates("same = true") == gates(f'baseline = "{tmp_path}"') == (True, 0.01)
+    assert gates("margin = 5") == gates("same = false") == (False, None)
+
+
+def test_a_server_is_not_its_own_baseline_under_another_name(signoff, stub):
+    shutil.copytree("plans/model", "last")
+    plan = f'model = "model"\nengine = "openai"\nbase_url = "{stub().url}"\n' + RUNS.format(gate="")
+    assert signoff(plan, "--baseline-model", "last").refused("itself", "base_url")
+
+
+def test_a_comparison_is_no_sign_off_and_a_looser_one_erases_no_failure(signoff, cli):
+    signoff(scripted_plan("logprob = -0.5"), "--out", "monday"), signoff(scripted_plan("logprob = -0.4"))
+    assert cli("compare", "monday", "out", "--same", "--tolerance", 0.01).code == 1
+    assert cli("compare", "monday", "out", "--same", "--tolerance", 1, "--out", "c.md").code == 0
+    assert Path("c.md").read_text().startswith("# Comparison") and "own verdict is pass" in Path("c.md").read_text()
+    Path("killed").mkdir()
+    assert (
+        cli("report", "monday", "killed", "out", "--out", "all.md", "--out", "all.html", "--out", "all.xml").code == 0
+    )
+    assert "The first bad build is out." in Path("all.md").read_text() and "INVALID" in Path("all.md").read_text()
+
+
+def test_a_part_that_was_run_again_on_its_own_voids_the_sign_off(signoff, scripted, monkeypatch):
+    assert signoff(scripted_plan()).code == 0
+    time.sleep(1)  # a start is stored to the second
+    assert scripted("--out", "out/passkey", "--fresh").code == 0
+    assert "run again" in benchrunner.load("out").reasons[0]

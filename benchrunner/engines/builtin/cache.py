@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from benchrunner.engines.builtin.branches import can_branch
+
 # Slots are sized in steps of this many tokens, so that prompts of about one length can take over each other's.
 SLOT_STEP = 256
-# A sequence that shares this many times what it adds reads the shared part in place, and gets no copy of it.
-BRANCH_RATIO = 4
-LONGEST_BRANCH_PROMPT = 256  # a branch's attention takes a mask, which grows with the tokens of a pass
 
 
 @dataclass(eq=False)
@@ -52,7 +51,7 @@ class Cache:
         in_use = [slot for slot in whole if slot in self.busy or slot in trunks]
         trunk = max(in_use, key=shared.__getitem__, default=None)
         common = shared[trunk] if trunk else 0
-        if trunk and common >= BRANCH_RATIO * (capacity - common) and len(ids) - common <= LONGEST_BRANCH_PROMPT:
+        if trunk and can_branch(common, len(ids), capacity):
             slot = Slot(self._allocate(capacity - common), list(ids[:common]), trunk, common)
         else:
             slot = self._whole([slot for slot in whole if slot not in in_use], shared, capacity)
