@@ -76,7 +76,8 @@ def broken_checkpoint(folder: Path) -> Path:
 
 def clean(folder: Path, seed: int, only: str) -> Iterator[Row]:
     for own in range(seed, seed + CLEAN_SEEDS):
-        yield audited(f"seed {own}", folder, own, dtype="bfloat16")
+        if re.search(only, f"seed {own}"):
+            yield audited(f"seed {own}", folder, own, dtype="bfloat16")
 
 
 def servers(folder: Path, seed: int, only: str) -> Iterator[Row]:
@@ -96,7 +97,7 @@ def servers(folder: Path, seed: int, only: str) -> Iterator[Row]:
         "llama.cpp Q4_K_M": ([*llama, builds["Q4_K_M"]], quantized),
         "vLLM in bfloat16": ([*vllm, "bfloat16"], {}),
         "vLLM in float32": ([*vllm, "float32"], {"dtype": "float32"}),
-        "vLLM --hf-overrides rope_theta 10000": ([*vllm, "bfloat16", "--hf-overrides", other_base], {}),
+        "vLLM --hf-overrides rope_theta 10000": ([*vllm, "float32", "--hf-overrides", other_base], {}),
     }
     for name, (command, flags) in cases.items():
         if re.search(only, name):
@@ -122,7 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=PARTS)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", default="", help="A pattern for the names of faults or servers.")
+    parser.add_argument("--only", default="", help="A pattern for the names of faults, seeds or servers.")
     parser.add_argument("--keep", type=Path, help="A folder for the audits, from which a later call resumes.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

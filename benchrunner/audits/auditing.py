@@ -68,6 +68,8 @@ class Audit:
     def reopen(self, source: Path) -> None:
         if stored.is_audit(source):
             manifest = stored.read_manifest(source)
+            if not self.settings.explain:  # a looser limit that was tried once must not decide every later verdict
+                manifest.replay = manifest.recorded_replay
             if self.settings.fresh:
                 (source / REPLAYS).unlink(missing_ok=True)
         else:
@@ -76,13 +78,13 @@ class Audit:
                 self.folder.move_aside()
             manifest, replies = recording.of_run(run, self.settings, self.folder.path, self.session.ranks.check)
             write_rows(self.folder.path / REPLIES, [reply.as_json() for reply in replies])
-            if stored.is_audit(self.folder.path):
+            if self.settings.explain and stored.is_audit(self.folder.path):
                 manifest.replay = stored.read_manifest(self.folder.path).replay
             if self.settings.explain and not manifest.replay.reference_model:
                 manifest.replay = recording.with_baseline(run, manifest.replay)
         asked = changed_fields(recording.findable(self.settings.replay))
         if "reference_model" in asked:
-            asked["config"] = {}
+            asked = {"config": {}, "revision": None} | asked
         manifest.replay = replace(manifest.replay, **asked)
         self._begin(manifest)
 

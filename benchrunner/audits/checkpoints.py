@@ -51,9 +51,11 @@ def compare(reference: Reference, candidate: dict[str, Any]) -> tuple[Named | No
     def is_there(name: str) -> bool:
         """The embedding comes before the first layer, and the head after the last."""
         number = re.search(r"\.(\d+)\.", f".{name}")
-        return int(number[1]) == layer if number else not layer
+        if number:
+            return int(number[1]) == layer
+        return layer is None or (layer == 0 and bool(re.search("emb|w[tp]e", name)))
 
-    differences = _differences(folders, is_there)
+    differences = {name: gap for name, gap in _differences(folders, is_there).items() if gap is None or gap > rounding}
     if not differences:
         return None, {}
     name = next(iter(differences))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
 from statistics import median
 
 import numpy as np
@@ -78,7 +78,8 @@ def _is_clean(found: Residuals, requests: Sequence[Replayed]) -> bool:
 
 def _concurrency(found: Residuals) -> Named | None:
     off, is_confined = _split(found, lambda own: own.probe.together)
-    if not (is_confined and len({own.probe.turn for own in off}) > 1):
+    afterwards = list(takewhile(lambda own: not own.probe.together, reversed(found.requests)))
+    if not (is_confined and len({own.probe.turn for own in off}) > 1 and found.ratio(afterwards) < RAISED):
         return None
     sentence = (
         f"The engine is right on one request at a time, and wrong on {len(off)} that were sent together. "
@@ -125,10 +126,13 @@ def _prompt_length(found: Residuals) -> Named | None:
     has_longer = any(own.probe.size > max(either) + PERIOD / 2 for own in others)
     if hypergeom.sf(len(both) - 1, PERIOD, *map(len, off)) > CHANCE or not (has_longer and _is_clean(found, others)):
         return None
-    listed = ", ".join(map(str, sorted(remainders)[:8])) + (" and more" if len(remainders) > 8 else "")
+    # A sweep covers one whole period, so only a shorter one is seen to repeat.
+    shown = sorted(remainders if period < PERIOD else both)
+    listed = ", ".join(map(str, shown[:8])) + (" and more" if len(shown) > 8 else "")
+    which = f"those that are {listed} modulo {period}, such as {min(both)}" if period < PERIOD else listed
     sentence = (
-        f"The engine is wrong only at some prompt lengths, such as {min(both)}: those that are {listed} modulo "
-        f"{period}. Look at how its kernels and its cache pad the last block."
+        f"The engine is wrong only at some prompt lengths: {which}. "
+        "Look at how its kernels and its cache pad the last block."
     )
     return Named("prompt_length", sentence)
 

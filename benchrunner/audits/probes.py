@@ -22,7 +22,7 @@ COLD_STEPS, QUOTE_STEPS, SHORT_STEPS, SWEEP_STEPS = 24, 10, 6, 2
 EDGES = (63, 64, 65, 127, 128, 129, 257)  # kernels and caches work in tiles of a power of two
 SWEEP_FROM, PERIOD = 33, 128
 LONG_REPLY_PROMPT, LONG_REPLY_TRIES = 112, 4
-MOST_COMPANIONS = 2
+MOST_COMPANIONS, LAST_ALONE = 2, 2
 QUESTIONS = ("What is two plus three? Answer in one word.", "Name one colour, and say nothing else.")
 
 
@@ -67,6 +67,9 @@ class Planner:
             (self._many_quotes if self.engine.caches else self._few_quotes)(length)
         # A second sweep tells a fault at some lengths from one that comes at random.
         self._sweep("second-sweep", self.engine.width)
+        # These tell a fault of batches from an engine that goes bad with time.
+        for number in range(LAST_ALONE) if self.engine.width > 1 else ():
+            self._send([self._whole(f"last-{number}", SWEEP_FROM + 10 + number, 2 * SHORT_STEPS)])
 
     def _short_prompts(self) -> None:
         for size in EDGES:

@@ -64,6 +64,7 @@ def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict
         contexts={name: digests.of_value(ids) for name, ids in planner.contexts.items()},
         probes=planner.probes,
         replay=findable(settings.replay),
+        recorded_replay=findable(settings.replay),
     )
     return manifest, planner.contexts
 
@@ -85,7 +86,7 @@ def write_context(folder: Path, name: str, ids: list[int]) -> None:
 
 def record(audit: StoredAudit, session: Session) -> Iterator[list[Reply]]:
     """The replies that the audit lacks, one turn at a time. Replica 0 gets all of them, since it has the cache."""
-    reader, manifest = Reader(session.tokenizer), audit.manifest
+    reader, manifest = Reader(session.tokenizer, session.settings), audit.manifest
     for _, turn in groupby(manifest.probes, lambda probe: probe.turn):
         whole = list(turn)
         if not any(audit.lacks(probe) for probe in whole):
@@ -143,7 +144,7 @@ def of_run(
         replay=findable(settings.replay),
         run=str(run.path.resolve()),
     )
-    reader, replies = Reader(tokenizer), []
+    reader, replies = Reader(tokenizer, engine), []
     for probe, record in found:
         logprobs = record.output_logprobs
         pieces = () if record.output_ids else [drift.piece(record, step) or "" for step in range(len(logprobs or ()))]
@@ -170,9 +171,9 @@ def with_baseline(run: StoredRun, asked: ReplaySettings) -> ReplaySettings:
     else:
         return asked
     ours, theirs = run.manifest.settings.engine, baseline.manifest.settings.engine
-    if (ours.model, ours.config) == (theirs.model, theirs.config):
+    if (ours.model, ours.revision, ours.config) == (theirs.model, theirs.revision, theirs.config):
         return asked
-    return replace(asked, reference_model=_absolute(theirs.model), config=theirs.config)
+    return replace(asked, reference_model=_absolute(theirs.model), revision=theirs.revision, config=theirs.config)
 
 
 def _storable(engine: EngineSettings) -> EngineSettings:

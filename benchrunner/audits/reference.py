@@ -24,6 +24,7 @@ from benchrunner.store import subjects
 from benchrunner.store.audit import EXACT, Probe, Replay, Reply, StoredAudit
 
 SPELT_TOKENS = 200
+HASH_THE_CHECKPOINT = ("transformers", "vllm", "lmdeploy", "trtllm")  # a plug-in may identify its weights in any way
 
 
 def spelling(tokenizer: Tokenizer, context: Sequence[int]) -> str:
@@ -42,8 +43,8 @@ class Reference:
         limit = candidate.args.get("max_length") if candidate.name == "transformers" else None
         self.settings = EngineSettings(
             model=named or candidate.model,
-            revision=None if named else candidate.revision,
-            config=candidate.config if is_described else audit.manifest.replay.config,
+            revision=audit.manifest.replay.revision if named else candidate.revision,
+            config=audit.manifest.replay.config or (candidate.config if is_described else {}),
             args={"max_length": limit} if limit else {},
             trust_remote_code=asked.engine.trust_remote_code,
             device=asked.engine.device,
@@ -68,10 +69,15 @@ class Reference:
         if facts.max_length and facts.max_length < self._longest:
             raise UsageError(
                 f"The audit takes {self._longest} tokens, and the reference {settings.model} has {facts.max_length}. "
-                "Use shorter --lengths, or give it the candidate's RoPE scaling with --config."
+                "Use shorter --lengths, or give it the candidate's RoPE scaling with --reference-config."
             )
         if spelling(self.tokenizer, self.audit.context(next(iter(manifest.contexts)))) != manifest.spelling:
             raise UsageError(f"The reference {settings.model} has another vocabulary than the candidate's.")
+        is_its_own = not manifest.replay.reference_model and manifest.engine.name in HASH_THE_CHECKPOINT
+        if is_its_own and manifest.identity.get("weights") != hub.identity(folder):
+            raise UsageError(
+                f"{settings.model} has changed since the engine ran on it. Name what it was with --reference-model."
+            )
         facts_of_weights = {"weights": hub.identity(folder), "config": dict(settings.config)}
         return facts_of_weights | {
             "model": settings.model,
@@ -157,7 +163,7 @@ class Reference:
             for other in takewhile(token.__ne__, best):
                 text = self.tokenizer.spelling(other)
                 is_hidden = other in self.tokenizer.special_ids and other not in self._stopping
-                fits = rest.startswith(text) or (step == 0 and rest.startswith(text.lstrip()))
+                fits = rest.startswith(text) or (step == 0 and rest.startswith(text.lstrip() or text))
                 if fits or is_hidden or "\ufffd" in text:
                     return step
         return None

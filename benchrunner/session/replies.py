@@ -58,6 +58,11 @@ def text_fault(tokenizer: Tokenizer, prompt: Prompt, completion: Completion, sto
         return _too_long(prompt.max_new_tokens)
     if _echoes(tokenizer, prompt, tokenizer.decode(ids) if text is None else text):
         return "the reply starts with a copy of the prompt, needle and all: the engine echoes it"
+    return spelling_fault(tokenizer, completion, stops)
+
+
+def spelling_fault(tokenizer: Tokenizer, completion: Completion, stops: Sequence[str]) -> str | None:
+    ids, text = list(completion.ids), completion.text
     if text is not None and ids:
         # Engines differ in whether their text has special tokens, and the token that ended the reply.
         spellings = {

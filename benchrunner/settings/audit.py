@@ -7,7 +7,7 @@ from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.settings import values
-from benchrunner.settings.engine import EngineSettings, Parallelism, folder_or_name
+from benchrunner.settings.engine import EngineSettings, Parallelism, folder_or_name, key_values
 from benchrunner.settings.fields import Given, declared, flag_of, read, setting
 from benchrunner.settings.run import FolderSettings
 from benchrunner.settings.values import Lengths, real, switch, whole
@@ -26,7 +26,8 @@ class ReplaySettings:
     max_kl: float | None = setting(
         None, real(0, 5, above=0), "For a build that is meant to differ: gate on this distance.", metavar="NATS"
     )
-    config: Mapping[str, Any] = field(default_factory=dict)  # of a baseline that serves as the reference
+    config: Mapping[str, Any] = key_values("Override a field of the reference's config.", key="reference_config")
+    revision: str | None = None  # of a baseline that serves as the reference
 
 
 @dataclass(frozen=True)

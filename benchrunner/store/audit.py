@@ -97,6 +97,7 @@ class AuditManifest(Attempt):
     contexts: dict[str, str]  # each one's hash
     probes: list[Probe]
     replay: ReplaySettings
+    recorded_replay: ReplaySettings = ReplaySettings()  # as it was first asked for. `audit RUN` starts from this
     reference: dict[str, Any] | None = None  # its name, identity and layout, once it has been consulted
     run: str | None = None  # the stored run whose replies these are
 

@@ -10,6 +10,7 @@ from benchrunner.verdicts import audit_gates, fidelity, gates
 from benchrunner.verdicts.fidelity import Replayed, Step, mean, steps_of
 
 FIRST_POSITIONS = 64
+MOST_UNREAD = 0.1  # of a length's replies for a pass, and of all tokens without a remark
 GROWTH = 2.0  # the factor in KL divergence, from the shortest length to the longest, that is called out
 
 
@@ -63,8 +64,14 @@ def _judged(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Findin
         yield Finding(Verdict.INVALID, f"request {bare[0].probe.id} has no log-probabilities, although others have")
     if not (scored or audit.manifest.greedy):
         yield Finding(Verdict.INVALID, "replies that are not greedy can only be judged by their log-probabilities")
+    empty = [own for own in requests if own.reply.from_text and not (own.reply.ids or own.reply.stopped)]
+    if empty and not all(own.reply.from_text for own in requests):
+        yield Finding(Verdict.INVALID, f"request {empty[0].probe.id} got no token, although the engine did not stop")
     for length, own in by_length(requests).items():
         where = f"audit at {place(length)}"
+        if (unread := sum(not request.steps for request in own)) > MOST_UNREAD * len(own):
+            reason = f"{where}: no token of {unread} of {len(own)} replies could be read. Have the engine return ids"
+            yield Finding(Verdict.INCONCLUSIVE, reason)
         yield (
             audit_gates.kl_gate(where, own, limit) if limit else audit_gates.same_gate(where, own, audit.manifest.dtype)
         )
@@ -89,8 +96,11 @@ def _remarks(audit: StoredAudit, requests: Sequence[Replayed], result: AuditResu
             said.append("the engine had these contexts cached, so no long prefill was tested. Use another --seed")
         if not any(request.probe.together for request in requests):
             said.append("no requests were sent together. A server gets them with --concurrency")
-        if audit.longest_reply < LONG_REPLY:
-            said.append(f"the model ended every reply within {audit.longest_reply} tokens, so later steps are untested")
+        if (longest := max(len(request.steps) for request in requests)) < LONG_REPLY:
+            said.append(f"no reply could be judged for more than {longest} tokens, so later steps are untested")
+    due = sum(len(own.reply.ids) if own.reply.stopped else own.probe.budget for own in requests)
+    if (judged := len(steps_of(requests))) < (1 - MOST_UNREAD) * due:
+        said.append(f"only {judged} of {due} tokens could be told from the replies' text, and were judged")
     if manifest.engine.name == "transformers" and manifest.identity.get("weights") == manifest.reference_weights:
         said.append("the reference is this same engine and checkpoint. `check parity` holds it to plain transformers")
     return (Finding(Verdict.MEASURED, f"audit: {remark}") for remark in said)

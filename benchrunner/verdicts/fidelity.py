@@ -53,11 +53,8 @@ def replayed(audit: StoredAudit) -> list[Replayed]:
         reply = audit.replies[probe.id] if is_scored else audit.replies[probe.id].changed(logprobs=None, top=[])
         exact, rounded = (audit.replays[dtype, probe.id] for dtype in (EXACT, audit.manifest.dtype))
         numbers = range(len(exact.asked) if exact.steps is None else exact.steps)
-        steps = [_step(number, probe, reply, exact, rounded) for number in numbers]
-        # A sampled token is rightly below the best.
-        found.append(
-            Replayed(probe, reply, steps if audit.manifest.greedy else [replace(s, shortfall=0) for s in steps])
-        )
+        steps = [_step(number, probe, reply, exact, rounded, audit.manifest.greedy) for number in numbers]
+        found.append(Replayed(probe, reply, steps))
     return found
 
 
@@ -68,20 +65,24 @@ def reported(reply: Reply, step: int) -> list[float]:
     return [reply.logprobs[step], *(reply.top[step].values() if reply.top else ())]
 
 
-def _step(number: int, probe: Probe, reply: Reply, exact: Replay, rounded: Replay) -> Step:
+def _step(number: int, probe: Probe, reply: Reply, exact: Replay, rounded: Replay, greedy: bool) -> Step:
     ours, theirs, coarse = reported(reply, number), exact.asked[number], rounded.asked[number]
     (first, best), (second, next_best), *_ = exact.best[number].items()
     others = rounded.best[number]
     rounded_lead = others.get(first, min(others.values())) - others.get(second, min(others.values()))
+    shortfall = max(best - theirs[0], 0.0) if greedy else 0.0  # a sampled token is rightly below the best
+    kl = divergence(theirs, ours) if ours else None
+    if shortfall and len(ours) == 1:
+        kl = _least_divergence(theirs[0], best, ours[0])
     return Step(
         number=number,
         position=probe.size + number,
         drift=gap(ours[0], theirs[0]) if ours else None,
         noise=gap(coarse[0], theirs[0]),
-        shortfall=max(best - theirs[0], 0.0),
+        shortfall=shortfall,
         lead=best - next_best,
         lead_noise=abs(rounded_lead - (best - next_best)),
-        kl=divergence(theirs, ours) if ours else None,
+        kl=kl,
         rounding_kl=divergence(theirs, coarse),
     )
 
@@ -93,6 +94,12 @@ def divergence(reference: Sequence[float], other: Sequence[float]) -> float:
         probabilities = [math.exp(value) for value in logprobs]
         sides.append([*logprobs, math.log(max(1 - math.fsum(probabilities), SOFTMAX_ERROR))])
     return max(math.fsum(math.exp(ours) * (ours - theirs) for ours, theirs in zip(*sides, strict=True)), 0.0)
+
+
+def _least_divergence(of_chosen: float, of_best: float, reported: float) -> float:
+    """An engine that reports only its greedy token gives the reference's best no more than it gives that."""
+    nearest = of_best + math.log(max(-math.expm1(reported), SOFTMAX_ERROR) / -math.expm1(of_chosen))
+    return divergence([of_chosen, of_best], [reported, min(nearest, reported)])
 
 
 def steps_of(requests: Iterable[Replayed]) -> list[Step]:

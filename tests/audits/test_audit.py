@@ -9,11 +9,15 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import benchrunner
+from benchrunner.audits.reading import Reader
+from benchrunner.errors import RunError
+from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.audit import StoredAudit
+from benchrunner.types import Completion
 from benchrunner.verdicts.audit_summary import summarize
 from scripts.audit_faults import FAULTS
 from tests import tiny, zoo
-from tests.support import ROOT, manifest, mpirun, rows, summary
+from tests.support import ROOT, manifest, mpirun, rows, summary, write_rows
 
 FAULTY = ("--engine", "scripts.audit_faults:Faulty")
 QUICK = ["RoPE base halved", "the last cached block is lost on a cache hit"]
@@ -135,3 +139,56 @@ def test_the_replay_of_a_hybrid_runs_on_two_ranks(launch, tmp_path):
     flags = ("--model", model, "--lengths", 256, "--out", "run", "--json")
     result = launch(mpirun(2), "audit", *flags, "--pp", 2).wait(400)
     assert (result.code, result.json["layout"]["pp"]) == (0, 2), result.err
+
+
+def rewritten(folder, change):
+    """Judges the recording as if its engine had replied otherwise."""
+    probes = manifest(folder)["probes"]
+    write_rows(folder / "replies.jsonl", [change(row, probes[row["id"]]) for row in rows(folder / "replies.jsonl")])
+    return benchrunner.audit(folder)
+
+
+@pytest.mark.parametrize(("from_text", "verdict"), [(True, "invalid"), (False, "inconclusive")])
+def test_replies_that_are_empty_or_unreadable_are_no_pass(copy, from_text, verdict):
+    nothing = {"ids": [], "logprobs": None, "top": [], "stopped": False, "from_text": from_text}
+    assert rewritten(copy, lambda row, probe: row | nothing if probe["role"] == "quote" else row).verdict == verdict
+
+
+def test_a_limit_that_was_tried_once_does_not_stick(copy):
+    assert benchrunner.audit(copy, max_kl=5).audit.max_kl == 5 and benchrunner.audit(copy).audit.max_kl is None
+
+
+def test_a_checkpoint_that_changed_after_the_recording_is_not_blamed_on_the_engine(cli, copy):
+    stored = manifest(copy)
+    stored["identity"]["weights"] = "0" * 64
+    (copy / "manifest.json").write_text(json.dumps(stored))
+    assert cli("audit", copy).refused("has changed since")
+
+
+def test_the_reader_knows_every_end_token_and_checks_the_text(tiny_model, tokenizers):
+    shutil.copytree(tiny_model, "model")
+    Path("model/generation_config.json").write_text('{"eos_token_id": [2, 70]}')
+    reader = Reader(tokenizers["tiny"], EngineSettings(model="model"))
+    assert reader.reply(0, "", Completion((80, 70, 81), "length")).ran_on_at == 1
+    assert not reader.reply(0, "", Completion((80, 70), "stop")).end_unseen
+    with pytest.raises(RunError, match="disagrees with its ids"):
+        reader.reply(0, "", Completion((80, 81), "length", text="!!!!"))
+    with pytest.raises(RunError, match="do not spell"):
+        reader.reply(0, "", Completion((), "length", text="a b c", pieces=("a", "b", "c")))
+
+
+@pytest.mark.system
+def test_dynamic_rope_agrees_with_itself_and_reaches_a_named_reference(audit, tiny_model):
+    scaling = 'rope_scaling={"rope_type": "dynamic", "factor": 2.0}'
+    flags = ("--config", scaling, "--reference-model", tiny_model, "--lengths", 1500, "--probes", 1)
+    assert audit(*flags).refused("--reference-config")
+    assert audit(*flags, "--reference-config", scaling).code == 0
+
+
+@pytest.mark.system
+def test_a_converted_copy_with_another_rope_base_is_not_blamed_on_its_weights(cli, audit, tmp_path):
+    original = tiny.save_tokenizer(zoo.build("qwen3_moe", tmp_path / "original"))
+    weights = shutil.copytree(original, Path("copy")) / "model.safetensors"
+    save_file({name: own.bfloat16() for name, own in load_file(weights).items()}, weights, {"format": "pt"})
+    assert audit("--reference-model", original, "--config", "rope_theta=500", model="copy").code == 1
+    assert cli("explain", "run", "--json").json["cause"] == {"kind": "rope_base", "value": 500, "layer": None}

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from benchrunner.store.audit import Probe, Reply, Role
+from benchrunner.store.audit import Probe, Replay, Reply, Role
 from benchrunner.verdicts import audit_gates, fidelity
 from benchrunner.verdicts.fidelity import Replayed, Step
 
@@ -77,3 +77,12 @@ def test_twenty_tokens_hold_most_of_the_exact_kl_of_a_quantized_model(smol, toke
     bound = sum(map(fidelity.divergence, reference.gather(1, top).tolist(), other.gather(1, top).tolist()))
     print(bound / exact)
     assert 0.5 < bound / exact <= 1
+
+
+def test_an_engine_that_reports_only_an_unlikely_token_is_far_from_the_reference():
+    probe = Probe(id=0, turn=0, role=Role.QUOTE, length=0, context="", shared=1, tail=[], budget=1)
+    reply = Reply(id=0, probe_sha256="", ids=[7], stopped=False, logprobs=[math.log(0.05)])
+    best = [{1: math.log(0.9), 7: math.log(0.05)}]
+    replay = Replay(id=0, dtype="", reply_sha256="", reference="", asked=[reply.logprobs], best=best)
+    greedy, sampled = (fidelity._step(0, probe, reply, replay, replay, own).kl for own in (True, False))
+    assert greedy == pytest.approx(0.85 * math.log(18)) and sampled == 0

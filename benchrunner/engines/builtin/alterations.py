@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AttentionInterface
@@ -44,7 +43,8 @@ def applied(engine: Any, change: Alteration, prompt_tokens: Callable[[], int]) -
             undo.callback(model.register_forward_pre_hook(shift, with_kwargs=True).remove)
         if change.config or change.rope_scale != 1:
             for module, name, value in list(_rope_fields(engine, change)):
-                undo.enter_context(patch.object(module, name, value))
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, value)
         name = model.config.get_text_config()._attn_implementation
         if name.startswith("benchrunner"):  # a model's own attention is left alone, and so explains nothing
             attend = AttentionInterface()[name]

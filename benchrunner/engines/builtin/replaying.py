@@ -1,6 +1,6 @@
 """What the ranks do as an audit's reference. Each function takes the built-in engine first."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -51,9 +51,21 @@ def replay(engine: Any, context: list[int], replies: Sequence[Continuation], cha
         for start in range(0, len(order), size):
             batch = order[start : start + size]
             passages = [_passage(context, replies[index]) for index in batch]
-            for place, logits in engine.runner.score(passages):
+            for place, logits in _logits(engine.runner, passages):
                 _add(results[batch[place]], replies[batch[place]], logits)
     return results
+
+
+def _logits(runner: Any, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
+    """Where the rotation depends on the length so far, only decoding step by step gives what an engine would."""
+    if not runner.rope.modules:
+        yield from runner.score(passages)
+        return
+    for place, passage in enumerate(passages):
+        sequence, _ = runner.open(passage.ids[: passage.start], len(passage.ids) - passage.start)
+        for token in passage.ids[passage.start - 1 : -1]:
+            yield place, runner.step([sequence], torch.tensor([token], device=runner.model.device))
+        runner.release(sequence)
 
 
 def _passage(context: list[int], reply: Continuation) -> Passage:
