@@ -150,9 +150,9 @@ class Faulty(Planted):
 
     def generate(self, requests: Any) -> list[Completion]:
         """Each sequence gets a whole slot and the plain attention kernel, which is where the faults are planted."""
-        with mock.patch("benchrunner.engines.builtin.cache.BRANCH_RATIO", math.inf):
+        with mock.patch("benchrunner.engines.builtin.branches.BRANCH_RATIO", math.inf):
             return super().generate(requests)
 
     def logprobs(self, passages: Any) -> list[list[float]]:
-        with mock.patch("benchrunner.engines.builtin.cache.BRANCH_RATIO", math.inf):
+        with mock.patch("benchrunner.engines.builtin.branches.BRANCH_RATIO", math.inf):
             return super().logprobs(passages)
