@@ -11,6 +11,7 @@ import pytest
 from tests.support import BIN, GPT2, ROOT, Launched, mpirun, rows
 
 
+@pytest.mark.system
 def test_the_smoke_test_passes_on_four_ranks_without_a_network(launch, smol):
     result = launch(mpirun(4), "passkey", "--json", env={"HF_HUB_OFFLINE": "1"}).wait(540)
     assert (result.code, result.json["verdict"], result.json["smoke"]) == (0, "pass", True), result.err

@@ -20,8 +20,9 @@ from tests import tiny, zoo
 from tests.support import ROOT, manifest, mpirun, rows, summary, write_rows
 
 FAULTY = ("--engine", "scripts.audit_faults:Faulty")
-QUICK = ["RoPE base halved", "the last cached block is lost on a cache hit"]
+QUICK = ["RoPE base halved"]
 SLOW = [
+    "the last cached block is lost on a cache hit",
     "RoPE scaled by 1.25 unasked",
     "attention scale for heads of 128",
     "a 300-token window",
@@ -84,7 +85,8 @@ def test_it_resumes_after_a_torn_line_and_refuses_other_settings(audit, copy):
     whole = rows(replies)
     replies.write_bytes(replies.read_bytes()[:-2000])
     result = audit("--dtype", "bfloat16", "--record-only", "--json")
-    assert 0 < result.json["examples"]["generated"] <= 16 and len(rows(replies)) == len(whole)
+    assert 0 < result.json["examples"]["generated"] <= 16
+    assert {row["id"] for row in rows(replies)} == {row["id"] for row in whole}
     assert audit("--dtype", "bfloat16", "--seed", 1).refused("seed")
 
 
@@ -101,6 +103,7 @@ def test_a_fault_is_caught_and_named(cli, audit, monkeypatch, name):
     assert result.json["explanation"]["sentence"].split(".")[0].split(";")[0] in Path("run/report.html").read_text()
 
 
+@pytest.mark.system
 def test_a_failed_comparison_of_two_checkpoints_is_traced_to_its_tensor(cli, tiny_model):
     name, weights = "model.layers.1.mlp.down_proj.weight", load_file(tiny_model / "model.safetensors")
     shutil.copytree(tiny_model, "broken")

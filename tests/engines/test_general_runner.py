@@ -1,5 +1,6 @@
 """The guards of the general runner, and its parts."""
 
+from functools import partial
 from itertools import combinations, pairwise
 
 import pytest
@@ -13,7 +14,7 @@ from benchrunner.engines import registry
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.parallel import pipeline
 from benchrunner.errors import UsageError
-from benchrunner.models import architectures, configs
+from benchrunner.models import architectures, configs, sizes
 from benchrunner.session import layouts
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.types import Passage
@@ -114,7 +115,8 @@ def test_at_long_context_stages_share_the_cache_and_at_short_the_weights(tmp_pat
     kinds = [zoo.FULL] * 2 + [zoo.LINEAR] * 4
     folder = zoo.build("qwen3_next", tmp_path, num_hidden_layers=6, layer_types=kinds)
     model = architectures.skeleton(configs.load_config(folder, EngineSettings()), trust_remote_code=False)
-    assert [pipeline.balance(pipeline.costs(model, tokens), 2)[0].stop for tokens in (1, 1 << 20)] == [3, 1]
+    costs = partial(pipeline.costs, sizes.layers(model), model.get_input_embeddings().weight.numel())
+    assert [pipeline.balance(costs(tokens), 2)[0].stop for tokens in (1, 1 << 20)] == [3, 1]
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.data())

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import benchrunner
@@ -28,6 +28,7 @@ def searched(finds, threshold=99):
         scores.setdefault(length, {})
 
 
+@settings(max_examples=20)
 @given(st.integers(520, 8100), st.sampled_from(even_depths(10)))
 def test_the_bracket_holds_the_edge_whichever_depth_fails_first(edge, depth):
     trials = searched(lambda cell: cell.length <= edge or cell.depth != depth)

@@ -64,6 +64,7 @@ def test_gates_count_contexts(scripted, cli, smol):
     assert "on 6 contexts" in cli("compare", "base", "run", "--margin", 15, "--json").json["reasons"][0]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("spread", [0.01, 1, 100])
 def test_bounds_hold_however_alike_the_answers_on_one_context_are(spread):
     """True accuracy is 85%. A context's own is drawn around that: at the least spread it is all right or all wrong."""

@@ -207,7 +207,7 @@ def test_a_quick_run_pairs_with_its_part_of_a_larger_baseline(scripted, cli):
     assert (result.code, result.json["tasks"]["passkey"]["n"]) == (0, 10)
     for left_out in ("20 of 20 number_string examples at 256", "20 of 20 passkey examples at 256", "10 of 20 passkey"):
         assert left_out in result.json["reasons"][-1]
-    assert cli("compare", "run", "base", "--same").refused("the baseline has no number_string")
+    assert cli("compare", "run", "base", "--same").refused("passkey has 10 examples in one and 40")
 
 
 def test_a_failed_comparison_shows_in_reports_until_the_records_change(scripted, cli):
