@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 SMALLEST_WEIGHT = 1 << 16  # elements. For less, a call to oneDNN costs more than its product
-WORTH_WIDENING = 12  # rows. For fewer, converting the weights costs more than it saves
+WORTH_WIDENING = 4  # rows. For fewer, converting the weights costs more than it saves
 PACKED_FOR_ROWS = 512
 _VECTORS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
 # torch's fused attention calls MKL too. Processors with AMX are Intel's, where MKL is fast.
