@@ -67,13 +67,17 @@ class Fitter:
         self.reference.load(EXACT)
         longest = max(step.position for step in steps_of(self.sample))
         log.say(f"Replaying up to {longest} tokens under each suspect")
+        known = list(suspects(self.reference.config, self._clean, longest))
         guessed = [
             max((self._trial(suspect, value) for value in suspect.guesses), key=lambda trial: trial.cosine)
-            for suspect in suspects(self.reference.config, self._clean, longest)
+            for suspect in known
         ]
         guessed.sort(key=lambda trial: -trial.cosine)
         for index in range(REFINED):
-            guessed[index] = self._refined(guessed[index])
+            fitted = self._refined(guessed[index])
+            # A window on some layers looks much like one on all, so each choice of layers is tried at the fitted size.
+            alike = (self._trial(suspect, fitted.value) for suspect in known if suspect.kind == fitted.suspect.kind)
+            guessed[index] = min(alike, key=lambda trial: trial.left)
             if guessed[index].cosine > BEYOND_DOUBT:
                 break
         trials = sorted(guessed, key=lambda trial: trial.cosine)
