@@ -23,6 +23,7 @@ from benchrunner.verdicts.fidelity import Replayed, steps_of
 FITTED_STEPS, MOST_CONTEXTS, MOST_OF_A_CONTEXT = 96, 4, 16
 CLEAR = 3.0  # a residual of this many times the rounding is enough to fit a value on
 REFINED = 2  # the likeliest suspects, whose values are fitted
+RESOLUTION = 0.002  # of a fitted value, as a share of it
 # A suspect may leave this many times its own rounding, and this share of the residual for its value's last digits.
 OWN_ROUNDING, UNFITTED = 1.4, 0.1
 LEAST_LIKENESS = 0.75  # of the cosine that the suspect in the candidate's dtype has with itself in float32
@@ -140,14 +141,15 @@ class Fitter:
             lambda exponent: self._trial(suspect, math.exp(exponent)).left,
             bounds=(math.log(low), math.log(high)),
             method="bounded",
-            options={"xatol": 0.002, "maxiter": 14},
+            options={"xatol": RESOLUTION, "maxiter": 14},
         )
         best = min(guess, self._trial(suspect, math.exp(fitted.x)), key=lambda trial: trial.left)
         # Engines are configured with round numbers, so the roundest that fits as well is the answer.
-        rounder = (
-            self._trial(suspect, value) for value in _roundings(best.value, suspect.is_whole) if low <= value <= high
-        )
-        return next((trial for trial in rounder if trial.left <= 1.03 * best.left), best)
+        for value in _roundings(best.value, suspect.is_whole):
+            is_as_near = not suspect.is_whole and math.isclose(value, best.value, rel_tol=RESOLUTION)
+            if low <= value <= high and (is_as_near or self._trial(suspect, value).left <= 1.03 * best.left):
+                return self._trial(suspect, value)
+        return best
 
 
 def _shortened(request: Replayed) -> Replayed:
