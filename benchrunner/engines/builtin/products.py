@@ -1,5 +1,7 @@
 """Faster linear layers on a CPU. torch gives float32 to MKL, which on AMD's processors has half of oneDNN's speed."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +10,10 @@ SMALLEST_WEIGHT = 1 << 16  # elements. For less, a call to oneDNN costs more tha
 WORTH_WIDENING = 4  # rows. For fewer, converting the weights costs more than it saves
 PACKED_FOR_ROWS = 512
 _VECTORS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
-# torch's fused attention calls MKL too. Processors with AMX are Intel's, where MKL is fast.
-OUTRUNS_FUSED_ATTENTION = _VECTORS == "AVX512" and not torch.cpu._is_amx_tile_supported()
+# torch's fused attention calls MKL too. On Intel's processors it is up to twice as fast as plain products.
+OUTRUNS_FUSED_ATTENTION = (
+    _VECTORS == "AVX512" and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+)
 
 
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from benchrunner.engines.builtin import kernels, products
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("in_rows", [False, True])
+@pytest.mark.parametrize(("new", "total", "window"), [(300, 300, None), (300, 700, None), (150, 700, 200), (1, 9, 4)])
+def test_both_kernels_give_plain_attention_whichever_this_processor_takes(monkeypatch, in_rows, new, total, window):
+    monkeypatch.setattr(products, "OUTRUNS_FUSED_ATTENTION", in_rows)
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(heads, n, 64) for heads, n in ((6, new), (2, total), (2, total)))
+    behind = torch.arange(total - new, total)[:, None] - torch.arange(total)
+    scores = query @ key.repeat_interleave(3, 0).mT * 0.125
+    weights = scores.masked_fill((behind < 0) | (behind >= (window or total)), -torch.inf).softmax(-1)
+    torch.testing.assert_close(
+        kernels.attend(query, key, value, 0.125, window), weights @ value.repeat_interleave(3, 0)
+    )
