@@ -38,7 +38,8 @@ class Row:
     def need(self, *names: str) -> Any:
         value = self.get(*names)
         if value is None:
-            raise self.error(f"the field {names[0]!r} is missing. The row has: {', '.join(self.fields) or 'nothing'}.")
+            filled = ", ".join(name for name in self.fields if self.get(name) is not None)
+            raise self.error(f"the field {names[0]!r} is missing or empty. The row has: {filled or 'nothing'}.")
         return value
 
     def text(self, *names: str) -> str:

@@ -70,7 +70,7 @@ def test_ids_are_row_positions_whatever_the_file_says(scripted):
 @pytest.mark.parametrize(
     ("broken", "message"),
     [
-        (row(context=None), "'context' is missing"),
+        (row(context=None), "'context' is missing or empty"),
         (row(input=["a"]), "'input' must be text"),
         (row(answer=[]), "'answer' is not text"),
         (row(answer="99999"), "'99999' is not in the field 'context'"),

@@ -77,6 +77,7 @@ def test_rulers_folders_give_lengths_nulls_and_a_mean_that_is_not_its_score(cli)
         ([], "no rows"),
         ([RIGHT, {"ground_truth": "1"}], "line 2: the field 'prediction' is missing"),
         ([RIGHT, {"prediction": "1"}], "line 2: the field 'ground_truth' is missing"),
+        ([RIGHT, {"prediction": "1", "ground_truth": None}], "missing or empty. The row has: prediction."),
         ([RIGHT | {"ground_truth": {}}], "line 1: the field 'ground_truth' is not text"),
     ],
 )
