@@ -54,7 +54,7 @@ def _audit(result: AuditResult) -> Section:
         for length, depths in result.by_depth.items()
         if depths
     ]
-    return Section("Audit", audits.note(result).splitlines(), [audits.rows(result)], charts)
+    return Section("Against the reference", audits.note(result).splitlines(), [audits.rows(result)], charts)
 
 
 def _check(name: str, check: CheckResult) -> Section:
