@@ -1,9 +1,10 @@
 """The memory that --dry-run estimates, against the peak that a run reaches on a CPU. After ./scripts/test:
 
-    .venv/bin/python -m scripts.memory      # -> results/memory.json
+    MALLOC_MMAP_THRESHOLD_=131072 .venv/bin/python -m scripts.memory      # -> results/memory.json
 
 The peak is the fullest rank's anonymous memory while it generates, less that of a tiny model of the same architecture
 in the same layout, which stands for the idle process. Mapped files are left out, since the kernel can drop them.
+Without the variable, the peak also counts freed memory that glibc keeps.
 """
 
 import json
