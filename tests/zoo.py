@@ -17,14 +17,15 @@ from tests.tiny import VOCABULARY
 WINDOW = 4096
 FULL, SLIDING, LINEAR, INDEXED = "full_attention", "sliding_attention", "linear_attention", "indexed_attention"
 
-# Each is applied to the text configs that have a field of that name.
+# Each is applied to the text configs that have a field of that name. An indexer needs many heads: with few, several
+# keys score exactly zero, and which of them torch's top-k keeps depends on where a prompt was cut into passes.
 SMALL = dict(
     hidden_size=64, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, head_dim=16,
     max_position_embeddings=WINDOW, intermediate_size=96, moe_intermediate_size=32, shared_intermediate_size=32,
     shared_expert_intermediate_size=32, num_experts=4, num_local_experts=4, n_routed_experts=4, num_experts_per_tok=2,
     n_group=1, topk_group=1, first_k_dense_replace=1, linear_key_head_dim=16, linear_value_head_dim=16,
     linear_num_key_heads=2, linear_num_value_heads=4, linear_head_dim=16, linear_num_heads=4, index_topk=48,
-    index_head_dim=16, index_n_heads=8, indexer_n_heads=8, indexer_head_dim=16, indexer_budget=48, hc_lowrank=16,
+    index_head_dim=16, index_n_heads=32, indexer_n_heads=32, indexer_head_dim=16, indexer_budget=48, hc_lowrank=16,
     bos_token_id=1, eos_token_id=2, pad_token_id=2,
 )  # fmt: skip
 SMALL_VISION = dict(

@@ -49,13 +49,11 @@ def plain(models):
     return {name: tiny.plain_generate(model, PROMPTS, 6) for name, model in models.items()}
 
 
-def assert_like_plain(ranks, expected, name):
-    # A sparse layer's choice of keys can turn on a rounding error.
-    error = 2e-3 if name in SPARSE else 2e-4
+def assert_like_plain(ranks, expected):
     for rank in ranks:
         assert [done["ids"] for done in rank["completions"]] == [ids for ids, _ in expected]
         for done, (_, logprobs) in zip(rank["completions"], expected, strict=True):
-            assert done["logprobs"] == pytest.approx(logprobs, abs=error)
+            assert done["logprobs"] == pytest.approx(logprobs, abs=2e-4)
 
 
 def fullest(ranks, figure):
@@ -64,7 +62,7 @@ def fullest(ranks, figure):
 
 @pytest.mark.parametrize("name", zoo.NAMES)
 def test_one_rank_takes_chunks_and_reuses_the_prefix(ran, plain, name):
-    assert_like_plain(ran[name], plain[name], name)
+    assert_like_plain(ran[name], plain[name])
     (rank,) = ran[name]
     assert rank.get("chunks", True) and rank.get("our_attention", True) == (name not in SPARSE)
     # LongRoPE's keys depend on the length of the whole prompt.
@@ -79,7 +77,7 @@ def test_two_ranks_give_the_same_and_each_holds_less(ran, plain, name, axis):
         assert all(rank["refused"].endswith("Use --tp 1 --pp 2.") for rank in ranks)
         return
     assert len(ranks) == 2
-    assert_like_plain(ranks, plain[name], name)
+    assert_like_plain(ranks, plain[name])
     weights, cache = (fullest(ran[name], figure) for figure in ("weight_bytes", "kv_bytes_per_token"))
     if axis == "cp":
         assert [rank["kv_bytes_per_token"] for rank in ranks] == [cache // 2] * 2
@@ -93,7 +91,7 @@ def test_two_ranks_give_the_same_and_each_holds_less(ran, plain, name, axis):
 def test_tp_combines_with_the_other_axes(ran, plain, name, axis):
     ranks = ran[f"{name} tp {axis}"]
     assert len(ranks) == 4
-    assert_like_plain(ranks, plain[name], name)
+    assert_like_plain(ranks, plain[name])
     assert fullest(ranks, "kv_bytes_per_token") < 0.3 * fullest(ran[name], "kv_bytes_per_token")
 
 
@@ -104,7 +102,7 @@ def test_older_families_that_are_not_in_the_zoo_split_by_layers(tmp_path):
     folders = {n: tiny.save_model(tmp_path / n, OTHER_MODELS[n][0], **OTHER_MODELS[n][1]) for n in names}
     ran = drive(tmp_path, 2, {name: {"model": folder, "pp": 2} for name, folder in folders.items()})
     for name, folder in folders.items():
-        assert_like_plain(ran[name], tiny.plain_generate(folder, PROMPTS, 6), name)
+        assert_like_plain(ran[name], tiny.plain_generate(folder, PROMPTS, 6))
 
 
 @pytest.mark.parametrize(("name", "layout"), [("qwen3_moe", "TP 2"), ("deepseek_v32", "TP 1 x PP 2")])
