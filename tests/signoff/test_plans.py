@@ -164,7 +164,7 @@ def test_sign_offs_are_compared_and_drawn_over_time(signoff, cli):
 
 @pytest.mark.system
 def test_an_audit_is_part_of_a_sign_off(signoff, monkeypatch):
-    monkeypatch.setenv("PLANTED", "perturbed_weight")
+    monkeypatch.setenv("PLANTED", "positions_off_by_one_in_decode")
     plan = (
         'model = "model"\nengine = "tests.planted:Planted"\n[audit]\nlengths = [256]\n[check.parity]\nlengths = [100]\n'
     )
