@@ -84,6 +84,10 @@ class Request:
     # For an engine that applies the chat template itself: the variables that our copy of the prompt was rendered with.
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     top_logprobs: int = 0  # how many of each step's likeliest tokens to report, if the engine can
+    distributions: bool = False  # whether to report every token's log-probability, if its facts list "distributions"
+    # For an engine whose cache outlives a job. Only requests with one salt share cached tokens, and a cold one none.
+    cache_salt: str | None = None
+    cold: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ class Completion:
     thinking: str | None = None  # from engines that set it apart from `text`
     # For each step, its likeliest tokens' log-probabilities: by id, or by text where a server gives no ids.
     top_logprobs: tuple[Mapping[Any, float], ...] = ()
+    distributions: Any = field(default=None, compare=False)  # an array of log-probabilities [steps, vocabulary]
+    serial: bool = False  # the engine answered the requests of this batch one after another
 
 
 @dataclass(frozen=True)

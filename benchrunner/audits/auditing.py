@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchrunner import log
-from benchrunner.audits import recording
+from benchrunner.audits import recording, resending
 from benchrunner.audits.folders import folder_of
 from benchrunner.audits.reference import Reference
 from benchrunner.cluster import launchers
@@ -27,7 +27,7 @@ from benchrunner.store.identity import differences
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.store.summary import Examples, Summary
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts import audit_summary, gates
+from benchrunner.verdicts import audit_accounting, audit_summary, gates
 
 
 def audit(settings: AuditSettings, session: Session) -> Summary:
@@ -48,17 +48,17 @@ class Audit:
         settings = self.settings
         if settings.stored:
             self.reopen(settings.stored)
-        else:
-            self.session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout)
-            self.prepare()
-            self.record()
-        if not settings.record_only:
             self.replay()
+            return
+        self.session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout)
+        self.prepare()
+        self.record_and_replay()
 
     def prepare(self) -> None:
         """All that comes before the candidate's weights load."""
         manifest, contexts = recording.plan(self.settings, self.session)
         self._clear_unless_resumable(manifest)
+        self._open_candidate = self.session.opener
         for name, ids in contexts.items():
             recording.write_context(self.folder.path, name, ids)
         self._begin(manifest)
@@ -89,12 +89,23 @@ class Audit:
         self._begin(manifest)
 
     def record_and_replay(self) -> None:
+        assert self.stored
+        self.record()
+        self.replay()
+        if not (suspects := resending.suspects(self.stored)):
+            return
+        log.say(f"Sending {len(suspects)} request(s) with an outlier again, with other texts")
+        self.reference.unload()
+        self._open_candidate()
+        self.session.reserve(max(probe.size + probe.budget for probe in self.stored.manifest.probes))
+        resending.plan(self.stored, suspects, self.session.tokenizer, self.settings.probing)
+        self.folder.write_manifest(self.stored.manifest)
         self.record()
         self.replay()
 
     def record(self) -> None:
         assert self.stored
-        if self.resumed:
+        if self.resumed and not self.generated:
             log.say(f"Resuming: {self.resumed} requests have their replies.")
         said = time.monotonic()
         for replies in recording.record(self.stored, self.session):
@@ -107,9 +118,10 @@ class Audit:
 
     def replay(self) -> None:
         assert self.stored
-        if audit_summary.first_gap(self.stored, record_only=True):
+        if self.settings.record_only or audit_accounting.first_gap(self.stored, record_only=True):
             return
-        for dtype in reversed(self.stored.manifest.dtypes):  # float32 last, since `explain` goes on with it
+        self.stored.forget_unfollowed()
+        for dtype in self.stored.manifest.dtypes:
             for rows in self.reference.replay(dtype):
                 self.folder.append_rows(REPLAYS, rows)
                 self.stored.replays |= {(row.dtype, row.id): row for row in rows}
@@ -129,6 +141,8 @@ class Audit:
         folder = shlex.quote(str(self.folder.path))
         if self.settings.record_only:
             return f"To judge them: benchrunner audit {folder}"
+        if self.settings.stored and self.stored and not self.stored.manifest.run and resending.suspects(self.stored):
+            return "To send it again, repeat the command that recorded this audit, with --resume. Then judge it again."
         return f"To find the cause: benchrunner explain {folder}" if summary.verdict == Verdict.FAIL else ""
 
     def summarize(self, *findings: Finding) -> Summary:
@@ -179,11 +193,18 @@ class Audit:
         why = None
         if changed := differences(before.manifest.identity, manifest.identity):
             why = f"its replies differ in {', '.join(changed[:4])}"
-        elif (before.manifest.contexts, before.manifest.probes) != (manifest.contexts, manifest.probes):
-            why = "it has other requests, as --probes, --batch-size or --concurrency would give"
+        elif _planned(before.manifest) != _planned(manifest):
+            why = "it has other requests, as --probes, --max-kl, --batch-size or --concurrency would give"
         elif "weights" not in manifest.identity and not (settings.resume or requeued):
             why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
         if why and "weights" not in manifest.identity and not settings.resume and not before.unanswered:
             self.folder.move_aside()
         elif why:
             raise UsageError(f"Cannot resume {path}: {why}. Use --fresh to move its replies aside, or another --out.")
+        else:  # the outliers that were sent again stay, and so do the replays that found them
+            manifest.contexts, manifest.probes = before.manifest.contexts, before.manifest.probes
+            manifest.reference = before.manifest.reference
+
+
+def _planned(manifest: AuditManifest) -> list[tuple[int, str]]:
+    return [(probe.turn, manifest.sha256_of(probe)) for probe in manifest.probes if probe.repeats is None]

@@ -28,7 +28,7 @@ NO_LOGPROBS = "Without log-probabilities no suspect can be fitted. Start from th
 
 
 def explain(settings: AuditSettings, session: Session) -> Summary:
-    with RunFolder(folder_of(settings, session.ranks.world.size)) as folder:
+    with RunFolder(folder_of(settings, session.ranks.world.size), keeps_verdict=True) as folder:
         attempt = Explaining(settings, folder, session)
         return attempt.conclude(attempt.carry_out)
 
@@ -43,9 +43,11 @@ class Explaining(Audit):
         super().carry_out()
         assert self.stored
         (self.folder.path / REQUEST).unlink(missing_ok=True)
-        verdict = super().summarize().verdict
-        if verdict in (Verdict.PASS, Verdict.INCONCLUSIVE):
+        verdict = super().write(super().summarize()).verdict  # it stands if the search for a cause is stopped
+        if verdict == Verdict.PASS:
             self.named = Named(UNKNOWN, "The replay finds no fault in the engine, so there is nothing to explain.")
+        elif verdict == Verdict.INCONCLUSIVE:
+            self.named = Named(UNKNOWN, "The audit is undecided, so there is no fault to explain yet.")
         elif verdict == Verdict.FAIL:
             found = Residuals(self.stored)
             write_json(path := self.folder.path / REQUEST, _smallest_request(self.stored, found))
@@ -63,11 +65,14 @@ class Explaining(Audit):
             )
         )
 
+    def write(self, summary: Summary) -> Summary:
+        return summary if self.cut_short else super().write(summary)
+
     def advice(self, summary: Summary) -> str:
         return printed.explanation(summary)
 
     def _imitated(self, found: Residuals) -> Named:
-        if not any(request.reply.logprobs for request in found.requests):
+        if not len(found.of(found.requests)):
             return Named(UNKNOWN, NO_LOGPROBS)
         fitter, fallback = Fitter(found, self.reference), Named(UNKNOWN, NO_SUSPECT)
         if candidate := checkpoints.candidate_of(self.reference):
@@ -94,18 +99,18 @@ def _smallest_request(audit: StoredAudit, found: Residuals) -> dict[str, Any]:
         return {"model": audit.manifest.engine.model, "prompt": audit.prompt(probe), **options}
 
     def worst_step(request: Replayed) -> int:
-        return max(request.steps, key=lambda step: max(step.drift or 0, step.shortfall)).number
+        return max(request.rows, key=lambda row: max(row.drift or 0, row.margin)).step
 
-    answered = [own for own in found.requests if own.steps]
+    answered = [own for own in found.requests if own.rows]
     shown = (
         list(filter(found.fault, answered))
         or list(filter(found.is_off, answered))
-        or [max(answered, key=lambda own: (found.ratio([own]), sum(step.shortfall for step in own.steps)))]
+        or [max(answered, key=lambda own: (found.ratio([own]), sum(row.margin for row in own.rows)))]
     )
     # One that needs no other request is the simpler, whatever its size.
     request = min(shown, key=lambda own: (own.probe.together, own.is_warm, own.probe.size + worst_step(own)))
     probe, reply, step = request.probe, request.reply, worst_step(request)
-    exact = audit.replays[EXACT, probe.id]
+    exact, row = audit.replays[EXACT, probe.id], request.rows[step]
     first = next(own for own in audit.manifest.probes if own.context == probe.context)
     companions = [own for own in audit.manifest.probes if own.turn == probe.turn and own.id != probe.id]
     return {
@@ -115,10 +120,8 @@ def _smallest_request(audit: StoredAudit, found: Residuals) -> dict[str, Any]:
         "step": step,
         "fault": found.fault(request),
         "engine": {
-            "ids": reply.ids[: step + 1],
-            "probability": math.exp(reply.logprobs[step])
-            if step < len(reply.logprobs or ()) and reply.logprobs
-            else None,
+            "ids": audit.tokens(probe)[: step + 1],
+            "probability": math.exp(row.engine[0]) if row.engine else None,
         },
         "reference": {
             "probability": math.exp(exact.asked[step][0]),

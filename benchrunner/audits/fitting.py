@@ -10,26 +10,19 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from benchrunner import log
-from benchrunner.audits.locating import CLEAN, Named
+from benchrunner.audits.locating import Named
 from benchrunner.audits.reference import Reference
 from benchrunner.audits.residuals import Logprobs, Residuals, cosine, size
 from benchrunner.audits.suspects import Suspect, suspects
 from benchrunner.engines.builtin.alterations import Alteration
 from benchrunner.store import summary
 from benchrunner.store.audit import EXACT, SHORT
-from benchrunner.verdicts import audit_gates
-from benchrunner.verdicts.fidelity import Replayed, steps_of
+from benchrunner.verdicts import limits
+from benchrunner.verdicts.fidelity import Replayed, groups, rows_of
 
 FITTED_STEPS, MOST_CONTEXTS, MOST_OF_A_CONTEXT = 96, 4, 16
-CLEAR = 3.0  # a residual of this many times the rounding is enough to fit a value on
 REFINED = 2  # the likeliest suspects, whose values are fitted
 RESOLUTION = 0.002  # of a fitted value, as a share of it
-# A suspect may leave this many times its own rounding, and this share of the residual for its value's last digits.
-OWN_ROUNDING, UNFITTED = 1.4, 0.1
-LEAST_LIKENESS = 0.75  # of the cosine that the suspect in the candidate's dtype has with itself in float32
-LEAST_COSINE, BEYOND_DOUBT = 0.25, 0.9
-RIVAL = 0.8  # a suspect of another kind with this share of the best cosine must be ruled out
-ALIKE_IN_SIZE = 1.5  # the most by which the candidate's residual and the suspect's may differ, as a factor
 
 
 @dataclass(frozen=True)
@@ -59,14 +52,14 @@ class Fitter:
         }
         ratios = {length: found.ratio(own) for length, own in samples.items()}
         # Each trial is a prefill, so the shortest length that shows the fault clearly is used.
-        length = next(length for length, ratio in ratios.items() if ratio >= min(CLEAR, max(ratios.values())))
+        length = next(length for length, ratio in ratios.items() if ratio >= min(limits.CLEAR, max(ratios.values())))
         self.sample = samples[length]
-        self._clean = max((own for own, ratio in ratios.items() if own < length and ratio < CLEAN), default=0)
+        self._clean = max((own for own, ratio in ratios.items() if own < length and ratio < limits.CLEAN), default=0)
         self._tried: dict[Alteration, tuple[float, float]] = {}
 
     def fit(self) -> tuple[Named | None, list[summary.Suspect]]:
         self.reference.load(EXACT)
-        longest = max(step.position for step in steps_of(self.sample))
+        longest = max(step.position for step in rows_of(self.sample))
         log.say(f"Replaying up to {longest} tokens under each suspect")
         known = list(suspects(self.reference.config, self._clean, longest))
         guessed = [
@@ -79,34 +72,41 @@ class Fitter:
             # A window on some layers looks much like one on all, so each choice of layers is tried at the fitted size.
             alike = (self._trial(suspect, fitted.value) for suspect in known if suspect.kind == fitted.suspect.kind)
             guessed[index] = min(alike, key=lambda trial: trial.left)
-            if guessed[index].cosine > BEYOND_DOUBT:
+            if guessed[index].cosine > limits.CERTAIN_COSINE:
                 break
         trials = sorted(guessed, key=lambda trial: trial.cosine)
         trials = sorted({trial.suspect.kind: trial for trial in trials}.values(), key=lambda trial: -trial.cosine)
-        likely = [trial for trial in trials[:REFINED] if trial.cosine >= max(LEAST_COSINE, RIVAL * trials[0].cosine)]
+        likely = [
+            trial
+            for trial in trials[:REFINED]
+            if trial.cosine >= max(limits.LEAST_COSINE, limits.RIVAL * trials[0].cosine)
+        ]
         proven = [trial for trial in likely if self.accounts(trial.suspect.alteration(trial.value))]
         return proven[0].named if len(proven) == 1 else None, [trial.row for trial in trials]
 
     def accounts(self, change: Alteration | None, **checkpoint: Any) -> bool:
         """Whether the candidate is, but for rounding, the reference with this change: in every part of every length."""
-        found, dtype = self.found, self.reference.audit.manifest.dtype
+        found, dtype = self.found, self.reference.audit.manifest.floor
         samples = [self._sample(own, math.inf) for own in found.lengths.values()]
         probes, replays = [own.probe for sample in samples for own in sample], {}
         for each in dict.fromkeys([EXACT, dtype]):
             self.reference.load(each, **checkpoint)
             replays[each] = {number: own.asked for number, own in self.reference.scores(probes, change).items()}
-        for part in (part for sample in samples for _, part in audit_gates.parts(sample)):
+        for part in (part for sample in samples for _, part in groups(sample)):
             seen, exact, rounded = found.of(part), found.of(part, replays[EXACT]), found.of(part, replays[dtype])
-            rounding = max(size(rounded - exact), found.rounding(part), audit_gates.LEAST_NOISE)
-            steps = max(len(steps_of(part)), 1)
-            allowed = rounding * (OWN_ROUNDING + audit_gates.SMALL_SAMPLE / math.sqrt(steps)) + UNFITTED * size(seen)
+            rounding = max(size(rounded - exact), found.rounding(part), found.least)
+            steps = max(len(rows_of(part)), 1)
+            floors = limits.LEFT_FLOORS + limits.LEFT_BY_CHANCE / math.sqrt(steps)
+            allowed = floors * rounding + limits.LEFT_UNFITTED * size(seen)
             if size(seen - exact) > allowed:
                 return False
         # Rounding scatters a coarse cache's errors so widely that any noise of their size would pass the test above.
         everything = [own for sample in samples for own in sample]
         seen, exact, rounded = (found.of(everything, own) for own in (None, replays[EXACT], replays[dtype]))
-        is_as_large = 1 / ALIKE_IN_SIZE < size(seen) / (size(rounded) or 1) < ALIKE_IN_SIZE
-        return is_as_large and cosine(seen, exact) >= max(LEAST_LIKENESS * cosine(rounded, exact), LEAST_COSINE)
+        is_as_large = 1 / limits.ALIKE_IN_SIZE < size(seen) / (size(rounded) or 1) < limits.ALIKE_IN_SIZE
+        return is_as_large and cosine(seen, exact) >= max(
+            limits.LEAST_LIKENESS * cosine(rounded, exact), limits.LEAST_COSINE
+        )
 
     def _sample(self, requests: Sequence[Replayed], steps: float) -> list[Replayed]:
         """The requests on the contexts that show the most, until they have this many steps."""
@@ -117,7 +117,7 @@ class Fitter:
         thinned.sort(key=lambda own: -np.abs(self.found.of(own)).sum())
         sample: list[Replayed] = []
         for own in thinned if requests[0].probe.length == SHORT else thinned[:MOST_CONTEXTS]:
-            if len(steps_of(sample)) < steps:
+            if len(rows_of(sample)) < steps:
                 sample += own
         return sample
 

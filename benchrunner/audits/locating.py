@@ -11,11 +11,9 @@ from scipy.stats import hypergeom
 from benchrunner.audits.probes import PERIOD
 from benchrunner.audits.residuals import Residuals
 from benchrunner.store.audit import Role
-from benchrunner.verdicts.audit_summary import place
-from benchrunner.verdicts.fidelity import Replayed, steps_of
+from benchrunner.verdicts.fidelity import Replayed, place, rows_of
+from benchrunner.verdicts.limits import CLEAN, PATTERN_RATE, RAISED
 
-CHANCE = 0.01  # that faults which strike at random would fall into the pattern
-CLEAN, RAISED = 1.6, 2.5  # residuals, in units of the rounding
 FIRST_LATE_STEP = 3  # a fault from an earlier step is one of all decoding
 FEWEST_LATE_STEPS = 8
 
@@ -46,7 +44,7 @@ def describe(found: Residuals) -> Iterator[str]:
         "requests sent together": [own for own in everything if own.probe.together],
     }
     for name, part in parts.items():
-        if part := [own for own in part if own.steps]:
+        if part := [own for own in part if own.rows]:
             error = f", and the error is {ratio:.1f} times the rounding" if (ratio := found.ratio(part)) else ""
             yield f"{name}: {sum(map(found.is_off, part))} of {len(part)} are off{error}"
     if position := _first_position(found):
@@ -55,10 +53,8 @@ def describe(found: Residuals) -> Iterator[str]:
 
 def _first_position(found: Residuals) -> int | None:
     """Only if enough requests end before it to show that."""
-    steps = [
-        own.within(step.number, step.number + 1) for own in filter(found.is_off, found.requests) for step in own.steps
-    ]
-    first = min((own.steps[0].position for own in steps if found.is_off(own)), default=0)
+    steps = [own.within(row.step, row.step + 1) for own in filter(found.is_off, found.requests) for row in own.rows]
+    first = min((own.rows[0].position for own in steps if found.is_off(own)), default=0)
     before = [own.within(0, first - own.probe.size) for own in found.requests if own.probe.size < first]
     return first if len(before) >= len(found.requests) / 4 and found.ratio(before) < CLEAN else None
 
@@ -69,7 +65,7 @@ def _split(found: Residuals, is_inside: Callable[[Replayed], bool]) -> tuple[lis
     outside = [own for own in found.requests if not is_inside(own)]
     off, strays = [own for own in inside if found.is_off(own)], sum(map(found.is_off, outside))
     chance = hypergeom.sf(len(off) - 1, len(found.requests), len(inside), len(off) + strays)
-    return off, bool(outside) and _is_clean(found, outside) and chance < CHANCE
+    return off, bool(outside) and _is_clean(found, outside) and chance < PATTERN_RATE
 
 
 def _is_clean(found: Residuals, requests: Sequence[Replayed]) -> bool:
@@ -124,7 +120,9 @@ def _prompt_length(found: Residuals) -> Named | None:
     period, remainders = _pattern(both)
     others = [own for own in others if own.probe.size % period not in remainders]
     has_longer = any(own.probe.size > max(either) + PERIOD / 2 for own in others)
-    if hypergeom.sf(len(both) - 1, PERIOD, *map(len, off)) > CHANCE or not (has_longer and _is_clean(found, others)):
+    if hypergeom.sf(len(both) - 1, PERIOD, *map(len, off)) > PATTERN_RATE or not (
+        has_longer and _is_clean(found, others)
+    ):
         return None
     # A sweep covers one whole period, so only a shorter one is seen to repeat.
     shown = sorted(remainders if period < PERIOD else both)
@@ -146,8 +144,8 @@ def _pattern(sizes: set[int]) -> tuple[int, set[int]]:
 
 def _late_decode(found: Residuals) -> Named | None:
     by_step = [
-        [own.within(number, number + 1) for own in found.requests if len(own.steps) > number]
-        for number in range(max(len(own.steps) for own in found.requests))
+        [own.within(number, number + 1) for own in found.requests if len(own.rows) > number]
+        for number in range(max(len(own.rows) for own in found.requests))
     ]
     ratios = [found.ratio(step) or RAISED * 2 * any(map(found.fault, step)) for step in by_step]
     # The step that best splits those that are raised from those that are not.
@@ -157,7 +155,7 @@ def _late_decode(found: Residuals) -> Named | None:
         return None
     early, late = [own.within(0, first) for own in found.requests], [own.within(first) for own in found.requests]
     # A fault from some position on, such as a window, also spares a reply's first steps.
-    has_control = max(step.position for step in steps_of(early)) > min(step.position for step in steps_of(late)) + 16
+    has_control = max(step.position for step in rows_of(early)) > min(step.position for step in rows_of(late)) + 16
     if not (has_control and _is_clean(found, early)):
         return None
     sentence = (

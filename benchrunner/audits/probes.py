@@ -1,9 +1,9 @@
 """Which requests an audit sends, and in which order."""
 
+import math
 import random
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
 
 from benchrunner.audits import texts
@@ -12,7 +12,7 @@ from benchrunner.files import digests
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.prompts.builder import Builder
 from benchrunner.settings.audit import ProbeSettings
-from benchrunner.store.audit import LONG_REPLY, SHORT, Probe, Role
+from benchrunner.store.audit import LONG_REPLY, SHORT, Abilities, Probe, Role
 from benchrunner.types import Example, Prompt, Span
 
 DEFAULT_LENGTH, SHORTEST_LENGTH, SMALLEST_WINDOW = 1024, 256, 448
@@ -21,16 +21,10 @@ QUOTE_TOKENS = range(7, 12)
 COLD_STEPS, QUOTE_STEPS, SHORT_STEPS, SWEEP_STEPS = 24, 10, 6, 2
 EDGES = (63, 64, 65, 127, 128, 129, 257)  # kernels and caches work in tiles of a power of two
 SWEEP_FROM, PERIOD = 33, 128
-LONG_REPLY_PROMPT, LONG_REPLY_TRIES = 112, 4
+LONG_REPLY_PROMPT, LONG_REPLY_TRIES = 112, 16
 MOST_COMPANIONS, LAST_ALONE = 2, 2
-QUESTIONS = ("What is two plus three? Answer in one word.", "Name one colour, and say nothing else.")
-
-
-@dataclass(frozen=True)
-class Abilities:
-    caches: bool  # whether the engine reuses prefixes
-    width: int  # the requests that it can be given together
-    takes_chat: bool
+QUESTIONS = ("What is {} plus {}? Answer in one word.", "Which is larger, {} or {}? Say nothing else.")
+STORY = "Write a very long story, of {} chapters, about {} sailors."
 
 
 def lengths_of(asked: ProbeSettings, window: int | None, smoke: bool) -> list[int]:
@@ -50,8 +44,9 @@ def lengths_of(asked: ProbeSettings, window: int | None, smoke: bool) -> list[in
 class Planner:
     """Collects `contexts` and `probes`. What comes alone comes first, since a batch may spoil the engine's cache."""
 
-    def __init__(self, tokenizer: Tokenizer, asked: ProbeSettings, engine: Abilities) -> None:
-        self.tokenizer, self.asked, self.engine = tokenizer, asked, engine
+    def __init__(self, tokenizer: Tokenizer, asked: ProbeSettings, engine: Abilities, variant: int = 0) -> None:
+        """Each `variant` plans requests of the same shapes, with other texts."""
+        self.tokenizer, self.asked, self.engine, self.variant = tokenizer, asked, engine, variant
         self.contexts: dict[str, list[int]] = {}
         self.probes: list[Probe] = []
         self._line_starts: dict[str, list[int]] = {}
@@ -62,11 +57,11 @@ class Planner:
 
     def plan(self, lengths: Sequence[int]) -> None:
         self._short_prompts()
-        self._sweep("sweep", 1)
+        self._sweep("sweep", 1, sampled=False)
         for length in lengths:
             (self._many_quotes if self.engine.caches else self._few_quotes)(length)
         # A second sweep tells a fault at some lengths from one that comes at random.
-        self._sweep("second-sweep", self.engine.width)
+        self._sweep("second-sweep", self.engine.width, self.engine.samples)
         # These tell a fault of batches from an engine that goes bad with time.
         for number in range(LAST_ALONE) if self.engine.width > 1 else ():
             self._send([self._whole(f"last-{number}", SWEEP_FROM + 10 + number, 2 * SHORT_STEPS)])
@@ -76,47 +71,73 @@ class Planner:
             self._twice(self._whole(f"edge-{size}", size, SHORT_STEPS))
         if self.tokenizer.chat_template:  # their replies end with an end token
             for number, question in enumerate(QUESTIONS):
-                name = f"question-{number}"
-                self.contexts[name] = self._chat(question).ids.tolist()
-                self._send([self._probe(Role.COLD, SHORT, name, len(self.contexts[name]), [], 2 * SHORT_STEPS)])
-        for number in range(LONG_REPLY_TRIES):
-            probe = self._whole(f"long-reply-{number}", LONG_REPLY_PROMPT, LONG_REPLY)
-            self._send([probe.changed(role=Role.LONG_REPLY)])
+                self._send([self._asking(f"question-{number}", question, 2 * SHORT_STEPS).changed(sampled=False)])
+        for sampled in (False, True) if self.engine.samples else (False,):
+            for number in range(LONG_REPLY_TRIES):
+                name = f"long-{'sample' if sampled else 'reply'}-{number}"
+                if self.engine.takes_chat:  # it would answer a quote in a few words
+                    probe = self._asking(name, STORY, LONG_REPLY)
+                else:
+                    probe = self._whole(name, LONG_REPLY_PROMPT, LONG_REPLY)
+                self._send([probe.changed(role=Role.LONG_REPLY, sampled=sampled)])
 
-    def _sweep(self, name: str, width: int) -> None:
+    def _asking(self, name: str, question: str, steps: int) -> Probe:
+        self.contexts[name] = self._chat(question.format(*self._random(name).sample(range(11, 99), 2))).ids.tolist()
+        return self._probe(Role.COLD, SHORT, name, len(self.contexts[name]), [], steps)
+
+    def _sweep(self, name: str, width: int, sampled: bool) -> None:
         first = SWEEP_FROM + len(self._head) + len(self._end)
-        ids, probes = self._write(name, first + PERIOD), []
+        ids = self._write(name, first + PERIOD)
+        batch: list[Probe] = []
         for size in reversed(range(first, first + PERIOD)):
             cut = size - len(self._end)
-            probes.append(self._joined(Role.SWEEP, SHORT, name, ids[:cut] + self._end, cut, SWEEP_STEPS))
-        for start in range(0, PERIOD, width):
-            self._send(probes[start : start + width])
+            probe = self._joined(Role.SWEEP, SHORT, name, ids[:cut] + self._end, cut, SWEEP_STEPS).changed(
+                sampled=sampled
+            )
+            if batch and (len(batch) == width or not self._fit([*batch, probe])):
+                self._send(batch)
+                batch = []
+            batch.append(probe)
+        self._send(batch)
+
+    def _fit(self, batch: Sequence[Probe]) -> bool:
+        """A server that is sent more than its cache holds queues some of it, or fails."""
+        return self.engine.room is None or sum(probe.size + probe.budget for probe in batch) <= self.engine.room
 
     def _many_quotes(self, length: int) -> None:
         number = self.asked.probes or min(max(length // 64, 8), 64)
+        if self.engine.width == 1:
+            self._quoted(f"context-{length}", length, length, number)
+            return
         # A batch of unequal contexts is the harder test. The shorter goes first, as it is the cheaper to evict.
-        second = self._quoted(f"half-{length}", length, length // 2, -(-number // 4)) if self.engine.width > 1 else []
-        first = self._quoted(f"context-{length}", length, length, number)
+        name, longer = f"context-{length}", min(length, 3 * (self.engine.room or 2 * length) // 5)
+        second = self._quoted(f"half-{length}", length, longer // 2, math.ceil(number / 4))
+        first = self._quoted(name, length, length, number)
+        if longer < length:  # the whole context would leave no room for another, so the batches quote its start
+            first = self._quotes(name, length, longer, number)
         for turn, pair in enumerate(zip(first[::4], second, strict=False)):
-            companions = [
-                self._whole(f"companion-{length}-{turn}-{index}", 40 + 9 * index + turn + len(self._head), SHORT_STEPS)
-                for index in range(min(self.engine.width - 2, MOST_COMPANIONS))
-            ]
-            self._send([*pair, *companions])
+            batch = list(pair)
+            for index in range(min(self.engine.width - 2, MOST_COMPANIONS)):
+                size = 40 + 9 * index + turn + len(self._head)
+                companion = self._whole(f"companion-{length}-{turn}-{index}", size, QUOTE_STEPS)
+                batch += [companion] if self._fit([*batch, companion]) else []
+            self._send(batch)
 
     def _quoted(self, name: str, length: int, size: int, number: int) -> list[Probe]:
         """Sends a context cold and warm, and then quotes of it, which it returns."""
         self._twice(self._whole(name, size - COLD_STEPS, COLD_STEPS, length))
+        for quote in (quotes := self._quotes(name, length, size, number)):
+            self._send([quote])
+        return quotes
+
+    def _quotes(self, name: str, length: int, size: int, number: int) -> list[Probe]:
         # A cache reuses whole blocks, so the quotes follow the end of one.
         block = 128 if size >= 2048 else 16
         shared = (size - COLD_STEPS - QUOTE_TOKENS.stop - len(self._end) - 4) // block * block
-        quotes = [
+        return [
             self._quote(Role.QUOTE, length, name, shared, (index + 0.5) / number, QUOTE_STEPS, index)
             for index in range(number)
         ]
-        for quote in quotes:
-            self._send([quote])
-        return quotes
 
     def _few_quotes(self, length: int) -> None:
         name, number = f"context-{length}", self.asked.probes or 2
@@ -152,11 +173,12 @@ class Planner:
         return self._probe(role, length, name, shared, prompt[shared:], steps)
 
     def _probe(self, role: Role, length: int, name: str, shared: int, tail: list[int], steps: int) -> Probe:
-        return Probe(id=0, turn=0, role=role, length=length, context=name, shared=shared, tail=tail, budget=steps)
+        probe = Probe(id=0, turn=0, role=role, length=length, context=name, shared=shared, tail=tail, budget=steps)
+        return probe.changed(sampled=self.engine.samples)
 
     def _twice(self, probe: Probe) -> None:
         self._send([probe])
-        self._send([probe.changed(role=Role.REPEAT)])
+        self._send([probe.changed(role=Role.REPEAT, sampled=False)])
 
     def _send(self, probes: Sequence[Probe]) -> None:
         """Numbers them, as one turn."""
@@ -166,11 +188,15 @@ class Planner:
             self.probes.append(probe.changed(id=len(self.probes), turn=turn, warm=warm, together=together))
 
     def _write(self, name: str, size: int) -> list[int]:
-        rng = random.Random(digests.of_value(["audit", self.asked.seed, name]))
-        text = texts.write(self.tokenizer, rng, size - len(self._head))
+        text = texts.write(self.tokenizer, self._random(name), size - len(self._head))
         self.contexts[name] = self._head + text.ids
         self._line_starts[name] = [len(self._head) + start for start in text.line_starts]
         return self.contexts[name]
+
+    def _random(self, name: str) -> random.Random:
+        return random.Random(
+            digests.of_value(["audit", self.asked.seed, f"{name}-{self.variant}" if self.variant else name])
+        )
 
     def _chat(self, message: str) -> Prompt:
         builder = Builder(self.tokenizer, chat=bool(self.tokenizer.chat_template), max_new_tokens=0, takes_chat=True)

@@ -1,6 +1,7 @@
 """Completion -> Reply: the tokens that an engine chose, however it reports them."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -8,11 +9,13 @@ from typing import Any
 
 from benchrunner.errors import RunError, UsageError
 from benchrunner.models import configs, hub
-from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.models.tokenizer import PARTIAL, Tokenizer
 from benchrunner.session.replies import spelling_fault
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.audit import Reply
 from benchrunner.types import Completion, impossible_logprobs
+
+LATIN_1 = re.compile("[\x80-\xff]")
 
 
 class Reader:
@@ -23,76 +26,99 @@ class Reader:
             self.end_tokens |= configs.end_tokens(folder)
             self.end_tokens |= configs.end_tokens(folder, configs.load_config(folder, engine))
 
-    def reply(self, number: int, probe_sha256: str, done: Completion, may_stop: bool = False) -> Reply:
+    def reply(self, number: int, probe_sha256: str, done: Completion, budget: int, may_stop: bool = False) -> Reply:
         """`may_stop` says that something other than an end token, such as a stop string, can end it."""
-        ids, whole = [int(token) for token in done.ids], True
         if not may_stop and (fault := spelling_fault(self.tokenizer, done, ())):
             raise RunError(f"probe {number}: {fault}")
-        if not ids and done.pieces:
-            ids = self._of_pieces(done.pieces)
-            whole = len(ids) == len(done.pieces)
-            if done.text and not may_stop and not self._opens(done.text, ids[:-1]):
-                raise RunError(f"probe {number}: the reply's tokens do not spell its text. Have the engine return ids")
-        from_text = not (ids or done.pieces)
-        if from_text:
-            ids = self.continuing(done.text or "")
-        if done.logprobs and not from_text and len(done.logprobs) != len(done.ids or done.pieces):
+        if done.logprobs and (done.ids or done.pieces) and len(done.logprobs) != len(done.ids or done.pieces):
             raise RunError(f"probe {number}: the engine gave log-probabilities for only some of its tokens")
-        if any(not 0 <= token < max(self.tokenizer.size, 1) for token in ids if done.text):
+        ids, text = [int(token) for token in done.ids] or self._of_pieces(done, budget, may_stop), done.text or ""
+        if text and any(not 0 <= token < max(self.tokenizer.size, 1) for token in ids):
             raise RunError(f"probe {number}: the reply has tokens that the tokenizer lacks. Check --tokenizer")
-        logprobs = None if from_text or done.logprobs is None else [min(float(v), 0) for v in done.logprobs[: len(ids)]]
-        top = [self._others(step, token) for step, token in zip(done.top_logprobs, ids, strict=False)]
-        stopped = done.finish == "stop"
+        entries: Sequence[int | None] = range(len(ids)) if ids else self._entries(done, budget)
+        logprobs, top = done.logprobs or (), done.top_logprobs
         shows_end = any(token in self.end_tokens or token in self.tokenizer.special_ids for token in ids[-1:])
         ends = (step for step, token in enumerate(ids[:-1]) if token in self.end_tokens and not may_stop)
-        return Reply(
+        reply = Reply(
             id=number,
             probe_sha256=probe_sha256,
-            ids=ids,
-            stopped=stopped,
-            logprobs=logprobs,
-            top=top if logprobs and len(top) == len(ids) else [],
-            from_text=from_text,
-            end_unseen=stopped and whole and not may_stop and not shows_end,
+            ids=ids or self.continuing(text),
+            stopped=done.finish == "stop",
+            logprobs=[None if at is None else min(float(logprobs[at]), 0) for at in entries] if logprobs else None,
+            top=[{} if at is None else self._named(top[at]) for at in entries]
+            if top and len(top) == len(logprobs)
+            else [],
+            from_text=not ids,
+            end_unseen=done.finish == "stop" and not may_stop and not shows_end,
             ran_on_at=next(ends, None),
             computed_tokens=done.computed_tokens,
+            serial=done.serial,
         )
+        return reply if ids else reply.changed(text=text)
 
     def continuing(self, text: str) -> list[int]:
         """Its tokens as they would be in the middle of a text, where no tokenizer adds a space."""
         before, ids = self.tokenizer.encode("\n").ids, self.tokenizer.encode("\n" + text).ids
         return (ids[len(before) :] if ids[: len(before)] == before else self.tokenizer.encode(text).ids).tolist()
 
-    def _opens(self, text: str, ids: list[int]) -> bool:
-        spellings = (self.tokenizer.decode(ids, special=special) for special in (False, True))
-        return any(text.lstrip().startswith(own.strip()) for own in spellings)
+    def _of_pieces(self, done: Completion, budget: int, may_stop: bool) -> list[int]:
+        """Nothing, unless each names one token and together they spell the text. The reference reads all others."""
+        ids = [token for piece in done.pieces if (token := self._by_text.get(piece)) is not None]
+        text = (done.text or "").strip()
+        # llama.cpp gives the tokens of one character as one piece.
+        may_be_joined = not text.isascii() and len(ids) < budget
+        if len(ids) < len(done.pieces) or may_be_joined:
+            return []
+        spellings = {self.tokenizer.decode(ids, special=special).strip() for special in (False, True)}
+        return ids if text in spellings or (may_stop and any(own.startswith(text) for own in spellings)) else []
 
-    def _of_pieces(self, pieces: Sequence[str]) -> list[int]:
-        """Up to the first that names no single token, such as a part of a character."""
-        ids: list[int] = []
-        for piece in pieces:
-            if piece not in self._by_text:
-                break
-            ids.append(self._by_text[piece])
-        return ids
+    def _entries(self, done: Completion, budget: int) -> list[int | None]:
+        """For each token, the place of its log-probability. That of a joined character is its last token's."""
+        entries: list[int | None] = []
+        for place, piece in enumerate(done.pieces or [""] * len(done.logprobs or ())):
+            is_one = len(done.pieces) == budget or piece.isascii() or PARTIAL in piece or piece in self._by_text
+            entries += [*[None] * (0 if is_one else len(self.continuing(piece)) - 1), place]
+        return entries
 
-    def _others(self, step: Mapping[Any, float], chosen: int) -> dict[int, float]:
-        named = ((key if isinstance(key, int) else self._by_text.get(key), value) for key, value in step.items())
+    def _named(self, step: Mapping[Any, float]) -> dict[int, float]:
+        named = ((key if isinstance(key, int) else self._by_any_text.get(key), value) for key, value in step.items())
         return {
             token: min(float(value), 0)
             for token, value in named
-            if token is not None and token != chosen and not impossible_logprobs([value])
+            if token is not None and not impossible_logprobs([value])
         }
 
     @cached_property
     def _by_text(self) -> dict[str, int]:
         """Servers write a token as its text, or as the vocabulary spells it."""
-        tokens = range(self.tokenizer.size)
-        return _unique(self.tokenizer.backend.convert_ids_to_tokens(list(tokens))) | _unique(
-            [self.tokenizer.spelling(token) for token in tokens]
-        )
+        return _unique(self._in_vocabulary) | _unique(self._spellings)
+
+    @cached_property
+    def _by_any_text(self) -> dict[str, int]:
+        """No text confirms an alternative, so its name must mean one token however the server writes them.
+
+        Some decode each alone, which can drop its space. SGLang writes the bytes of a partial character as Latin-1.
+        """
+        alone = [self.tokenizer.decode([token], special=True) for token in range(self.tokenizer.size)]
+        meanings = defaultdict(set)
+        for names in (self._in_vocabulary, self._spellings, alone):
+            for token, name in enumerate(names):
+                meanings[name].add(token)
+        return {
+            name: token
+            for name, token in self._by_text.items()
+            if len(meanings[name]) == 1 and not LATIN_1.search(name)
+        }
+
+    @cached_property
+    def _in_vocabulary(self) -> list[str]:
+        return self.tokenizer.backend.convert_ids_to_tokens(list(range(self.tokenizer.size)))
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        return [self.tokenizer.spelling(token) for token in range(self.tokenizer.size)]
 
 
 def _unique(names: Collection[str]) -> dict[str, int]:
     counts = Counter(names)
-    return {name: token for token, name in enumerate(names) if name and counts[name] == 1 and "\ufffd" not in name}
+    return {name: token for token, name in enumerate(names) if name and counts[name] == 1 and PARTIAL not in name}

@@ -1,11 +1,14 @@
 """The candidate's half of an audit: planning its probes, or taking a stored run's, and keeping its replies."""
 
 import random
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter
 
 from benchrunner.audits import probes, texts
@@ -13,44 +16,53 @@ from benchrunner.audits.reading import Reader
 from benchrunner.audits.reference import spelling
 from benchrunner.engines import registry
 from benchrunner.engines.protocol import Launch
+from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
-from benchrunner.files.atomic import write_rows
+from benchrunner.files.atomic import replacing, write_rows
 from benchrunner.plans.tasks import planned_again, rebuilt
 from benchrunner.session.session import Session
 from benchrunner.settings.audit import AuditSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Sampling
 from benchrunner.store import comparisons
-from benchrunner.store.audit import FORMAT, AuditManifest, Probe, Reply, Role, StoredAudit, context_path
-from benchrunner.store.manifest import Attempt
+from benchrunner.store.audit import (
+    FORMAT,
+    Abilities,
+    AuditManifest,
+    Probe,
+    Reply,
+    Role,
+    StoredAudit,
+    context_path,
+    distributions_path,
+)
+from benchrunner.store.manifest import Attempt, Limits
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.types import Completion, Record, Request, Verdict
-from benchrunner.verdicts import accounting, drift, sameness
+from benchrunner.verdicts import accounting, drift, limits
 from benchrunner.verdicts.baseline import Baseline
 
 TOP_LOGPROBS = 20
-WIDTH = 8  # of a batch, for an engine that is not given one
-CACHE_TRIAL_TOKENS = 300
+WIDTH = 8  # of a batch, unless the user gives one
+TRIAL_TOKENS = 300
+SAMPLED = Sampling(temperature=1.0)
 
 
 def candidate(asked: EngineSettings) -> EngineSettings:
-    """A server's dtype and config are set where it is started. Given here, they describe it to the reference."""
-    if registry.create(asked).launch == Launch.SERVER:
+    engine = registry.create(asked)
+    # A server's dtype and config are set where it is started. Given here, they describe it to the reference.
+    if engine.launch == Launch.SERVER:
         return replace(asked, dtype="auto", device="auto", gpu_memory=None, config={})
+    if widest := getattr(engine, "widest_batch", None):
+        return replace(asked, batch_size=asked.batch_size or min(WIDTH, widest))
     return asked
 
 
 def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict[str, list[int]]]:
-    """With its contexts."""
+    """The manifest, and the contexts that its probes refer to."""
     facts, asked = session.facts, settings.engine
     lengths = probes.lengths_of(settings.probing, facts.max_length, settings.smoke)
-    if is_server := "concurrency" in facts.supports:
-        width = max(asked.concurrency, asked.batch_size or 1)
-    else:
-        width = 1 if facts.serial else asked.batch_size or WIDTH
-    caches = facts.prefix_reuse and (not is_server or _server_caches(session))
-    planner = probes.Planner(session.tokenizer, settings.probing, probes.Abilities(caches, width, facts.takes_chat))
+    planner = probes.Planner(session.tokenizer, settings.probing, abilities := _abilities(settings, session))
     planner.plan(lengths)
-    dtype = asked.dtype if facts.dtype == "auto" else facts.dtype
     manifest = AuditManifest(
         kind="audit",
         format=FORMAT,
@@ -58,7 +70,9 @@ def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict
         smoke=settings.smoke,
         engine=_storable(replace(session.settings, config=asked.config)),
         identity=session.identity | {"seed": settings.probing.seed, "lengths": lengths},
-        dtype=sameness.coarsest([dtype]),
+        **_precision(facts.dtype, asked.dtype, facts.precision),
+        limits=Limits.of(facts),
+        abilities=abilities,
         greedy=True,
         spelling=spelling(session.tokenizer, next(iter(planner.contexts.values()))),
         contexts={name: digests.of_value(ids) for name, ids in planner.contexts.items()},
@@ -69,14 +83,52 @@ def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict
     return manifest, planner.contexts
 
 
+def _precision(*stated: str | None) -> dict[str, Any]:
+    """The noise of float16 is worked out from bfloat16's, since some models would overflow a reference in it."""
+    dtype = limits.coarsest(*(each for each in stated if each not in (None, "auto")))
+    return {"dtype": dtype, "floor_dtype": "bfloat16" if dtype == "float16" else None}
+
+
+def _abilities(settings: AuditSettings, session: Session) -> Abilities:
+    facts, is_server = session.facts, "concurrency" in session.facts.supports
+    wants_kl = settings.replay.max_kl is not None
+    distributions = wants_kl and "distributions" in facts.supports
+    samples = wants_kl and not distributions and "temperature" in facts.supports
+    return Abilities(
+        caches=facts.prefix_reuse and (not is_server or _server_caches(session)),
+        width=1 if facts.serial else settings.width or WIDTH,
+        # Any server holds one window.
+        room=facts.cache_tokens or (facts.max_length if is_server else None),
+        takes_chat=facts.takes_chat,
+        samples=samples and (not is_server or _server_samples(session)),
+        distributions=distributions,
+    )
+
+
+def _trial(session: Session, tokens: int) -> Request:
+    tokenizer = session.tokenizer
+    ids = texts.write(tokenizer, random.Random(0), tokens).ids
+    return Request(tokenizer.leading_ids + texts.settled(tokenizer, ids, len(ids)), 1)
+
+
 def _server_caches(session: Session) -> bool:
     """A server that does not count its cached tokens is taken at its word."""
-    ids = texts.write(session.tokenizer, random.Random(0), CACHE_TRIAL_TOKENS).ids
-    if session.facts.takes_chat:
+    facts = session.facts
+    tokens = max(TRIAL_TOKENS, (facts.block_tokens or 0) + TRIAL_TOKENS // 2)  # a hybrid model's blocks are long
+    if facts.takes_chat or tokens >= (facts.max_length or tokens + 1):
         return True
-    request = Request(session.tokenizer.leading_ids + texts.settled(session.tokenizer, ids, len(ids)), 1)
+    request = _trial(session, tokens)
     _, again = (session.generate([[request]])[0] for _ in range(2))
     return again.computed_tokens != len(request.ids)
+
+
+def _server_samples(session: Session) -> bool:
+    """Whether it gives the log-probability of a sampled token."""
+    if session.facts.takes_chat:
+        return False
+    request = replace(_trial(session, TRIAL_TOKENS // 10), sampling=SAMPLED, top_logprobs=1)
+    (done,) = session.call("generate", [([request],)])[0][0]
+    return bool(done.logprobs)
 
 
 def write_context(folder: Path, name: str, ids: list[int]) -> None:
@@ -86,17 +138,32 @@ def write_context(folder: Path, name: str, ids: list[int]) -> None:
 
 def record(audit: StoredAudit, session: Session) -> Iterator[list[Reply]]:
     """The replies that the audit lacks, one turn at a time. Replica 0 gets all of them, since it has the cache."""
-    reader, manifest = Reader(session.tokenizer, session.settings), audit.manifest
+    reader, manifest, salt = Reader(session.tokenizer, session.settings), audit.manifest, uuid.uuid4().hex
+
+    def request(probe: Probe) -> Request:
+        return Request(
+            audit.prompt(probe),
+            probe.budget,
+            SAMPLED if probe.sampled else Sampling(),
+            seed=random.Random(f"{manifest.identity['seed']} {probe.id}").getrandbits(31),
+            top_logprobs=TOP_LOGPROBS,
+            distributions=bool(manifest.abilities and manifest.abilities.distributions),
+            cache_salt=salt,
+            cold=not probe.warm,
+        )
+
     for _, turn in groupby(manifest.probes, lambda probe: probe.turn):
         whole = list(turn)
         if not any(audit.lacks(probe) for probe in whole):
             continue
-        session.doing = f"audit request {whole[0].id}"
-        requests = [Request(audit.prompt(probe), probe.budget, top_logprobs=TOP_LOGPROBS) for probe in whole]
-        yield [
-            reader.reply(probe.id, manifest.sha256_of(probe), done)
-            for probe, done in zip(whole, session.generate([requests]), strict=True)
-        ]
+        session.doing, replies = f"audit request {whole[0].id}", []
+        for probe, done in zip(whole, session.generate([list(map(request, whole))]), strict=True):
+            replies.append(reader.reply(probe.id, manifest.sha256_of(probe), done, probe.budget))
+            if done.distributions is not None:
+                (path := distributions_path(audit.path, probe)).parent.mkdir(exist_ok=True)
+                with replacing(path) as file:
+                    np.save(file.buffer, done.distributions)
+        yield replies
 
 
 def of_run(
@@ -113,6 +180,8 @@ def of_run(
         for item in plan.items:
             check()
             record, name = records[item.id], f"example-{len(found)}"
+            if record.thinking is not None and record.reply is None:
+                raise UsageError(f"{run.path} cannot be replayed: its server set the thoughts apart from the replies.")
             prompt = rebuilt(plan.task.name, item, record)
             ids = prompt.ids.tolist()
             write_context(folder, name, ids)
@@ -136,7 +205,8 @@ def of_run(
         smoke=stored.smoke,
         engine=stored.settings.engine,
         identity=stored.identity,
-        dtype=sameness.coarsest([stored.identity["dtype"]]),
+        **_precision(stored.identity["dtype"], stored.limits.precision),
+        limits=stored.limits,
         greedy=replace(sampling, stop_strings=()) == Sampling(),
         spelling=spelling(tokenizer, plans[0].items[0].load().ids),
         contexts=contexts,
@@ -151,13 +221,15 @@ def of_run(
         steps = len(record.output_ids or pieces)
         done = Completion(
             ids=tuple(record.output_ids),
-            finish="stop" if 0 < steps < probe.budget or not record.text else "length",
+            finish="stop" if steps < probe.budget else "length",
             text=record.text,
             logprobs=tuple(logprobs) if logprobs else None,
             pieces=tuple(pieces),
             computed_tokens=record.computed_tokens,
         )
-        replies.append(reader.reply(probe.id, manifest.sha256_of(probe), done, may_stop=bool(sampling.stop_strings)))
+        replies.append(
+            reader.reply(probe.id, manifest.sha256_of(probe), done, probe.budget, bool(sampling.stop_strings))
+        )
     return manifest, replies
 
 

@@ -1,27 +1,30 @@
 """The reference: the built-in engine on the job's ranks, which replays the candidate's own tokens."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import takewhile
 from typing import Any
+
+import numpy as np
 
 from benchrunner import log
 from benchrunner.engines import registry
-from benchrunner.engines.builtin import replaying
+from benchrunner.engines.builtin import following, replaying
 from benchrunner.engines.builtin.alterations import Alteration
+from benchrunner.engines.builtin.following import Reading, Transcript
 from benchrunner.engines.builtin.replaying import Continuation, Scores
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
-from benchrunner.models import configs, hub
+from benchrunner.models import architectures, configs, hub, quantization
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.session import layouts, memory
 from benchrunner.session.session import Session
 from benchrunner.settings.audit import AuditSettings
 from benchrunner.settings.engine import EngineSettings, Parallelism
 from benchrunner.store import subjects
-from benchrunner.store.audit import EXACT, Probe, Replay, Reply, StoredAudit
+from benchrunner.store.audit import EXACT, Probe, Replay, StoredAudit, distributions_path
 
 SPELT_TOKENS = 200
 HASH_THE_CHECKPOINT = ("transformers", "vllm", "lmdeploy", "trtllm")  # a plug-in may identify its weights in any way
@@ -50,9 +53,11 @@ class Reference:
             device=asked.engine.device,
             gpu_memory=asked.engine.gpu_memory,
             dtype=EXACT,
+            dequantize=True,
         )
         self.parallelism = asked.parallelism if asked.stored else Parallelism()
         self._loaded: EngineSettings | None = None
+        self._in_fp8: Sequence[str] = ()  # what the loaded model rounds to fp8
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -60,6 +65,7 @@ class Reference:
         settings, manifest = self.settings, self.audit.manifest
         try:
             folder = hub.locate(settings.model, settings.revision, weights=True)
+            in_fp8 = quantization.in_fp8(quantization.stated(folder, self.config))
             layout = layouts.resolve(settings, self.parallelism, self.session.ranks.world.size)
             facts = registry.create(replace(settings, layout=layout)).facts()
             memory.check(replace(settings, layout=layout, device=facts.device), self._longest)
@@ -78,6 +84,8 @@ class Reference:
             raise UsageError(
                 f"{settings.model} has changed since the engine ran on it. Name what it was with --reference-model."
             )
+        if manifest.replay.max_kl:
+            self._check_original(hub.identity(folder), bool(quantization.stated(folder, self.config)))
         facts_of_weights = {"weights": hub.identity(folder), "config": dict(settings.config)}
         return facts_of_weights | {
             "model": settings.model,
@@ -85,7 +93,26 @@ class Reference:
             "version": facts.version,
             "device": facts.device,
             "layout": asdict(layout),
+            "is_routed": architectures.is_routed(self.config),
+            # On a CPU an engine dequantizes such weights, as the reference does.
+            "in_fp8": [] if manifest.engine.device == "cpu" else in_fp8,
         }
+
+    def _check_original(self, weights: str, is_quantized: bool) -> None:
+        """--max-kl measures what a build has lost, which its own checkpoint cannot show."""
+        manifest, engine = self.audit.manifest, self.audit.manifest.engine
+        is_altered = any(map(memory.SAVES_MEMORY.search, engine.args)) or engine.config != self.settings.config
+        is_same = manifest.identity.get("weights") == weights and not is_altered
+        if not manifest.replay.reference_model and (is_same or (is_quantized and not is_altered)):
+            raise UsageError(
+                f"--max-kl would hold {engine.model} to itself. Name its original with --reference-model, "
+                "or leave out --max-kl to test the engine alone."
+            )
+        if is_same and manifest.dtype == EXACT:
+            raise UsageError(
+                f"--max-kl would hold {engine.model} to the same weights in the same dtype. "
+                "Name its original with --reference-model, or leave out --max-kl to test the engine alone."
+            )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -95,9 +122,12 @@ class Reference:
     def config(self) -> Any:
         return configs.load_config(hub.locate(self.settings.model, self.settings.revision), self.settings)
 
-    def load(self, dtype: str, **other: Any) -> None:
+    def load(self, precision: str, **other: Any) -> None:
         """In place of whatever the ranks hold. `other` settings make it another checkpoint."""
+        manifest = self.audit.manifest
+        dtype = EXACT if precision == EXACT else manifest.floor_dtype or manifest.dtype
         settings, session = replace(self.settings, dtype=dtype, **other), self.session
+        self._in_fp8 = () if precision == EXACT else self.description["in_fp8"]
         if settings != self._loaded:
             session.unload()
             session.open(settings, self.parallelism, self.stall_s)
@@ -107,23 +137,44 @@ class Reference:
             session.doing, self._loaded = "replaying", settings
             session.load()
 
-    def replay(self, dtype: str) -> Iterator[list[Replay]]:
-        """The replays that the audit lacks, one context at a time."""
-        audit = self.audit
-        for probes in _by_context([probe for probe in audit.answered if (dtype, probe.id) not in audit.replays]):
-            self.load(dtype)
-            scores = self.scores(probes)
-            yield [self._row(dtype, audit.replies[probe.id], scores[probe.id]) for probe in probes]
+    def unload(self) -> None:
+        self.session.unload()
+        self._loaded = None
 
-    def scores(self, probes: Sequence[Probe], change: Alteration | None = None) -> dict[int, Scores]:
+    def replay(self, precision: str) -> Iterator[list[Replay]]:
+        """The replays that the audit lacks, one context at a time. Those in float32 must come first."""
+        audit = self.audit
+        for probes in _by_context([probe for probe in audit.answered if (precision, probe.id) not in audit.replays]):
+            self.load(precision)
+            readings = self._follow(probes) if precision == EXACT else {}
+            tokens = {number: list(reading.ids) for number, reading in readings.items()}
+            scores = self.scores(probes, tokens=tokens, with_kl=precision == EXACT)
+            yield [self._row(precision, probe, scores[probe.id], readings.get(probe.id)) for probe in probes]
+
+    def scores(
+        self,
+        probes: Sequence[Probe],
+        change: Alteration | None = None,
+        tokens: Mapping[int, list[int]] | None = None,
+        with_kl: bool = False,
+    ) -> dict[int, Scores]:
+        """`tokens` has those of the replies that came as text, until their replays do."""
+        if self._in_fp8:
+            change = change or Alteration()
+            cache = change.cache_format or ("float8_e4m3fn" if "cache" in self._in_fp8 else None)
+            change = replace(change, fp8_inputs="activations" in self._in_fp8, cache_format=cache)
         found: dict[int, Scores] = {}
-        for own in _by_context(probes):
+        for group in _by_context(probes):
+            wanted = {}
+            for probe in group:
+                asked = self._asked(probe, (tokens or {}).get(probe.id, self.audit.tokens(probe)))
+                wanted[probe.id] = Continuation(probe.shared, probe.tail, asked, self._kept(probe) if with_kl else None)
             # Requests that were sent twice and had one reply are replayed once.
-            wanted = {probe.id: Continuation(probe.shared, probe.tail, self._asked(probe)) for probe in own}
-            distinct = list({repr(each): each for each in wanted.values() if each.asked}.values())
-            call = (self.audit.context(own[0].context), distinct, change)
-            scored = dict(zip(map(repr, distinct), self.session.call(replaying.replay, [call])[0][0], strict=True))
-            found |= {number: scored.get(repr(each), Scores([], [])) for number, each in wanted.items()}
+            keys = {number: repr(each) if each.distributions is None else number for number, each in wanted.items()}
+            distinct = {keys[number]: each for number, each in wanted.items() if each.asked}
+            call = (self.audit.context(group[0].context), list(distinct.values()), change)
+            scored = dict(zip(distinct, self.session.call(replaying.replay, [call])[0][0], strict=True))
+            found |= {number: scored.get(key, Scores([], [])) for number, key in keys.items()}
         return found
 
     @cached_property
@@ -136,37 +187,46 @@ class Reference:
         size = self.config.get_text_config().vocab_size
         return sorted(token for token in self._stopping | self.tokenizer.special_ids if token < size)
 
-    def _asked(self, probe: Probe) -> list[list[int]]:
+    def _follow(self, probes: Sequence[Probe]) -> dict[int, Reading]:
+        transcripts = {}
+        for probe in sorted(probes, key=lambda probe: -probe.size):
+            if (reply := self.audit.replies[probe.id]).from_text:
+                text = self.tokenizer.decode(reply.ids, special=True) if reply.text is None else reply.text
+                transcripts[probe.id] = Transcript(
+                    probe.shared, probe.tail, text, probe.budget, reply.stopped, reply.end_unseen, reply.logprobs or ()
+                )
+        if not transcripts:
+            return {}
+        call = (self.audit.context(probes[0].context), list(transcripts.values()), self._stopping)
+        return dict(zip(transcripts, self.session.call(following.follow, [call])[0][0], strict=True))
+
+    def _asked(self, probe: Probe, ids: Sequence[int]) -> list[list[int]]:
         reply = self.audit.replies[probe.id]
-        steps = [[token, *(reply.top[step] if reply.top else ())] for step, token in enumerate(reply.ids)]
+        steps = [list(reply.reported(step, token)) or [token] for step, token in enumerate(ids)]
         if reply.end_unseen and self._end_tokens:
             steps.append(self._end_tokens)
         return steps[: probe.budget]
 
-    def _row(self, dtype: str, reply: Reply, scores: Scores) -> Replay:
-        asked = [values if step < len(reply.ids) else [max(values)] for step, values in enumerate(scores.asked)]
-        return Replay(
-            id=reply.id,
-            dtype=dtype,
-            reply_sha256=reply.sha256,
-            reference=self.description["sha256"],
-            asked=asked,
-            best=scores.best,
-            steps=self._certain_steps(reply, scores) if reply.from_text else None,
-        )
-
-    def _certain_steps(self, reply: Reply, scores: Scores) -> int | None:
-        """Text can be split in several ways. Ours counts until a likelier token of the reference fits the text too."""
-        spelt = list(map(self.tokenizer.spelling, reply.ids))
-        for step, (token, best) in enumerate(zip(reply.ids, scores.best, strict=False)):
-            rest = "".join(spelt[step:])
-            for other in takewhile(token.__ne__, best):
-                text = self.tokenizer.spelling(other)
-                is_hidden = other in self.tokenizer.special_ids and other not in self._stopping
-                fits = rest.startswith(text) or (step == 0 and rest.startswith(text.lstrip() or text))
-                if fits or is_hidden or "\ufffd" in text:
-                    return step
+    def _kept(self, probe: Probe) -> Any:
+        """The engine's whole distributions. Without them the audit has only a bound, and says so."""
+        with suppress(FileNotFoundError):
+            return np.load(distributions_path(self.audit.path, probe), allow_pickle=False)
         return None
+
+    def _row(self, precision: str, probe: Probe, scores: Scores, reading: Reading | None) -> Replay:
+        ids = list(reading.ids) if reading else self.audit.tokens(probe)
+        row = Replay(
+            id=probe.id,
+            dtype=precision,
+            reply_sha256=self.audit.replies[probe.id].sha256,
+            reference=self.description["sha256"],
+            asked=[values if step < len(ids) else [max(values)] for step, values in enumerate(scores.asked)],
+            best=scores.best,
+            kl=scores.kl,
+        )
+        if not reading:
+            return row
+        return row.changed(ids=ids, steps=None if reading.is_whole else min(len(ids), probe.budget - 1))
 
     @cached_property
     def _stopping(self) -> frozenset[int]:

@@ -68,7 +68,7 @@ class GoldenCheck:
         ]
         if first:
             findings = [Finding(Verdict.FAIL, f"golden: {first}", value="differs", limit=findings[0].limit)]
-        if changed:
+        if first and changed:
             findings.append(Finding(Verdict.MEASURED, f"golden: the environment differs in {', '.join(changed)}"))
         return base.Result(findings, {"file": str(path), "first_difference": first, "environment_differences": changed})
 

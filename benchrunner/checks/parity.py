@@ -1,48 +1,32 @@
 """Each token's probability from the engine against the reference's, through prefill and through decode."""
 
-from dataclasses import asdict, dataclass, replace
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchrunner.checks import base, texts
-from benchrunner.checks.positions import buckets
 from benchrunner.checks.reference_model import Continuation, ReferenceModel
 from benchrunner.errors import UsageError
 from benchrunner.reports.terminal import table
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import ParitySettings
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
-from benchrunner.verdicts.sameness import coarsest
+from benchrunner.verdicts import limits
+from benchrunner.verdicts.token_diff import TokenDiff, by_position
 
 DECODE_STEPS, DEFAULT_LENGTH, BATCH, SHOWN = 12, 1024, 16, 10
 FEWEST_FOR_A_MEAN = 32
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    rtol: float
-    atol: float
-    logprob_max: float
-    logprob_mean: float
-
-
-# docs/checks.md has the measurements behind these.
-TOLERANCES = {
-    "float32": Tolerance(0.02, 0.02, 0.005, 0.0005),
-    "float16": Tolerance(0.02, 0.02, 0.2, 0.02),
-    "bfloat16": Tolerance(0.1, 0.1, 1.5, 0.12),
-}
-
-
 class Pair(NamedTuple):
-    path: str
+    path: str  # prefill or decode
     prompt: int
-    position: int
-    token: int
-    engine: float
-    reference: float
+    row: TokenDiff
 
 
 class Parity:
@@ -50,9 +34,10 @@ class Parity:
         base.require(session, "parity", {"logprobs": "the log-probabilities of a prompt's tokens"})
         self.session = session
         self.tokenizer, window = session.tokenizer, session.facts.max_length
-        self.precision = coarsest([session.settings.dtype, reference_dtype])
-        given = {name: getattr(settings, name) for name in asdict(TOLERANCES["float32"])}
-        self.tolerance = replace(TOLERANCES[self.precision], **{k: v for k, v in given.items() if v is not None})
+        self.precision = limits.coarsest(session.facts.precision or session.settings.dtype, reference_dtype)
+        defaults = limits.PRECISIONS[self.precision].parity
+        given = {name: getattr(settings, name) for name in asdict(defaults)}
+        self.tolerance = replace(defaults, **{k: v for k, v in given.items() if v is not None})
         passages = texts.lines(settings.text)
         self.prompts = [[*self.tokenizer.leading_ids, *self.tokenizer.encode(line).ids] for line in passages]
         asked = session.settings.batch_size or 1
@@ -76,65 +61,78 @@ class Parity:
         replies = self.session.generate(requests)
         scored = [[i for i in batch if len(self.prompts[i]) > 1] for batch in self.batches]
         values = self.session.logprobs([[Passage(self.prompts[i]) for i in batch] for batch in scored if batch])
-        pairs = [
-            Pair("prefill", index, at + 1, self.prompts[index][at + 1], value, float(self.expected[index][at]))
-            for index, row in zip((i for batch in scored for i in batch), values, strict=True)
-            for at, value in enumerate(row)
-        ]
+        pairs = []
+        for index, logprobs in zip((i for batch in scored for i in batch), values, strict=True):
+            for step, (value, exact) in enumerate(zip(logprobs, self.expected[index].tolist(), strict=True)):
+                row = TokenDiff.of(step + 1, step, [value], [exact], token=self.prompts[index][step + 1])
+                pairs.append(Pair("prefill", index, row))
         for index, (reply, expected) in enumerate(zip(replies, self.continuations, strict=True)):
-            pairs += self._decoded(index, reply, expected)
+            pairs += [Pair("decode", index, row) for row in self._decoded(len(self.prompts[index]), reply, expected)]
         return self._judge(pairs)
 
-    def _decoded(self, index: int, reply: Completion, expected: Continuation) -> list[Pair]:
+    def _decoded(self, prompt: int, reply: Completion, expected: Continuation) -> Iterator[TokenDiff]:
         """Up to the step where the two part. There they must both have been near a tie."""
-        pairs = []
         for step, value in enumerate(reply.logprobs or ()):
-            tokens, logprobs = expected.tokens[step].tolist(), expected.logprobs[step]
-            pairs.append(Pair("decode", index, len(self.prompts[index]) + step, tokens[0], value, float(logprobs[0])))
+            tokens, logprobs = expected.tokens[step].tolist(), expected.logprobs[step].tolist()
+            yield TokenDiff.of(prompt + step, step, [value], logprobs[:1], token=tokens[0])
             if not reply.ids:
                 if not (reply.text or "").startswith(self.tokenizer.decode(expected.tokens[: step + 1, 0].tolist())):
-                    break
+                    return
             elif (token := reply.ids[step]) != tokens[0]:
                 at_most = logprobs[tokens.index(token) if token in tokens else -1]
-                pairs.append(pairs[-1]._replace(token=token, reference=float(at_most)))
-                break
-        return pairs
+                yield TokenDiff.of(prompt + step, step, [value], [at_most], token=token)
+                return
+
+    def _is_outside(self, row: TokenDiff) -> bool:
+        limit = self.tolerance
+        allowed = limit.atol + limit.rtol * math.exp(row.reference[0])
+        return row.probability_error > allowed or row.error > limit.logprob_max
+
+    def _outlier(self, pair: Pair) -> dict[str, Any]:
+        row = pair.row
+        place = {"path": pair.path, "prompt": pair.prompt, "position": row.position, "token": row.token}
+        text = self.tokenizer.decode([row.token or 0], special=True)
+        return place | {"engine": row.engine[0], "reference": row.reference[0], "text": text}
 
     def _judge(self, pairs: list[Pair]) -> base.Result:
-        limit = self.tolerance
-        ours, theirs = np.array([(pair.engine, pair.reference) for pair in pairs]).T
-        positions = np.array([pair.position for pair in pairs])
-        error, gap = np.abs(ours - theirs), np.abs(np.exp(ours) - np.exp(theirs))
-        outside = (gap > limit.atol + limit.rtol * np.exp(theirs)) | (error > limit.logprob_max)
-        decoded = np.array([pair.path == "decode" for pair in pairs])
-        groups = {f"prefill {name}": inside & ~decoded for name, inside in buckets(positions)} | {"decode": decoded}
+        limit, outside = self.tolerance, [pair for pair in pairs if self._is_outside(pair.row)]
+        prefilled, decoded = ([pair.row for pair in pairs if pair.path == path] for path in ("prefill", "decode"))
+        groups = {f"prefill {span[0]}-{span[-1]}": group for span, group in by_position(prefilled).items()}
         rows: list[dict[str, Any]] = [
-            {"where": name, "n": int(mask.sum()), "mean": float(error[mask].mean()), "max": float(error[mask].max())}
-            | {"probability_max": float(gap[mask].max()), "outliers": int(outside[mask].sum())}
-            for name, mask in groups.items()
-            if mask.any()
+            {
+                "where": name,
+                "n": len(group),
+                "mean": fmean(row.error for row in group),
+                "max": max(row.error for row in group),
+                "probability_max": max(row.probability_error for row in group),
+                "outliers": sum(map(self._is_outside, group)),
+            }
+            for name, group in (groups | {"decode": decoded}).items()
+            if group
         ]
         findings, spread = [], max((row["mean"] for row in rows if row["n"] >= FEWEST_FOR_A_MEAN), default=0)
         finding = partial(
             Finding,
-            value=f"{outside.sum()} outliers in {len(pairs)} tokens; mean error up to {spread:.2g}",
+            value=f"{len(outside)} outliers in {len(pairs)} tokens; mean error up to {spread:.2g}",
             limit=f"no outlier; at most {limit.logprob_mean:g}",
         )
-        if outside.any():
-            first = min((pair for pair, bad in zip(pairs, outside, strict=True) if bad), key=lambda pair: pair.position)
+        if outside:
+            first = min(outside, key=lambda pair: pair.row.position)
             reason = (
-                f"parity: {outside.sum()} of {len(pairs)} tokens are out of tolerance, "
-                f"from position {first.position} ({first.path})"
+                f"parity: {len(outside)} of {len(pairs)} tokens are out of tolerance, "
+                f"from position {first.row.position} ({first.path})"
             )
             findings.append(finding(Verdict.FAIL, reason))
         elif drifting := [r for r in rows if r["n"] >= FEWEST_FOR_A_MEAN and r["mean"] > limit.logprob_mean]:
             reason = f"parity: the mean log-probability error in {drifting[0]['where']} is {drifting[0]['mean']:.2g}"
             findings.append(finding(Verdict.FAIL, f"{reason}, above {limit.logprob_mean:g}"))
-        if not decoded.any():
+        if not decoded:
             findings.append(Finding(Verdict.INCONCLUSIVE, "parity: the engine gave no log-probabilities from decode"))
-        passed = f"parity: {len(pairs)} tokens agree; the largest log-probability error is {error.max():.2g}"
-        worst = [pairs[i] for i in np.argsort(-error) if outside[i]][:SHOWN]
-        outliers = [pair._asdict() | {"text": self.tokenizer.decode([pair.token], special=True)} for pair in worst]
+        passed = (
+            f"parity: {len(pairs)} tokens agree; the largest log-probability error is "
+            f"{max(row['max'] for row in rows):.2g}, and a mean above {limit.logprob_mean:g} would have been caught"
+        )
+        outliers = list(map(self._outlier, sorted(outside, key=lambda pair: -pair.row.error)[:SHOWN]))
         details = {"tolerance": asdict(limit), "precision": self.precision, "by_position": rows, "outliers": outliers}
         return base.Result([*findings, finding(Verdict.PASS, passed)], details, _describe(details))
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from benchrunner import log
 from benchrunner.checks import base, texts
-from benchrunner.checks.positions import buckets
 from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.engines.trtllm import built
 from benchrunner.errors import UsageError
@@ -18,6 +17,7 @@ from benchrunner.reports.terminal import table
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import PerplexitySettings
 from benchrunner.types import Finding, Passage, Verdict
+from benchrunner.verdicts.token_diff import position_range
 
 LARGEST_LOSS = 700.0  # its exponential is still a float
 MOST_BELOW = 10.0  # percent by which rounding could ever improve on the same weights
@@ -67,14 +67,16 @@ class Perplexity:
         if (self.same_weights and excess < -max(allowed, MOST_BELOW)) or ours < CERTAINTY < theirs / 2:
             impossible = f"{reason}, which is too good to be true: the engine sees ahead, or makes its numbers up"
             findings.append(Finding(Verdict.FAIL, impossible, value=value, limit="not far below"))
-        elif excess < -allowed:
-            note = "perplexity: so far below the reference, the text or chunks may differ, or the engine may see ahead"
-            findings.append(Finding(Verdict.MEASURED, note))
+        elif excess < -allowed and self.settings.reference_ppl:
+            doubt = f"{reason}. So far below it, that figure may be of another text, or the engine may see ahead"
+            findings.append(Finding(Verdict.INCONCLUSIVE, doubt, value=value, limit="not far below"))
         positions = np.concatenate([np.arange(1, len(chunk)) for chunk in self.chunks])
+        spans = dict.fromkeys(map(position_range, range(1, positions.max() + 1)))
+        masks = {f"{span[0]}-{span[-1]}": (positions >= span.start) & (positions < span.stop) for span in spans}
         rows: list[dict[str, Any]] = [
             {"positions": name, "n": int(mask.sum()), "loss": float(losses[mask].mean())}
             | ({} if self.expected is None else {"reference_loss": float(self.expected[mask].mean())})
-            for name, mask in buckets(positions)
+            for name, mask in masks.items()
         ]
         cells = [[f"{value:.4f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
         details = {"perplexity": ours, "reference": theirs, "scored_tokens": len(losses), **self.counts}

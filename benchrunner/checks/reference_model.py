@@ -120,7 +120,7 @@ class ReferenceModel:
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(self.threads)
         choose_cuda_kernels()
-        config = configs.load_config(self._folder, self.source)
+        config = configs.load_config(self._folder, replace(self.source, dequantize=True))
         model, report = (architectures.auto_class(config) or transformers.AutoModelForCausalLM).from_pretrained(
             self._folder,
             config=config,

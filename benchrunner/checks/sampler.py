@@ -15,7 +15,7 @@ from benchrunner.reports.terminal import table
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import SamplerSettings
 from benchrunner.types import Finding, Request, Sampling, Verdict
-from benchrunner.verdicts.sameness import coarsest
+from benchrunner.verdicts.limits import coarsest
 
 # Of unequal length, and each with many likely next words.
 PROMPTS = (
@@ -35,7 +35,7 @@ class SamplerCheck:
         self.session = session
         self.settings, self.tokenizer = settings, session.tokenizer
         self.at_once = "draws" in session.facts.supports
-        self.precision = coarsest([session.settings.dtype, reference_dtype])
+        self.precision = coarsest(session.settings.dtype, reference_dtype)
         options = Sampling(settings.temperature, settings.top_k, settings.top_p)
         prompts = [[*self.tokenizer.leading_ids, *self.tokenizer.encode(text).ids] for text in PROMPTS]
         self.requests = [Request(ids, 1, options) for ids in prompts]

@@ -6,6 +6,7 @@ from benchrunner.cluster.messages import Order
 from benchrunner.reports import terminal
 from benchrunner.session.session import Session
 from benchrunner.store.summary import Conclusion
+from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts.gates import conclude
 
 STALL_S = 60.0
@@ -28,6 +29,8 @@ def _examine(session: Session) -> Conclusion:
     if len(ranks) > 1:
         size = f"{4 * PROBE_FLOATS >> 20} MiB"
         log.say(f"All-reduce of {size} through {ranks[0].collective}: {ranks[0].all_reduce_ms:.1f} ms")
-    result = conclude(advise(ranks, launcher))
-    log.say(terminal.verdict(result))
-    return result.changed(launcher=launcher, mpi=library, ranks=list(map(asdict, ranks)))
+    problems, advice = advise(ranks, launcher)
+    ready = Finding(Verdict.PASS, "every rank is ready")
+    result = conclude([*(Finding(Verdict.INVALID, problem) for problem in problems), ready])
+    log.say("\n".join([*advice, terminal.verdict(result)]))
+    return result.changed(advice=advice, launcher=launcher, mpi=library, ranks=list(map(asdict, ranks)))

@@ -1,6 +1,5 @@
 """The memory that a checkpoint needs on each rank of a layout, and the arithmetic of its prompts."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -13,7 +12,7 @@ import torch
 from benchrunner.engines import hardware
 from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
 from benchrunner.engines.builtin.parallel import pipeline, shares
-from benchrunner.models import sizes
+from benchrunner.models import quantization, sizes
 from benchrunner.settings.engine import EngineSettings, Layout
 
 MOST_RANKS, NODE = 256, 8  # TP beyond one node is slow
@@ -109,7 +108,7 @@ class Costs:
     def _quantization(self) -> tuple[str, float]:
         """Its method, and the bytes of a weight. A CPU dequantizes. Of an unknown format, 4 bits are assumed."""
         stated = self._stated_format
-        if not stated or self.device == "cpu":
+        if not stated or stated.get("dequantize") or self.device == "cpu":
             return "", self.itemsize
         groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
         bits = stated.get("bits") or next((group.get("num_bits") for group in groups), None)
@@ -119,13 +118,9 @@ class Costs:
 
     @cached_property
     def _stated_format(self) -> dict[str, Any]:
-        """NVIDIA's checkpoints state theirs in a file of its own."""
-        path = self.engine.folder / "hf_quant_config.json"
-        of_nvidia = json.loads(path.read_bytes()).get("quantization") if path.is_file() else None
-        return getattr(self.config, "quantization_config", None) or of_nvidia or {}
+        return quantization.stated(self.engine.folder, self.config)
 
     @cached_property
     def _cache_itemsize(self) -> int:
         """The other engines store the cache in 8 bits if the checkpoint says so."""
-        is_quantized = any(map(self._stated_format.get, ("kv_cache_scheme", "kv_cache_quant_algo")))
-        return 1 if is_quantized and not self.is_ours else self.itemsize
+        return 1 if quantization.has_8_bit_cache(self._stated_format) and not self.is_ours else self.itemsize

@@ -36,6 +36,11 @@ class Facts:
     takes_chat: bool = False  # it applies a chat template itself, so a reply cannot be cued
     missing: str | None = None  # why it cannot load on this host. A dry run goes on all the same
     serial: bool = False  # it answers the requests of a batch one after another
+    precision: str | None = None  # the dtype that it states, where `dtype` is auto
+    is_quantized: bool = False  # whether it states that its weights have fewer than 16 bits
+    sums_in_float16: bool = False  # whether its attention does, so that it rounds more at greater lengths
+    cache_tokens: int | None = None  # what its cache holds, for all running requests together
+    block_tokens: int | None = None  # its cache reuses whole blocks of this size
 
 
 @dataclass(frozen=True)
@@ -53,8 +58,8 @@ class Engine(Protocol):
     """Made cheaply from EngineSettings. Rank 0 asks one for its facts; then every rank loads one and calls it alike."""
 
     launch: Launch
-    # It may also have `built_for`, the only Layout that it can run in, or `default_parallelism(ranks)`, for when the
-    # user names no layout.
+    # It may also have `built_for`, the only Layout that it can run in; `default_parallelism(ranks)`, for when the user
+    # names no layout; or `widest_batch`, the most that `batch_size` may be if it runs no more than that at once.
 
     def facts(self) -> Facts:
         """Raises UsageError for a setting that it cannot honour."""

@@ -39,10 +39,17 @@ class VllmEngine(Checkpoint):
             max_length=self.settings.args.get("max_model_len") or configs.window(self.config),
             supports=SAMPLING | {"beams", "lora", "config", "pp", "logprobs"},
             dtype=self.settings.dtype,
+            precision="float16" if self._takes_float16 else None,
             revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse,
             batch_tokens=0 if self.settings.batch_size else BATCH_TOKENS,
         )
+
+    @property
+    def _takes_float16(self) -> bool:
+        """vLLM keeps a checkpoint's float16, and otherwise chooses by the GPU."""
+        is_auto = self.settings.args.get("dtype", self.settings.dtype) == "auto"
+        return is_auto and str(getattr(self.config, "dtype", None)) == "torch.float16"
 
     def check_tp(self, tp: int) -> None:
         config = self.config.get_text_config()

@@ -1,5 +1,6 @@
 """What transformers makes of a config: the class that runs it, its decoder layers and their kinds."""
 
+import re
 from typing import Any
 
 # Kinds of layer that attend to every key that they keep, or that keep no keys.
@@ -41,6 +42,13 @@ def decoder_layers(model: Any) -> Any:
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module) == depth]
     return max(lists, key=lambda layers: sum(value.numel() for value in layers.parameters()), default=None)
+
+
+def is_routed(config: Any) -> bool:
+    """Whether its tokens choose among experts or keys, so that rounding can change a choice."""
+    counts = {name: value for name, value in vars(config.get_text_config()).items() if isinstance(value, int)}
+    chooses = any(value > 1 and re.search(r"(num|n)_\w*experts|index\w*_topk", name) for name, value in counts.items())
+    return chooses or bool(sparse_layer_types(config))
 
 
 def sparse_layer_types(config: Any) -> list[str]:

@@ -43,6 +43,8 @@ def load_config(folder: Path, settings: EngineSettings) -> Any:
     _check_rope_is_read(folder, config.get_text_config())
     if settings.config:
         overrides.apply(config, nested(settings.config), _json(folder / "config.json"))
+    if settings.dequantize and (stated := getattr(config, "quantization_config", None)):
+        config.quantization_config = stated | {"dequantize": True}
     return config
 
 

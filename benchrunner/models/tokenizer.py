@@ -20,6 +20,7 @@ from benchrunner.models import hub, vocabularies
 TEMPLATE_DATE = datetime(2025, 1, 1)
 # Shows how a tokenizer normalizes and splits text.
 PROBE = 'It\'s  A key:\t1234567.\r\n\n{"a-b": "9f"} Cafe\u0301 \ufb01n \u4e16\u754c \U0001f511 '
+PARTIAL = "\ufffd"  # what a decoder writes for part of a character
 PLAIN_MESSAGE = "MESSAGE_TEXT"
 NO_THINKING: Mapping[str, Any] = {"enable_thinking": False}
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")

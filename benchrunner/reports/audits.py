@@ -7,11 +7,19 @@ from benchrunner.reports import terminal
 from benchrunner.store.audit import SHORT, AuditManifest
 from benchrunner.store.summary import AuditResult, Estimate, Fidelity, Summary
 
-KL_NOTE = "KL is over the tokens that the engine reports, with the rest as one, so it is a lower bound."
+KL_MEANING = (
+    "KL is how much more surprised the engine is than the reference by each of the reference's tokens, and 0 is the "
+    "same model.\nTop-1 is how often both find the same token likeliest."
+)
+KL_METHODS = {
+    "exact": "KL is over the whole vocabulary.",
+    "sampled": "KL is estimated without bias, from tokens that the engine sampled.",
+    "lower bound": "KL is over the tokens that the engine reports, with the rest as one, so it is a lower bound.",
+}
 
 
 def plan(smoke: bool, engine: EngineSettings, manifest: AuditManifest) -> str:
-    counts = Counter(probe.length for probe in manifest.probes)
+    counts = Counter(probe.length for probe in manifest.probes if probe.repeats is None)
     short = counts.pop(SHORT, 0)
     long = ", ".join(f"{count} at {length} tokens" for length, count in sorted(counts.items()))
     rows = [("Requests", f"{long}, and up to {short} short ones")]
@@ -39,8 +47,13 @@ def rows(result: AuditResult) -> list[list[str]]:
 
 
 def note(result: AuditResult) -> str:
-    rounding = f"Rounding is the drift of {result.reference} itself in {result.dtype}."
-    return f"{rounding}\n{KL_NOTE}"
+    lines = [f"Rounding is the drift of {result.reference} itself in {result.dtype}, or less if the engine is quieter."]
+    parts = list(result.by_length.items())
+    if kl := next((part.kl for _, part in parts if part.kl), None):
+        lines += [KL_MEANING, KL_METHODS[kl.method]]
+    if result.grows_with_length:
+        lines.append(f"The damage grows with length, from {parts[0][0]} tokens to {parts[-1][0]}.")
+    return "\n".join(lines)
 
 
 def results(summary: Summary, already_said: str | None = None) -> str:

@@ -10,7 +10,7 @@ from benchrunner.store import subjects
 from benchrunner.store.audit import AuditManifest
 from benchrunner.store.manifest import Manifest
 from benchrunner.store.stored import StoredRun
-from benchrunner.store.summary import SAMPLE_SIZE, GateResult, Subject, Summary
+from benchrunner.store.summary import GateResult, Subject, Summary
 from benchrunner.types import Record, Verdict
 
 MAX_COLUMNS = 11
@@ -83,7 +83,7 @@ class Shown:
 
 
 def _is_remark(gate: GateResult) -> bool:
-    return gate.verdict == Verdict.MEASURED and (gate.gate == SAMPLE_SIZE or not gate.value)
+    return gate.verdict == Verdict.MEASURED and not gate.value
 
 
 def by_cell(records: Sequence[Record]) -> dict[tuple[int, float], list[float]]:

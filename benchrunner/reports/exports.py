@@ -35,7 +35,7 @@ def markdown(path: Path, shown: Sequence[Shown]) -> None:
                 "",
             ]
         lines += [
-            f"## {_text('sign-off' if own.kind == 'Sign-off' else name)}: {terminal.headline(summary)}",
+            f"## {_text('sign-off' if own.kind == 'Sign-off' else name)}: {_text(terminal.headline(summary))}",
             "",
             own.tally,
             "",
@@ -44,7 +44,7 @@ def markdown(path: Path, shown: Sequence[Shown]) -> None:
         said = [gate.reason for gate in own.gates if gate.verdict.exit_code or not gate.value]
         lines += [*(f"- {_text(reason)}" for reason in [*said, *own.remarks]), "", *_evidence(summary)]
         for part, each in named(own.parts):
-            lines += [f"## {_text(part)}: {terminal.headline(each.summary)}", "", *_evidence(each.summary)]
+            lines += [f"## {_text(part)}: {_text(terminal.headline(each.summary))}", "", *_evidence(each.summary)]
     with replacing(path) as file:
         file.write("\n".join(lines))
 
@@ -102,7 +102,14 @@ def junit(path: Path, shown: Sequence[Shown]) -> None:
     for name, own in named(shown):
         name, summary = "sign-off" if own.kind == "Sign-off" and not shown[1:] else name, own.summary
         suite = ElementTree.SubElement(root, "testsuite", name=_printable(name), tests=str(len(summary.gates)))
-        _add_properties(suite, [*_facts(own), ("Plan's text", summary.plan.text if summary.plan else "")])
+        _add_properties(
+            suite,
+            [
+                ("Verdict", terminal.headline(summary)),
+                *_facts(own),
+                ("Plan's text", summary.plan.text if summary.plan else ""),
+            ],
+        )
         for gate in summary.gates:
             reason = _printable(gate.reason)
             case = ElementTree.SubElement(suite, "testcase", classname=_printable(name), name=_printable(gate.gate))

@@ -37,7 +37,7 @@ def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
     """The candidate, with the comparison as its only gate."""
     shown = _read(standing(Path(result.candidate)))
     own = f"the candidate's own verdict is {shown.summary.verdict}, and is no part of this comparison"
-    findings = [*(gate.finding for gate in result.gates), Finding(Verdict.MEASURED, own, "own verdict")]
+    findings = [*result.findings, Finding(Verdict.MEASURED, own, "own verdict")]
     summary = shown.summary.changed(**dict(gates.conclude(findings)), plan=None)
     if not parts:
         return replace(shown, summary=summary.changed(comparison=_comparison(result)), is_comparison=True)
@@ -89,7 +89,7 @@ def _with_later_findings(shown: Shown) -> tuple[Shown, list[Finding]]:
     for part in shown.parts:
         part, own = _with_later_findings(part)
         parts.append(part)
-        later += [gate.under(Path(part.summary).name) for gate in gates.conclude(own).gates]
+        later += gates.conclude(own).findings_under(Path(part.summary).name)
     if shown.run:
         for result in comparisons.read(shown.run):
             later += _decided(result, f"against {result.baseline}")
@@ -99,19 +99,13 @@ def _with_later_findings(shown: Shown) -> tuple[Shown, list[Finding]]:
         if audit.is_audit(replay) and audit.read_manifest(replay).started == shown.run.manifest.started:
             later += _decided(read_summary(replay), "replayed")
     if later:
-        own = [gate.finding for gate in summary.gates] or [Finding(summary.verdict, why) for why in summary.reasons]
+        own = summary.findings or [Finding(summary.verdict, why) for why in summary.reasons]
         summary = summary.changed(**dict(gates.conclude([*own, *later])))
     return replace(shown, summary=summary, parts=parts), later
 
 
 def _decided(result: Conclusion | None, label: str) -> list[Finding]:
-    if result is None or result.verdict == Verdict.MEASURED:
-        return []
-    if result.verdict not in (Verdict.PASS, Verdict.FAIL):
-        return [Finding(Verdict.MEASURED, f"[{label}] {result.verdict}: {result.reasons[0]}", label)]
-    return [
-        gate.under(label) for gate in result.gates if gate.verdict in (result.verdict, Verdict.PASS, Verdict.MEASURED)
-    ]
+    return [] if result is None or result.verdict == Verdict.MEASURED else result.findings_under(label)
 
 
 def _comparison(result: Compared) -> Comparison:

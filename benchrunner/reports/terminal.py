@@ -114,7 +114,8 @@ def verdict(result: Conclusion, already_said: str | None = None, brief: bool = F
 
 
 def headline(result: Conclusion) -> str:
-    return f"{result.verdict.upper()} (smoke test)" if getattr(result, "smoke", False) else result.verdict.upper()
+    narrowed = [*(["smoke test"] if getattr(result, "smoke", False) else []), *result.scope]
+    return result.verdict.upper() + (f" ({'; '.join(narrowed)})" if narrowed else "")
 
 
 def score(result: Score) -> str:

@@ -38,7 +38,7 @@ def compare(asked: ComparisonSettings, candidate: Path) -> tuple[Compared, dict[
         for name in ours
     ]
     parts = dict(zip(ours, _judged(pairs), strict=True))
-    findings = [gate.under(name) for name, part in parts.items() for gate in part.gates]
+    findings = [finding for name, part in parts.items() for finding in part.findings_under(name)]
     if left := [name for name in theirs if name not in ours]:
         findings.append(Finding(Verdict.MEASURED, f"left out: the baseline's runs {', '.join(left)}", "left out"))
     whole = Compared(
@@ -98,5 +98,5 @@ def _left_out(baseline: Baseline) -> list[Finding]:
         f"{count} of {whole[task, length]} {task} examples at {length} tokens"
         for (task, length), count in sorted((whole - counts(baseline.run)).items())
     ]
-    reason = f"left out, since the candidate did not run them: the baseline's {', '.join(parts)}"
+    reason = f"left out: the baseline's {', '.join(parts)}"
     return [Finding(Verdict.MEASURED, reason, "left out")] if parts else []

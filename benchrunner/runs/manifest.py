@@ -28,7 +28,7 @@ def build(settings: RunSettings, session: Session, plans: Sequence[TaskPlan]) ->
         settings=secrets.hidden_in(resolved),
         identity=_identity(settings, session, plans),
         gates=judging.counted(settings.gates, tasks.values()),
-        limits=Limits(max_length=session.facts.max_length, takes_chat=session.facts.takes_chat),
+        limits=Limits.of(session.facts),
         asked_dtype=settings.engine.dtype,
         tasks=tasks,
         launcher=session.ranks.world.launcher.name,

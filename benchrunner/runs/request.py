@@ -32,10 +32,12 @@ def run_settings(names: Sequence[str], given: Given) -> RunSettings:
     if "thinking_budget" in given and data.thinking != "on":
         raise UsageError("--thinking-budget needs --thinking on.")
     scorers.check_name(data.scorer)
+    chosen = selection.select(names, data.data)
     return read(
         RunSettings,
         given,
-        tasks=tuple(task.source for task in selection.select(names, data.data)),
+        tasks=tuple(task.source for task in chosen),
+        without_file=tuple(task.name for name in names for task in tasks.expand(name) if task not in chosen),
         smoke="model" not in given,
         engine=read(EngineSettings, given, sampling=read(Sampling, given).checked()),
         parallelism=read(Parallelism, given),

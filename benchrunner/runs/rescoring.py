@@ -112,7 +112,7 @@ def _of_files(groups: Mapping[str, Sequence[PredictionFile]], asked: ScoreSettin
         account = accounting.account(planned, records)
         if account.missing:
             account.problems.append(f"the engine failed on {len(account.missing)} examples")
-        findings += judging.problems({name: account}) + gates.remarks(name, records)
+        findings += judging.problems({name: account}) + gates.narrowings(name, records)
         findings += judging.judge_task(name, planned, CountedGates(), records)
         paths = [str(file.path) for file in files]
         results[name] = summary.scores(planned, records).changed(files=paths, **_per_example(records))

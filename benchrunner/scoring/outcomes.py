@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 from benchrunner.scoring.matching import whole_word
 from benchrunner.scoring.scorers import Scorer
-from benchrunner.types import Answer, Outcome
+from benchrunner.types import Answer, Outcome, Record
 
 # One short fragment, four times or more, up to the reply's end.
 _LOOP = re.compile(r"(.{1,40}?)\1{3,}", re.DOTALL)
 _LOOP_WINDOW = 400
+COLLAPSE = 8  # repeats
+# Rules and dotted lines are drawn with one character, and a number may end in zeros.
+_COLLAPSED = re.compile(rf"( ?[^\W\d_]+|[^\s\d_=*#.~-])\1{{{COLLAPSE - 1},}}\Z")
 # A full stop after a digit may be a decimal point.
 _SENTENCE_END = re.compile(r"([^\d.]\.|[!?\u3002])[\"')\]]*\s*\Z")
 
@@ -41,6 +44,16 @@ def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) ->
     _, answered, rest = prediction.partition(right) if right else ("", "", "")
     loops = score > 0 and out_of_budget and _loops(rest if answered else prediction) and prediction not in right
     return Grade(prediction, thinking, score, outcome, score >= 1 or whole_word(prediction, [right]), loops)
+
+
+def collapses(record: Record) -> bool:
+    """Whether a reply ends in one token, or else one character, that comes over and over."""
+    text = record.prediction.rstrip()
+    if text in str(record.ground_truth):
+        return False
+    # The last token may be the end token. Blanks are padding.
+    repeats_token = len(set(record.output_ids[-COLLAPSE - 1 : -1])) == 1 and len(record.output_ids) > COLLAPSE
+    return (repeats_token and text == record.prediction) or bool(_COLLAPSED.search(text[-_LOOP_WINDOW:]))
 
 
 def _without_thinking(reply: str) -> tuple[str, str | None, bool]:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from benchrunner.cluster.group import Group
 from benchrunner.errors import UsageError
-from benchrunner.types import Finding, Verdict
 
 PROBE_FLOATS = 1 << 20
 
@@ -77,7 +76,8 @@ def examine(group: Group) -> Checkup:
     )
 
 
-def advise(ranks: Sequence[Checkup], launcher: str) -> list[Finding]:
+def advise(ranks: Sequence[Checkup], launcher: str) -> tuple[list[str], list[str]]:
+    """What would stop a job, and what would only improve it."""
     problems = list(dict.fromkeys(rank.problem for rank in ranks if rank.problem))
     first = ranks[0]
     if odd := next((rank for rank in ranks if rank.versions != first.versions), None):
@@ -99,8 +99,4 @@ def advise(ranks: Sequence[Checkup], launcher: str) -> list[Finding]:
             if found
             else "There is no mpirun on PATH. For several ranks, load an MPI module or `pip install mpich`."
         )
-    return [
-        *(Finding(Verdict.INVALID, problem) for problem in problems),
-        Finding(Verdict.PASS, "every rank is ready"),
-        *(Finding(Verdict.MEASURED, note) for note in notes),
-    ]
+    return problems, notes

@@ -78,6 +78,7 @@ class Session:
             revision=facts.revision or asked.revision,
             batch_size=asked.batch_size or facts.batch_size,
         )
+        self.opener = partial(self.open, asked, parallelism, stall_s)  # brings this engine back after another
         self.tokenizer, self.layout = configs.load_tokenizer(self.settings), layout
 
     @cached_property

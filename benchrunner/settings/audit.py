@@ -36,6 +36,7 @@ class AuditSettings(FolderSettings):
     stored: Path | None = None  # the audit or run to replay. `engine` and `parallelism` are then the reference's
     explain: bool = False
     smoke: bool = False  # no model was named
+    width: int | None = None  # of a batch, if the user gave --concurrency or --batch-size
     engine: EngineSettings = field(default_factory=EngineSettings)
     parallelism: Parallelism = field(default_factory=Parallelism)
     probing: ProbeSettings = field(default_factory=ProbeSettings)
@@ -60,12 +61,15 @@ OF_A_REPLAY = {
 def audit_settings(stored: Path | None, given: Given) -> AuditSettings:
     if stored and (idle := given.keys() - OF_A_REPLAY):
         raise UsageError(f"{flag_of(min(idle))} has no effect on {stored}, which has already been recorded.")
+    engine = read(EngineSettings, given)
+    is_sized = given.keys() & {"concurrency", "batch_size"}
     return read(
         AuditSettings,
         given,
         stored=stored,
         smoke="model" not in given,
-        engine=read(EngineSettings, given),
+        width=max(engine.concurrency, engine.batch_size or 1) if is_sized else None,
+        engine=engine,
         parallelism=read(Parallelism, given),
         probing=read(ProbeSettings, given),
         replay=read(ReplaySettings, given),

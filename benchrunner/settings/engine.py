@@ -98,6 +98,7 @@ class EngineSettings:
     # The user does not set these: benchrunner fills them in before it loads the engine.
     sampling: Sampling = field(default_factory=Sampling)  # what a run's requests will carry
     scoring: bool = False  # whether `logprobs` will be called
+    dequantize: bool = False  # whether a quantized checkpoint's weights are turned into the dtype, as a reference's are
     layout: Layout = field(default_factory=Layout)
     longest: int | None = None  # the largest prompt plus output budget that will come
     stall_timeout: float = DEFAULT_STALL_S  # for a wait that the stall watch does not cover

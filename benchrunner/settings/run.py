@@ -110,6 +110,7 @@ class RunSettings(FolderSettings):
     parallelism: Parallelism = field(default_factory=Parallelism)
     data: DataSettings = field(default_factory=DataSettings)
     gates: Gates = field(default_factory=Gates)
+    without_file: tuple[str, ...] = ()  # the tasks of a suite that --data leaves out
     fresh_if_changed: bool = False  # start again, rather than refuse, where the records cannot be resumed
 
 

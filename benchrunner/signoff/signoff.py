@@ -87,7 +87,7 @@ class Signoff:
             self.done[AUDIT] = audit.shown(audit.conclude(audit.record_and_replay))
 
     def summarize(self, ending: Finding | None) -> Summary:
-        findings = [gate.under(name) for name, shown in self.done.items() for gate in shown.summary.gates]
+        findings = [finding for name, shown in self.done.items() for finding in shown.summary.findings_under(name)]
         findings = [*self.of_baseline, *self.suite.findings, *findings, *([ending] if ending else [])]
         return Summary(
             format=FORMAT,
@@ -115,7 +115,7 @@ class Signoff:
         _prepare(runs)
         for name, run in zip(names, runs, strict=True):
             if (summary := run.conclude(run.generate)).verdict.exit_code:
-                self.of_baseline = [gate.under(f"{BASELINE}/{name}") for gate in summary.gates]
+                self.of_baseline = summary.findings_under(f"{BASELINE}/{name}")
                 return False
         session.unload()
         log.say("\nThe candidate")

@@ -15,12 +15,13 @@ from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.settings.audit import ReplaySettings
 from benchrunner.settings.engine import EngineSettings
-from benchrunner.store.manifest import Attempt, Stored
+from benchrunner.store.manifest import Attempt, Limits, Stored
 from benchrunner.store.stored import MANIFEST
 
 FORMAT = 1
 REPLIES, REPLAYS, CONTEXTS, REQUEST = "replies.jsonl", "replays.jsonl", "contexts", "request.json"
-FILES = (REPLIES, REPLAYS, CONTEXTS, REQUEST)
+DISTRIBUTIONS = "distributions"
+FILES = (REPLIES, REPLAYS, CONTEXTS, DISTRIBUTIONS, REQUEST)
 SHORT = 0  # the length under which all short prompts are filed
 EXACT = "float32"
 LONG_REPLY = 256
@@ -50,6 +51,9 @@ class Probe(Stored):
     warm: bool = False  # whether an earlier request had the same context
     together: bool = False
     depth: float | None = None  # of what it quotes, in percent
+    sampled: bool = False  # at temperature 1
+    repeats: int | None = None  # the probe whose shape it has, if an outlier had it sent again
+    variant: int = 0  # of the texts, which differ each time
 
     @property
     def size(self) -> int:
@@ -61,28 +65,54 @@ class Reply(Stored):
     probe_sha256: str
     ids: list[int]
     stopped: bool  # before its budget ended
-    logprobs: list[FiniteFloat] | None
-    top: list[dict[int, FiniteFloat]] = []  # for each step, the other tokens that the engine found likeliest
-    from_text: bool = False  # the ids are our reading of its text, and need not be the tokens that it chose
+    logprobs: list[FiniteFloat | None] | None
+    top: list[dict[int, FiniteFloat]] = []  # for each step, the tokens that the engine found likeliest
+    from_text: bool = False  # the ids are one reading of its text. The reference finds the tokens that it chose
+    text: str | None = None  # only then
     end_unseen: bool = False  # it stopped, and did not report an end token
     ran_on_at: int | None = None  # the step of an end token that did not end it
     computed_tokens: int | None = None
+    serial: bool = False  # the engine answered the requests of its batch one after another
 
     @property
     def sha256(self) -> str:
         return digests.of_value(self.as_json())
+
+    def reported(self, step: int, token: int) -> dict[int, float]:
+        """The log-probabilities of the token and then of its alternatives, or nothing if the engine computed none.
+
+        A server that speculates writes 0 and no alternatives. So does one that reports after a top-k of 1.
+        """
+        logprob = self.logprobs[step] if self.logprobs and step < len(self.logprobs) else None
+        listed = self.top[step] if step < len(self.top) else {}
+        others = {other: value for other, value in listed.items() if other != token}
+        return {} if logprob is None or not (logprob or others) else {token: logprob, **others}
 
 
 class Replay(Stored):
     """The reference's log-probabilities at each step of one reply, and at its unseen end."""
 
     id: int
-    dtype: str
+    dtype: str  # float32, or the manifest's `floor`
     reply_sha256: str
     reference: str  # a hash of all that the reference is
-    asked: list[list[FiniteFloat]]  # of the chosen token, and then of the reply's `top`
+    asked: list[list[FiniteFloat]]  # of the chosen token, and then of the alternatives that the engine reported
     best: list[dict[int, FiniteFloat]]  # the reference's own likeliest tokens, in order
-    steps: int | None = None  # fewer than all, if the reply's text may have been other tokens from there on
+    ids: list[int] | None = None  # of a reply that came as text: the tokens that the reference finds likeliest
+    steps: int | None = None  # if the reference could not follow that text to its end: how many of them count
+    kl: list[FiniteFloat] = []  # at each step, if the engine gave its whole distribution
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What an audit's plan depends on."""
+
+    caches: bool  # whether the engine reuses prefixes
+    width: int  # the requests that it can be given together
+    room: int | None  # the tokens that those may have in all
+    takes_chat: bool
+    samples: bool = False  # whether to sample from it, for --max-kl
+    distributions: bool = False  # whether to keep its whole distributions instead
 
 
 class AuditManifest(Attempt):
@@ -100,18 +130,38 @@ class AuditManifest(Attempt):
     recorded_replay: ReplaySettings = ReplaySettings()  # as it was first asked for. `audit RUN` starts from this
     reference: dict[str, Any] | None = None  # its name, identity and layout, once it has been consulted
     run: str | None = None  # the stored run whose replies these are
+    abilities: Abilities | None = None
+    limits: Limits | None = None
+    floor_dtype: str | None = None  # if the noise floor is not run in `dtype`
 
     def sha256_of(self, probe: Probe) -> str:
-        return digests.of_value([self.contexts[probe.context], probe.shared, probe.tail, probe.budget])
+        asked = [self.contexts[probe.context], probe.shared, probe.tail, probe.budget]
+        return digests.of_value([*asked, "sampled"] if probe.sampled else asked)
 
     @property
     def reference_weights(self) -> str | None:
         return (self.reference or {}).get("weights")
 
     @property
+    def is_routed(self) -> bool:
+        """Whether the model's tokens choose among experts or keys."""
+        return bool((self.reference or {}).get("is_routed"))
+
+    @property
+    def floor(self) -> str:
+        """The precision in which the reference gives the noise floor."""
+        dtype, in_fp8 = self.floor_dtype or self.dtype, (self.reference or {}).get("in_fp8")
+        return f"{dtype} with fp8 {' and '.join(in_fp8)}" if in_fp8 else dtype
+
+    @property
+    def precision(self) -> str:
+        """The precision that the engine is held to."""
+        return self.dtype if self.floor == self.floor_dtype else self.floor
+
+    @property
     def dtypes(self) -> list[str]:
         """Those that the reference runs in."""
-        return list(dict.fromkeys([EXACT, self.dtype]))
+        return list(dict.fromkeys([EXACT, self.floor]))
 
 
 @dataclass
@@ -134,7 +184,8 @@ class StoredAudit:
 
     def lacks(self, probe: Probe) -> bool:
         """One reply that is long enough makes the other tries needless."""
-        return probe.id not in self.replies and not (probe.role == Role.LONG_REPLY and self.longest_reply >= LONG_REPLY)
+        is_spare = probe.role == Role.LONG_REPLY and probe.repeats is None and self.has_long_reply(probe.sampled)
+        return probe.id not in self.replies and not is_spare
 
     @property
     def unanswered(self) -> list[Probe]:
@@ -146,13 +197,23 @@ class StoredAudit:
         for key in product(self.manifest.dtypes, (reply.id for reply in replies)):
             self.replays.pop(key, None)
 
+    def forget_unfollowed(self) -> None:
+        """Replays of a text that do not say which tokens they took. They end where the text was first ambiguous."""
+        for number, reply in self.replies.items():
+            if reply.from_text and (exact := self.replays.get((EXACT, number))) and exact.ids is None:
+                self.add([reply])
+
     @property
     def answered(self) -> list[Probe]:
         return [probe for probe in self.manifest.probes if probe.id in self.replies]
 
-    @property
-    def longest_reply(self) -> int:
-        return max((len(reply.ids) for reply in self.replies.values()), default=0)
+    def has_long_reply(self, sampled: bool) -> bool:
+        tries = [probe for probe in self.answered if probe.role == Role.LONG_REPLY and probe.sampled == sampled]
+        return any(not self.replies[probe.id].stopped for probe in tries)
+
+    def tokens(self, probe: Probe) -> list[int]:
+        exact = self.replays.get((EXACT, probe.id))
+        return self.replies[probe.id].ids if exact is None or exact.ids is None else exact.ids
 
     def context(self, name: str) -> list[int]:
         path = context_path(self.path, name)
@@ -167,6 +228,10 @@ class StoredAudit:
 
 def context_path(folder: Path, name: str) -> Path:
     return folder / CONTEXTS / f"{Path(name).name}.json"
+
+
+def distributions_path(folder: Path, probe: Probe) -> Path:
+    return folder / DISTRIBUTIONS / f"{probe.id}.npy"
 
 
 def is_audit(folder: Path) -> bool:

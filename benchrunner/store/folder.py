@@ -60,8 +60,9 @@ def _set_aside(folder: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, keeps_verdict: bool = False) -> None:
+        """`keeps_verdict` is for work that only adds to a verdict, which must then outlive a refusal or a kill."""
+        self.path, self.keeps_verdict = path, keeps_verdict
         self.records: dict[str, dict[int, Record]] = {}
 
     def __enter__(self) -> Self:
@@ -73,7 +74,8 @@ class RunFolder:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
-        _set_aside(self.path)
+        if not self.keeps_verdict:
+            _set_aside(self.path)
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -63,8 +63,17 @@ class PlannedTask(Stored):
 
 
 class Limits(Stored):
+    """Those of the engine's facts that judging needs."""
+
     max_length: int | None
     takes_chat: bool
+    precision: str | None = None  # as the engine states it, where its dtype was not ours to set
+    is_quantized: bool = False
+    sums_in_float16: bool = False
+
+    @classmethod
+    def of(cls, facts: Any) -> Self:
+        return cls(**{name: getattr(facts, name) for name in cls.model_fields})
 
 
 class Yardstick(Stored):

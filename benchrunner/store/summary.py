@@ -1,5 +1,6 @@
 """summary.json, and what the other commands print with --json."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,6 @@ from benchrunner.settings.engine import Layout
 from benchrunner.store.manifest import Stamp, Stored
 from benchrunner.types import Answer, Finding, Verdict
 
-SAMPLE_SIZE = "sample size"  # a remark that a verdict makes once, whatever the number of its gates
-
 
 class GateResult(Stored):
     gate: str
@@ -18,12 +17,6 @@ class GateResult(Stored):
     reason: str
     value: str = ""
     limit: str = ""
-
-    def under(self, part: str) -> Finding:
-        """As a finding of the whole that this part belongs to."""
-        if self.gate == SAMPLE_SIZE:
-            return Finding(self.verdict, self.reason, self.gate, self.value)
-        return Finding(self.verdict, f"[{part}] {self.reason}", f"[{part}] {self.gate}", self.value, self.limit)
 
     @property
     def finding(self) -> Finding:
@@ -34,6 +27,19 @@ class Conclusion(Stored):
     verdict: Verdict
     reasons: list[str]
     gates: list[GateResult] = []  # the deciding ones first
+    scope: list[str] = []  # of a pass: the ways in which its test was narrowed. They stand on the verdict's own line
+    limits_version: int = 1  # of the table of limits
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [*(gate.finding for gate in self.gates), *(Finding(Verdict.MEASURED, line) for line in self.scope)]
+
+    def findings_under(self, part: str) -> list[Finding]:
+        """As findings of the whole that this part belongs to."""
+        return [
+            replace(finding, reason=f"[{part}] {finding.reason}", gate=finding.gate and f"[{part}] {finding.gate}")
+            for finding in self.findings
+        ]
 
 
 class Score(Stored):
@@ -160,6 +166,12 @@ class Estimate(Stored):
     interval: tuple[float, float]  # two-sided, 95%
 
 
+class Divergence(Estimate):
+    """KL(reference || engine), in nats."""
+
+    method: str = "lower bound"  # or exact, or sampled
+
+
 class Errors(Stored):
     """Means over some steps of an audit, in log-odds."""
 
@@ -173,8 +185,8 @@ class Fidelity(Errors):
     requests: int
     tolerance: float
     top1: Estimate  # in percent
-    kl: Estimate | None  # in nats; a lower bound
-    rounding_kl: float  # the same for the reference in the candidate's dtype
+    kl: Divergence | None
+    rounding_kl: float  # a lower bound of the same, for the reference in the candidate's dtype
     tokens: Tokens
 
 

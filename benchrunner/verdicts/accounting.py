@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from benchrunner.errors import UsageError
+from benchrunner.scoring import outcomes
 from benchrunner.store.manifest import PlannedTask
 from benchrunner.store.stored import StoredRun
-from benchrunner.types import Outcome, Record
+from benchrunner.types import ROUNDING, Outcome, Record
 
 MOST_ALIKE = 0.05  # the share of generated prompts that can equal another by chance
 
@@ -35,6 +37,27 @@ def unanswered(records: Sequence[Record]) -> str | None:
     """A reply that thought until its budget ended is neither right nor wrong."""
     if ids := [record.id for record in records if record.outcome == Outcome.OUT_OF_BUDGET]:
         return f"{len(ids)} of {len(records)} replies ran out of budget while thinking (example {_some(ids)})"
+    return None
+
+
+def collapsed(records: Sequence[Record]) -> str | None:
+    """A reply that earns its score and then repeats one token is the usual sign of logits that are not numbers."""
+    if ids := [record.id for record in records if record.score and outcomes.collapses(record)]:
+        return f"{len(ids)} of {len(records)} replies collapse into one token after their answer (example {_some(ids)})"
+    return None
+
+
+def repeated(records: Sequence[Record], threshold: float | None) -> str | None:
+    """An example that comes again is no new evidence. A few do by chance, and then they must not decide the gate."""
+    distinct = {
+        (record.prompt_sha256, record.prediction, str(record.ground_truth)): record.score
+        for record in records
+        if record.prompt_sha256
+    }
+    if not (repeats := sum(bool(record.prompt_sha256) for record in records) - len(distinct)):
+        return None
+    if repeats > MOST_ALIKE * len(records) or 100 * fmean(distinct.values()) < (threshold or 0) - ROUNDING:
+        return f"{repeats} of {len(records)} examples repeat an earlier one. Remove the repeats"
     return None
 
 

@@ -12,9 +12,9 @@ from benchrunner.settings.run import ComparisonSettings
 from benchrunner.store.manifest import Yardstick
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.types import Record, Verdict
-from benchrunner.verdicts import accounting, drift, sameness
+from benchrunner.verdicts import accounting, drift, limits, sameness
 from benchrunner.verdicts.pairing import Pairing, settings_changed
-from benchrunner.verdicts.sameness import Tolerance
+from benchrunner.verdicts.tolerance import Tolerance
 
 
 class Baseline:
@@ -107,7 +107,7 @@ class Baseline:
                 if own.unanswered:
                     raise UsageError(f"{run.path} cannot show a noise floor: in {task}, {own.unanswered}.")
         noise = Pairing(self.run, floor)
-        widest = Tolerance.of(sameness.NOISIEST[noise.dtype], f"the most for a floor in {noise.dtype}")
+        widest = Tolerance(limits.PRECISIONS[noise.dtype].noisiest, f"the most for a floor in {noise.dtype}")
         for task, planned in floor.manifest.tasks.items():
             for length, due in planned.by_length.items():
                 finding = sameness.same_gate(f"{task} at {length} tokens", noise.at(task, length).drifts, due, widest)

@@ -8,14 +8,11 @@ from itertools import pairwise
 from statistics import fmean
 
 from benchrunner.types import Record, Sampling, impossible_logprobs
+from benchrunner.verdicts.limits import LEAST_TIED
+from benchrunner.verdicts.token_diff import TokenDiff, log_odds
 
-CLAMP = 1e-4  # probabilities are held this far from 0 and 1
-# A float32 softmax over a whole vocabulary is off by up to this in log-probability, whatever the logits. Near
-# probability 1, log-odds would magnify that a thousandfold.
-SOFTMAX_ERROR = 1e-5
 SURELY_BELOW_ONE = -1e-3
 LARGEST_LOGIT = 40.0  # a repetition penalty is a factor on the logit
-LEAST_TIED = math.log(0.01)  # the likeliest token is not this unlikely where a reply might well end
 
 
 @dataclass(frozen=True)
@@ -46,14 +43,20 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Gaps:
-    """How one reply differs from another's account of it."""
+class Drift:
+    """One example in the baseline and in the candidate."""
 
-    gaps: tuple[float, ...] = ()  # in log-odds, for each step at which both took the same token
+    records: tuple[Record, Record]
+    decoding: Decoding
+    rows: Sequence[TokenDiff] = ()  # for each step at which both took the same token
     parting: float | None = None  # if they part after those: the least gap that could make them
     unchecked: bool = False  # a probability that would show whether that parting was a near tie is missing
     broken: str | None = None  # a difference that no rounding explains
     unusable: str | None = None  # why the two cannot be compared
+
+    @property
+    def gaps(self) -> tuple[float, ...]:
+        return tuple(row.drift or 0.0 for row in self.rows)
 
     @property
     def steps(self) -> tuple[float, ...]:
@@ -65,33 +68,15 @@ class Gaps:
         return fmean(self.steps) if self.steps else None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Drift(Gaps):
-    """One example in the baseline and in the candidate."""
-
-    records: tuple[Record, Record]
-    decoding: Decoding
-
-
-def log_odds(logprob: float) -> float:
-    probability = min(max(math.exp(min(logprob, 0)), CLAMP), 1 - CLAMP)
-    return math.log(probability / (1 - probability))
-
-
-def gap(one: float, other: float) -> float:
-    """Between two log-probabilities of one token, in log-odds, beyond what a softmax's own error explains."""
-    low, high = sorted((one, other))
-    return max(log_odds(high) - log_odds(low + SOFTMAX_ERROR), 0.0)
-
-
 def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
-    drift = partial(Drift, records=(first, second), decoding=decoding)
+    drift = partial(Drift, (first, second), decoding)
     if why := why_incomparable(first, second):
         return drift(unusable=why)
     one, other = first.output_logprobs or [], second.output_logprobs or []
-    gaps, steps = tuple(map(gap, one, other)), _parting_steps(first, second, decoding)
-    if not steps:
-        return drift(gaps)
+    prompt, pairs = sum(first.input_lengths), enumerate(zip(one, other, strict=False))
+    rows = [TokenDiff.of(prompt + step, step, [candidate], [baseline]) for step, (baseline, candidate) in pairs]
+    if not (steps := _parting_steps(first, second, decoding)):
+        return drift(rows)
 
     def taken(step: int) -> list[float]:
         """The log-probability that each run gave its own token. A reply that has stopped has none."""
@@ -103,10 +88,10 @@ def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
     if first.text.strip() and not second.text.strip():
         broken = "the candidate's reply is empty"
     elif stopped is not None:
-        no_tie = not decoding.temperature and taken(step)[0] + decoding.penalty_at(step) < LEAST_TIED
+        no_tie = not decoding.temperature and taken(step)[0] + decoding.penalty_at(step) < math.log(LEAST_TIED)
         if decoding.end_tokens[stopped] or no_tie:
             broken = "the candidate's reply stops early" if stopped else "the candidate's reply runs on"
-    return drift(gaps[:step], parting, stopped is not None or len(steps) > 2, broken)
+    return drift(rows[:step], parting, stopped is not None or len(steps) > 2, broken)
 
 
 def why_incomparable(first: Record, second: Record) -> str | None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from benchrunner.store.summary import SAMPLE_SIZE, Conclusion, GateResult
+from benchrunner.store.summary import Conclusion, GateResult
 from benchrunner.types import ROUNDING, Finding, Outcome, Record, Verdict
+from benchrunner.verdicts import limits
 from benchrunner.verdicts.intervals import examples_needed, lower_bound, upper_bound
 
 
@@ -28,20 +29,24 @@ class Levels:
 
 
 def conclude(findings: Iterable[Finding]) -> Conclusion:
-    """The verdict, its `reasons`, and all `gates`, the deciding ones first. Gates say nothing of a broken run."""
+    """The verdict, its `reasons`, and all `gates`, the deciding ones first. Gates say nothing of a broken run.
+
+    A pass has no remarks. Whatever was only measured beside it narrows it, and goes on the verdict's own line.
+    """
     order, broken = list(Verdict), (Verdict.INVALID, Verdict.INTERRUPTED)
     ranked = sorted(findings, key=lambda finding: -order.index(finding.verdict))
-    verdict = ranked[0].verdict if ranked else Verdict.MEASURED
+    verdict, scope = ranked[0].verdict if ranked else Verdict.MEASURED, []
     if verdict in broken:
         ranked = [finding for finding in ranked if finding.verdict in broken]
-    caveats = [finding for finding in ranked if finding.gate == SAMPLE_SIZE]
-    ranked = [finding for finding in ranked if finding.gate != SAMPLE_SIZE]
-    if caveats and verdict == Verdict.PASS:
-        ranked.append(min(caveats, key=lambda finding: float(finding.value.removesuffix("%"))))
+    if verdict == Verdict.PASS:
+        scope = list(dict.fromkeys(finding.reason for finding in ranked if finding.verdict == Verdict.MEASURED))
+        ranked = [finding for finding in ranked if finding.verdict == Verdict.PASS]
     return Conclusion(
         verdict=verdict,
         reasons=[finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
         gates=[GateResult(**vars(replace(own, gate=own.gate or own.reason.partition(":")[0]))) for own in ranked],
+        scope=scope,
+        limits_version=limits.VERSION,
     )
 
 
@@ -62,21 +67,16 @@ def by_length(records: Iterable[Record], lengths: Iterable[int] = ()) -> dict[in
     return dict(sorted(groups.items()))
 
 
-def remarks(task: str, records: Sequence[Record]) -> list[Finding]:
-    """What changes no score, but must not pass in silence."""
+def narrowings(task: str, records: Sequence[Record]) -> list[Finding]:
+    """Where the user's flags or file made the prompts less than their lengths say."""
     said = []
     if cut := sum(record.truncated > 0 for record in records):
         said.append(f"truncation cut {cut} of {len(records)} prompts")
-    if looping := sum(bool(record.loops) for record in records):
-        said.append(f"{looping} of {len(records)} replies earn their score and then loop until their budget ends")
-    hashes = [record.prompt_sha256 for record in records if record.prompt_sha256]
-    if repeats := len(hashes) - len(set(hashes)):
-        said.append(f"{repeats} of {len(records)} prompts repeat an earlier one")
     for length, group in by_length(records).items():
         longest = max(sum(record.input_lengths) for record in group)
         if 0 < longest < 2 / 3 * length:
-            said.append(f"the prompts at {length} tokens have at most {longest}. A length includes the reply's budget")
-    return [Finding(Verdict.MEASURED, f"{task}: {remark}") for remark in said]
+            said.append(f"the prompts at {length} tokens have at most {longest}")
+    return [Finding(Verdict.MEASURED, f"{task}: {line}") for line in said]
 
 
 def threshold_gate(
@@ -97,7 +97,8 @@ def threshold_gate(
     if levels.confidence is None:
         if score < threshold - ROUNDING:
             return finding(Verdict.FAIL, f"{seen} is below {goal}{misses}")
-        return finding(Verdict.PASS, f"{seen} meets {goal}")
+        low = lower_bound(units, levels.passing)
+        return finding(Verdict.PASS, f"{seen} meets {goal}; the true score could be as low as {low:.1f}%")
     low, high = lower_bound(units, levels.passing), upper_bound(units, levels.failing)
     level = f"at {100 * levels.confidence:g}% confidence"
     finding = partial(
@@ -111,17 +112,6 @@ def threshold_gate(
     return finding(
         Verdict.INCONCLUSIVE, f"{reason}. {would_take(_deciding(units, threshold, levels), units_of(contexts))}"
     )
-
-
-def sample_size(scores: Sequence[float], threshold: float, levels: Levels, units: str) -> list[Finding]:
-    """The caveat on a threshold that these independent scores meet, and do not prove."""
-    low = lower_bound(scores, levels.passing)
-    if levels.confidence or low >= threshold or 100 * math.fsum(scores) / len(scores) < threshold - ROUNDING:
-        return []
-    reason = f"the sample is small: after {len(scores)} {units}, the true accuracy could be as low as {low:.1f}%"
-    if needed := _deciding(scores, threshold, levels):
-        reason += f". Proving {threshold:g}% takes {needed:,} at each length, and --confidence 0.95"
-    return [Finding(Verdict.MEASURED, reason, SAMPLE_SIZE, f"{low:.1f}%")]
 
 
 def _deciding(scores: Sequence[float], threshold: float, levels: Levels) -> int | None:

@@ -14,12 +14,7 @@ from benchrunner.types import Finding, Record, Verdict
 from benchrunner.verdicts import accounting, contexts, gates, paired, sameness
 from benchrunner.verdicts.gates import Levels
 from benchrunner.verdicts.pairing import Pairing, Pairs
-from benchrunner.verdicts.reference_gate import reference_gate
-from benchrunner.verdicts.reference_gate import remarks as reference_remarks
-
-SATURATED = (
-    "both runs are all right, so accuracy cannot show gradual damage. Use --same, or a harder task such as kv_retrieval"
-)
+from benchrunner.verdicts.reference_gate import reference_gate, too_short
 
 
 @dataclass(frozen=True)
@@ -57,6 +52,7 @@ class Evidence:
 class Gate:
     judge: Callable[[Levels], Finding]
     statistical: bool  # whether it can fail by bad luck
+    doubt: str | None = None  # why it cannot pass
 
 
 def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Gate]:
@@ -67,7 +63,8 @@ def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Ga
         judge = partial(gates.threshold_gate, where, seen.scores, planned.threshold, misses=misses, contexts=shared)
         yield Gate(judge, statistical=asked.confidence is not None)
     if (entry := planned.references.get(seen.length)) and not entry.get("suite"):
-        yield Gate(partial(reference_gate, where, seen.scores, entry, contexts=len(seen.contexts)), statistical=True)
+        judge = partial(reference_gate, where, seen.scores, entry, contexts=len(seen.contexts))
+        yield Gate(judge, statistical=True, doubt=too_short(seen.length, entry))
     if asked.same:
         yield Gate(lambda _: sameness.same_gate(where, pairs.drifts, seen.due, pairs.tolerance), statistical=False)
     elif asked.baseline:
@@ -96,10 +93,10 @@ def judge_suites(
         entry, levels = next(iter(members.values())).references[length], Levels(asked.confidence, asked.tests)
         there = [record for task in members for record in records.get(task, ()) if record.length == length]
         shared = sum(len(own.independent_scores) for own in seen) if any(own.contexts for own in seen) else 0
-        yield _in_doubt(reference_gate(where, scores, entry, levels, shared), accounting.unanswered(there))
-        yield from reference_remarks(where, length, entry)
-        reason = f"{where}: the reference is for the whole suite, and this run pools {', '.join(members)}"
-        yield Finding(Verdict.MEASURED, reason, f"{where}: tasks")
+        doubts = [too_short(length, entry), *map(_no_evidence, seen, members.values())]
+        finding = reference_gate(where, scores, entry, levels, shared)
+        yield _in_doubt(finding, accounting.unanswered(there), next(filter(None, doubts), None))
+        yield Finding(Verdict.MEASURED, f"{suite}: the suite's reference was held to {', '.join(members)}")
 
 
 def _evidence(task: str, planned: PlannedTask, length: int, records: Sequence[Record]) -> Evidence:
@@ -123,11 +120,9 @@ def judge_task(
             findings.append(Finding(Verdict.INCONCLUSIVE, reason, where))
         else:
             unanswered = _unanswered([record for record in records if record.length == length], seen.pairs)
-            findings += [_in_doubt(gate.judge(levels), unanswered) for gate in own]
-            if planned.threshold:
-                findings += gates.sample_size(seen.independent_scores, planned.threshold, levels, seen.units)
-            if (entry := planned.references.get(length)) and not entry.get("suite"):
-                findings += reference_remarks(where, length, entry)
+            findings += [
+                _in_doubt(gate.judge(levels), unanswered, gate.doubt or _no_evidence(seen, planned)) for gate in own
+            ]
     # A gate at a requested length cannot be met by shorter prompts.
     untested = [
         Finding(Verdict.INVALID, f"{task} at {length} tokens was not tested: its prompts were cut to {got}")
@@ -141,12 +136,17 @@ def _unanswered(records: Sequence[Record], pairs: Pairs | None) -> str | None:
     return accounting.unanswered(records) or of_baseline
 
 
-def _in_doubt(finding: Finding, unanswered: str | None) -> Finding:
+def _no_evidence(seen: Evidence, planned: PlannedTask) -> str | None:
+    """Why some of its scores cannot support a pass."""
+    return accounting.collapsed(seen.records) or accounting.repeated(seen.records, planned.threshold)
+
+
+def _in_doubt(finding: Finding, unanswered: str | None, doubt: str | None) -> Finding:
     """A gate has taken each missing answer at its best, so its failure stands and its pass does not."""
     if unanswered and finding.verdict == Verdict.FAIL:
         return replace(finding, reason=f"{finding.reason}, even with the unanswered examples in its favour")
-    if unanswered and finding.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE):
-        return replace(finding, verdict=Verdict.INCONCLUSIVE, reason=f"{finding.gate} is undecided: {unanswered}")
+    if (why := unanswered or doubt) and finding.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE):
+        return replace(finding, verdict=Verdict.INCONCLUSIVE, reason=f"{finding.gate} is undecided: {why}")
     return finding
 
 
@@ -196,8 +196,10 @@ def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
 def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
     asked, identity = run.manifest.gates, run.manifest.identity
     yield from judge_suites(run.manifest.tasks, asked, run.records)
+    if left_out := run.manifest.settings.without_file:
+        yield Finding(Verdict.MEASURED, f"left out: {', '.join(left_out)}, for lack of a file")
     for task, planned in run.manifest.tasks.items():
-        yield from gates.remarks(task, run.records[task])
+        yield from gates.narrowings(task, run.records[task])
         findings = judge_task(task, planned, asked, run.records[task], pairing)
         has_gate = bool(findings or planned.references)
         yield from findings if has_gate else [Finding(Verdict.MEASURED, f"{task} has no gate")]
@@ -206,5 +208,3 @@ def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
             if 2 * identity[f"{task}.max_new_tokens"] > length:
                 reason = f"{task} at {length} tokens was not tested: most of them were kept for the reply"
                 yield Finding(Verdict.INVALID, reason)
-        if pairing and not asked.same and pairing.all_right(task):
-            yield Finding(Verdict.MEASURED, f"{task}: {SATURATED}")

@@ -7,11 +7,12 @@ from typing import Any
 
 from benchrunner.store import subjects
 from benchrunner.store.identity import differences
+from benchrunner.store.manifest import Manifest
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Change, Comparison, ExampleDrift, Flip, TaskComparison, Worst
-from benchrunner.verdicts import accounting, contexts, drift, paired, sameness
+from benchrunner.verdicts import accounting, contexts, drift, limits, paired, sameness
 from benchrunner.verdicts.drift import Decoding, Drift
-from benchrunner.verdicts.sameness import Tolerance
+from benchrunner.verdicts.tolerance import Tolerance
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Pairs:
 
     changes: Sequence[float]  # in score, for every planned example
     drifts: Sequence[Drift] = ()  # of those that have run
-    tolerance: Tolerance = field(default_factory=lambda: Tolerance.of(0, "a dry run"))
+    tolerance: Tolerance = field(default_factory=lambda: Tolerance(0, "a dry run"))
     unanswered: str | None = None  # of the baseline's examples. Their score of 0 is the candidate's best case
 
 
@@ -35,7 +36,7 @@ class Pairing:
     ) -> None:
         self.baseline, self.candidate, self.noise = baseline, candidate, noise
         self.same, self.tolerance = same, tolerance
-        self.dtype = sameness.coarsest(run.manifest.identity["dtype"] for run in (baseline, candidate))
+        self.dtype = _precision(baseline.manifest, candidate.manifest)
         self.drifts = {task: self._measure(task) for task in candidate.records}
 
     def at(self, task: str, length: int) -> Pairs:
@@ -43,9 +44,6 @@ class Pairing:
         before = [record for record in self.baseline.records[task] if record.length == length]
         changes = [scores.get(old.id, 1.0) - old.score for old in before]
         return Pairs(changes, self._at(task, length), self._tolerance(task, length), accounting.unanswered(before))
-
-    def all_right(self, task: str) -> bool:
-        return all(record.score == 1 for run in (self.baseline, self.candidate) for record in run.records[task])
 
     def describe(self) -> Comparison:
         return Comparison(
@@ -67,22 +65,26 @@ class Pairing:
 
     def _tolerance(self, task: str, length: int) -> Tolerance:
         if self.tolerance is not None:
-            return Tolerance.of(self.tolerance, "as given")
+            return Tolerance(self.tolerance, "as given")
         if self.noise:
             basis = f"from the noise floor {self.noise.candidate.path}"
-            return sameness.from_noise(self.noise._at(task, length), self.noise.dtype, basis)
-        return Tolerance.of(sameness.TOLERANCES[self.dtype], f"for {self.dtype}")
+            return sameness.from_noise(self.noise._at(task, length), basis)
+        before, now = (run.manifest.limits for run in (self.baseline, self.candidate))
+        tolerance = limits.PRECISIONS[self.dtype].tolerance
+        if (before.sums_in_float16 or now.sums_in_float16) and before.is_quantized == now.is_quantized:
+            tolerance = min(tolerance * limits.float16_growth(length), limits.PRECISIONS["bfloat16"].tolerance)
+        return Tolerance(tolerance, f"for {self.dtype}")
 
     def _describe(self, task: str) -> TaskComparison:
         drifts = self.drifts[task]
-        units = {n: self._tolerance(task, n).local for n in sorted({each.records[0].length for each in drifts})}
+        tolerances = {n: self._tolerance(task, n) for n in sorted({each.records[0].length for each in drifts})}
 
         def severity(each: Drift) -> tuple[float, float]:
-            return sameness.severity(each, units[each.records[0].length])
+            return sameness.severity(each, tolerances[each.records[0].length])
 
         def example(each: Drift) -> dict[str, Any]:
             record = each.records[0]
-            fault = sameness.fault(each, units[record.length]) if self.same else None
+            fault = sameness.fault(each, tolerances[record.length]) if self.same else None
             facts = {"drift": each.mean, "steps": len(each.gaps), "parted": each.parting is not None, "fault": fault}
             return {"id": record.id, "length": record.length, **facts}
 
@@ -92,12 +94,20 @@ class Pairing:
             worst = Worst(**example(found), **dict(sameness.worst_step(found)), severity=severity(found)[0])
         return TaskComparison(
             **dict(_change(drifts)),
-            by_length={length: _change(self._at(task, length)) for length in units},
+            by_length={length: _change(self._at(task, length)) for length in tolerances},
             flipped=list(_flips(drifts)),
             noise_floor=_change(self.noise.drifts[task]) if self.noise else None,
             examples=[ExampleDrift(**example(each)) for each in drifts],
             worst=worst,
         )
+
+
+def _precision(baseline: Manifest, candidate: Manifest) -> str:
+    """The coarser of the two. But quantizing is no rounding, so it gets no room from what the other leaves unsaid."""
+    stated = [run.limits.precision or run.identity["dtype"] for run in (baseline, candidate)]
+    if baseline.limits.is_quantized != candidate.limits.is_quantized:
+        stated = [dtype for dtype in stated if dtype in limits.PRECISIONS] or stated
+    return limits.coarsest(*stated)
 
 
 def settings_changed(before: StoredRun, now: StoredRun) -> list[str]:

@@ -60,14 +60,10 @@ def reference_gate(
     return finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed)}, in the reference too")
 
 
-def remarks(where: str, length: int, entry: Mapping[str, Any]) -> list[Finding]:
-    made_for = entry.get("made_for")
-    if not (made_for and length < 0.75 * made_for):
-        return []
-    reason = (
-        f"{where}: the reference file is named for {made_for:,} tokens, so this run does not show what it stands for"
-    )
-    return [Finding(Verdict.MEASURED, reason, f"{where}: reference's length")]
+def too_short(length: int, entry: Mapping[str, Any]) -> str | None:
+    if (made_for := entry.get("made_for")) and length < 0.75 * made_for:
+        return f"the reference file is named for {made_for:,} tokens. Run that length, or give its entry a `length`"
+    return None
 
 
 def _scale(entry: Mapping[str, Any], n: int) -> float:

@@ -12,7 +12,7 @@ from benchrunner.store.manifest import PlannedTask
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
 from benchrunner.store.summary import Summary, TaskSummary, Tokens
 from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
-from benchrunner.verdicts import accounting, audit_summary, contexts, gates, judging, ruler
+from benchrunner.verdicts import accounting, audit_accounting, audit_summary, contexts, gates, judging, limits, ruler
 from benchrunner.verdicts.baseline import Baseline
 from benchrunner.verdicts.diagnosis import diagnose
 
@@ -68,8 +68,11 @@ def standing(folder: Path) -> Summary:
 def _of_audit(stored: audit.StoredAudit, written: Summary | None) -> Summary:
     if written is None:
         reason = "the audit has no summary.json: it is running, or was killed or refused"
-    elif written.verdict == Verdict.PASS and (gap := audit_summary.first_gap(stored)):
+    elif written.verdict == Verdict.PASS and (gap := audit_accounting.first_gap(stored)):
         reason = f"the records have changed since the audit: {gap}"
+    elif written.verdict == Verdict.PASS and written.limits_version < limits.VERSION:
+        again = audit_summary.summarize(stored)
+        return written.changed(**{name: getattr(again, name) for name in again.model_fields_set})
     else:
         return written
     return audit_summary.summarize(stored, [Finding(Verdict.INVALID, reason)])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from benchrunner.models import configs
+from benchrunner.models import architectures, configs, quantization
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Alteration:
     window: int | None = None
     window_layers: tuple[int, int] = (0, 1)  # the first layer that has the window, and the step to the next
     cache_format: str | None = None  # a float8 type of torch, "int8", "int4" or "int4_blocks"
+    fp8_inputs: bool = False  # whether the quantized layers of its checkpoint round their inputs to fp8
     decode_shift: int = 0  # added to the positions of decode steps
     decode_from: int = 0  # where those start, counted from the first new token
 
@@ -45,12 +46,37 @@ def applied(engine: Any, change: Alteration, prompt_tokens: Callable[[], int]) -
             for module, name, value in list(_rope_fields(engine, change)):
                 undo.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, value)
+        for module in _quantized_layers(engine) if change.fp8_inputs else ():
+            undo.callback(module.register_forward_pre_hook(_round_input, prepend=True).remove)
+            # Experts are one module, whose second product reads what their activation has gated.
+            if isinstance(activation := getattr(module, "act_fn", None), torch.nn.Module):
+                undo.callback(activation.register_forward_hook(lambda _, __, output: _in_fp8(output)).remove)
         name = model.config.get_text_config()._attn_implementation
         if name.startswith("benchrunner"):  # a model's own attention is left alone, and so explains nothing
             attend = AttentionInterface()[name]
             undo.callback(AttentionInterface.register, name, attend)
             AttentionInterface.register(name, _altered(attend, change))
         yield
+
+
+def _quantized_layers(engine: Any) -> Iterator[Any]:
+    only_experts = quantization.stated(engine.folder, engine.config).get("quant_method") == "mxfp4"
+    layers = architectures.decoder_layers(engine.runner.model)
+    for name, module in layers.named_modules() if layers else ():
+        is_product = isinstance(module, torch.nn.Linear) and not name.endswith((".gate", ".router"))
+        is_fused = name.endswith(".experts") and not isinstance(module, torch.nn.ModuleList)
+        if is_fused or (is_product and (".experts." in name or not only_experts)):
+            yield module
+
+
+def _round_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (_in_fp8(args[0]), *args[1:]) if args else args
+
+
+def _in_fp8(values: torch.Tensor) -> torch.Tensor:
+    """With a scale for each token. Smaller groups would round about as much, since fp8 is a floating-point format."""
+    scale = values.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+    return (_quantized(values / scale, "float8_e4m3fn") * scale).to(values.dtype)
 
 
 def _rope_fields(engine: Any, change: Alteration) -> Iterator[tuple[Any, str, Any]]:

@@ -39,6 +39,7 @@ class Reply:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     top: list[dict[int, float]] = field(default_factory=list)
+    distributions: list[torch.Tensor] = field(default_factory=list)
     ended: bool = False
 
     @property
@@ -46,7 +47,7 @@ class Reply:
         return 1 if self.sampler.needs(self.ids) else self.request.max_new_tokens - len(self.ids)
 
     def completion(self) -> Completion:
-        size = len(self.request.ids)
+        size, kept = len(self.request.ids), self.distributions[: len(self.ids)]
         return Completion(
             ids=tuple(self.ids),
             finish="stop" if self.ended else "length",
@@ -54,6 +55,7 @@ class Reply:
             prompt_tokens=size,
             computed_tokens=size - self.reused,
             top_logprobs=tuple(self.top),
+            distributions=torch.stack(kept).cpu().numpy() if kept else None,
         )
 
 
@@ -89,6 +91,9 @@ def _decode(runner: Runner, running: Sequence[Reply], steps: int) -> torch.Tenso
     tokens, chosen = _on_device(runner, [(reply.ids or reply.request.ids)[-1] for reply in running]), []
     for _ in range(steps):
         logits = runner.step([reply.sequence for reply in running], tokens).float()
+        for reply, row in zip(running, logits, strict=True):
+            if reply.request.distributions:
+                reply.distributions.append(row.log_softmax(-1).half())
         weights = [reply.sampler.weigh(row, reply.ids) for reply, row in zip(running, logits, strict=True)]
         tokens = sampler.choose([reply.sampler for reply in running], weights)
         reported = torch.cat([tokens[:, None], logits.topk(top).indices], dim=1) if top else tokens[:, None]

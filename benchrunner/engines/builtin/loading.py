@@ -18,6 +18,7 @@ from benchrunner.engines.builtin.parallel.axes import Axes
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.builtin.self_check import SelfCheck
 from benchrunner.engines.builtin.split_runner import SplitRunner
+from benchrunner.errors import UsageError
 from benchrunner.models import architectures, hub, sizes
 from benchrunner.settings.engine import EngineSettings
 
@@ -115,6 +116,8 @@ class Loader:
             )
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise weights.missing_weights(self.folder, sorted(report["missing_keys"]))
+        if self.settings.dequantize and getattr(model, "is_quantized", False):
+            raise UsageError(f"transformers {transformers.__version__} cannot dequantize {self.settings.model}.")
         return (model if options else model.to(self.like.device)).eval()
 
     def _unsplit_logits(self, ids: list[int]) -> torch.Tensor | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Continuation:
     shared: int
     tail: list[int]
     asked: list[list[int]]  # for each step: the token that was taken, then others whose log-probabilities are wanted
+    distributions: Any = field(default=None, repr=False)  # the engine's log-probabilities [steps, vocabulary]
 
     @property
     def prompt_tokens(self) -> int:
@@ -37,6 +38,7 @@ class Continuation:
 class Scores:
     asked: list[list[float]]
     best: list[dict[int, float]]
+    kl: list[float] = field(default_factory=list)  # from the engine's distributions
 
 
 def replay(engine: Any, context: list[int], replies: Sequence[Continuation], change: Alteration | None) -> list[Scores]:
@@ -79,9 +81,24 @@ def _add(scores: Scores, reply: Continuation, logits: torch.Tensor) -> None:
     values = logprobs_of_each(logits, torch.cat([best, asked], dim=1)).clamp(min=NEVER)
     if values.isnan().any():
         raise RunError(f"in the reference, {NOT_FINITE}")
+    if reply.distributions is not None:
+        scores.kl.extend(_kl(logits, reply.distributions[len(scores.asked) :][: len(logits)]))
     for step, tokens, row in zip(steps, best.tolist(), values.tolist(), strict=True):
         scores.best.append(dict(zip(tokens, row, strict=False)))
         scores.asked.append(row[BEST : BEST + len(step)])
+
+
+def _kl(logits: torch.Tensor, distributions: Any) -> list[float]:
+    """KL(reference || engine) at each step. Either side may have padded its vocabulary."""
+    width = min(logits.shape[1], distributions.shape[1])
+    exact, reported = (
+        torch.as_tensor(part[: len(distributions), :width], device=logits.device)
+        .double()
+        .log_softmax(-1)
+        .clamp(min=NEVER)
+        for part in (logits, distributions)
+    )
+    return (exact.exp() * (exact - reported)).sum(-1).clamp(min=0).tolist()
 
 
 def hidden_states(engine: Any, ids: list[int]) -> dict[int, Any]:

@@ -15,6 +15,7 @@ from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
 
 FIRST_WAIT_S, LONGEST_WAIT_S = 0.5, 600.0
+PAGE_S = 20.0
 
 
 class Refused(RunError):
@@ -87,6 +88,13 @@ class Client:
                 raise Refused(f"the server answered {problem}", response.status_code, content)
             wait = max(wait, _asked_wait(response))
         raise RunError(f"{scrub(str(url))} failed {self.retries + 1} times, last with {problem}")
+
+    def page(self, path: str) -> str:
+        """One that stands beside /v1, and that a server need not have."""
+        url = self.url.copy_with(path=f"{self.url.path.removesuffix('/v1')}/{path}")
+        with suppress(httpx.HTTPError):
+            return self._http.get(url, timeout=PAGE_S).raise_for_status().text
+        return ""
 
     def close(self) -> None:
         self._http.close()

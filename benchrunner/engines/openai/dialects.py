@@ -12,9 +12,9 @@ def same(*names: str) -> dict[str, str]:
     return {name: name for name in names}
 
 
-STANDARD = same("top_p", "presence_penalty", "frequency_penalty")
-EXTENDED = same("top_k", "min_p", "repetition_penalty")
-WITH_MINIMUM = STANDARD | {"min_new_tokens": "min_tokens"}
+PENALTIES = same("presence_penalty", "frequency_penalty")
+TRUNCATION = same("top_k", "min_p")
+WITH_MINIMUM = same("top_p") | {"min_new_tokens": "min_tokens"}
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,13 @@ class Dialect:
     name: str
     # Our name -> the server's. Always sent, since a server's own default is often not neutral.
     neutral: Mapping[str, str] = field(default_factory=dict)
-    optional: Mapping[str, str] = field(default_factory=lambda: STANDARD)  # sent when the user sets them
+    optional: Mapping[str, str] = field(
+        default_factory=lambda: same("top_p") | PENALTIES
+    )  # sent when the user sets them
+    switched_off: Mapping[str, Any] = field(default_factory=dict)  # its own samplers, which we have no flags for
     no_top_k: int = 0
     no_reuse: Mapping[str, Any] | None = None  # turns its prompt cache off for a request
+    salted: bool = False  # whether it takes cache_salt
     token_ids: bool = False  # whether it takes return_token_ids
     template_arguments: bool = False  # whether it takes chat_template_kwargs
     special_tokens: bool = False  # whether it takes skip_special_tokens
@@ -33,7 +37,11 @@ class Dialect:
     ids_as_tokens: bool = False  # whether it takes return_tokens_as_token_ids
 
     def reports_raw_logprobs(self, sampling: Sampling) -> bool:
-        return not (self.processed_logprobs and (sampling.penalizes or sampling.temperature or sampling.min_new_tokens))
+        is_plain = replace(sampling, stop_strings=()) in (Sampling(), Sampling(temperature=1.0))
+        return is_plain or not self.processed_logprobs
+
+    def cache_fields(self, salt: str | None, cold: bool) -> dict[str, Any]:
+        return {**({"cache_salt": salt} if self.salted else {}), **(self.no_reuse or {} if cold else {})}
 
     def template_variables(self, request: Request) -> dict[str, Any] | None:
         """A server that is not known to take them gets them only if the user has asked for some."""
@@ -41,7 +49,7 @@ class Dialect:
         return variables if self.template_arguments or variables != NO_THINKING else None
 
     def fields(self, sampling: Sampling) -> dict[str, Any]:
-        body = {theirs: getattr(sampling, ours) for ours, theirs in self.neutral.items()}
+        body = {theirs: getattr(sampling, ours) for ours, theirs in self.neutral.items()} | dict(self.switched_off)
         if "top_k" in body:
             body["top_k"] = sampling.top_k or self.no_top_k
         for ours, theirs in self.optional.items():
@@ -52,9 +60,10 @@ class Dialect:
 
 VLLM = Dialect(
     "vLLM",
-    EXTENDED,
+    PENALTIES | TRUNCATION | same("repetition_penalty"),
     WITH_MINIMUM,
     no_top_k=-1,
+    salted=True,
     token_ids=True,
     template_arguments=True,
     special_tokens=True,
@@ -65,11 +74,17 @@ DIALECTS = {
     "vllm": replace(VLLM, ids_as_tokens=True),
     "sglang": replace(VLLM, name="SGLang", processed_logprobs=True),
     # It does not say its version, and before 1.4 it takes penalties and min-p, and drops them.
-    "tensorrt_llm": Dialect("trtllm-serve", optional=same("top_p", "top_k") | {"min_new_tokens": "min_tokens"}),
+    "tensorrt_llm": Dialect(
+        "trtllm-serve",
+        optional=WITH_MINIMUM | same("top_k"),
+        switched_off={"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    ),
     "lmdeploy": Dialect("lmdeploy", same("repetition_penalty", "top_k"), same("top_p", "min_p")),
     "llamacpp": Dialect(
         "llama.cpp",
-        same("top_k", "min_p") | {"repetition_penalty": "repeat_penalty"},
+        PENALTIES | TRUNCATION | {"repetition_penalty": "repeat_penalty"},
+        same("top_p"),
+        {"dry_multiplier": 0, "xtc_probability": 0, "typical_p": 1, "mirostat": 0},
         no_reuse={"cache_prompt": False},
         template_arguments=True,
         most_logprobs=20,

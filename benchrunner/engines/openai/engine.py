@@ -1,8 +1,13 @@
 import os
 import re
+import time
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
+from statistics import median
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -62,7 +67,7 @@ class OpenAIEngine:
             if value != "auto":
                 raise UsageError(f"{flag} is set where the server is started. Leave it out.")
         server, dialect = self.server, self.server.dialect
-        if not (settings.prefix_reuse or dialect.no_reuse):
+        if not (settings.prefix_reuse or dialect.no_reuse or dialect.salted):
             raise UsageError(f"The openai engine cannot honour --no-prefix-reuse on {dialect.name}. Turn it off there.")
         window = self.args.max_length or server.max_length
         if not (window or settings.tokenizer):  # --model is then a checkpoint, and no mere name on the server
@@ -74,6 +79,7 @@ class OpenAIEngine:
             supports=frozenset(supports | {"logprobs"} if server.echoes else supports),
             prefix_reuse=settings.prefix_reuse,
             takes_chat=server.input == "chat",
+            **vars(server.stated),
         )
 
     def weights_identity(self) -> None:
@@ -85,7 +91,12 @@ class OpenAIEngine:
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         # One prompt a request: for several, some servers report the token count of only one.
         with ThreadPoolExecutor(min(len(requests), 64)) as pool:
-            return list(pool.map(self._generate, requests))
+            began = time.monotonic()
+            done, ends = zip(
+                *pool.map(lambda request: (self._generate(request), time.monotonic()), requests), strict=True
+            )
+        serial = _one_after_another(began, sorted(ends))
+        return [replace(completion, serial=serial) for completion in done]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
         results = []
@@ -125,8 +136,10 @@ class OpenAIEngine:
             fields["chat_template_kwargs"] = server.dialect.template_variables(request)
         if request.thinking and server.dialect.special_tokens:  # they may be what ends a thought
             fields["skip_special_tokens"] = False
-        if not self.settings.prefix_reuse:
-            fields |= server.dialect.no_reuse or {}
+        if self.settings.prefix_reuse:
+            fields |= server.dialect.cache_fields(request.cache_salt, request.cold)
+        else:
+            fields |= server.dialect.cache_fields(uuid.uuid4().hex, cold=True)
         try:
             path = "chat/completions" if server.input == "chat" else "completions"
             reply = self._post(path, fields, request.max_new_tokens)
@@ -173,6 +186,12 @@ class OpenAIEngine:
         if made is not None and not ids and not _could_spell(pieces, made, text or ""):
             return Completion(error="the server's text disagrees with its tokens; it may echo the prompt")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        top = _top_logprobs(choice.get("logprobs") or {}, min(request.top_logprobs, self.server.dialect.most_logprobs))
+        # A server that speculates writes 0 and no alternatives. An audit can tell that by itself, and a run cannot.
+        if not request.top_logprobs and any(
+            step.get("logprob") == 0 and step.get("top_logprobs") == [] for step in steps
+        ):
+            logprobs = []
         return Completion(
             ids=ids if len(ids) == made else (),
             finish="length" if reason == "length" or (text is None and thinking is None) else "stop",
@@ -182,8 +201,14 @@ class OpenAIEngine:
             prompt_tokens=size if abs(counted - size) <= self.args.count_tolerance * size else counted,
             computed_tokens=None if cached is None else counted - cached,
             thinking=thinking,
-            top_logprobs=_top_logprobs(choice.get("logprobs") or {}) if request.top_logprobs else (),
+            top_logprobs=top if request.top_logprobs else (),
         )
+
+
+def _one_after_another(began: float, ends: Sequence[float]) -> bool:
+    """The requests of a batch end together. Those that queue end at about even intervals."""
+    gaps = [later - earlier for earlier, later in pairwise(ends)]
+    return bool(gaps) and median(gaps) > (ends[-1] - began) / len(ends) / 2
 
 
 def _thinking(message: dict[str, Any], usage: dict[str, Any]) -> str | None:
@@ -206,14 +231,15 @@ def _id_or_text(piece: str) -> int | str:
     return int(number[1]) if number else piece
 
 
-def _top_logprobs(found: dict[str, Any]) -> tuple[dict[int | str, float], ...]:
-    """In either of the two shapes that servers use."""
+def _top_logprobs(found: dict[str, Any], count: int) -> tuple[dict[int | str, float], ...]:
+    """In either of the two shapes that servers use. Some add the chosen token, even if it is not among them."""
     if steps := found.get("top_logprobs"):
-        return tuple({_id_or_text(piece): value for piece, value in (step or {}).items()} for step in steps)
-    return tuple(
-        {other.get("id", _id_or_text(other["token"])): other["logprob"] for other in step.get("top_logprobs") or ()}
-        for step in found.get("content") or ()
-    )
+        named = [[(_id_or_text(piece), value) for piece, value in (step or {}).items()] for step in steps]
+    else:
+        listed = [step.get("top_logprobs") or () for step in found.get("content") or ()]
+        named = [[(one.get("id", _id_or_text(one["token"])), one["logprob"]) for one in step] for step in listed]
+    known = [[(name, value) for name, value in step if value is not None] for step in named]
+    return tuple(dict(sorted(step, key=lambda pair: -pair[1])[:count]) for step in known)
 
 
 def _could_spell(pieces: Sequence[str], made: int, text: str) -> bool:

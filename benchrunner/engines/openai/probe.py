@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from benchrunner.engines.openai import dialects
 from benchrunner.engines.openai.client import Client, Refused
+from benchrunner.engines.openai.stated import Stated, stated_by
 from benchrunner.errors import UsageError
 from benchrunner.models.tokenizer import Tokenizer
 
@@ -20,6 +21,7 @@ class Server:
     dialect: dialects.Dialect
     models: tuple[str, ...]
     max_length: int | None
+    stated: Stated
     input: Input
     adds_bos: bool = False
     logprobs: bool = False  # of the tokens that it generates
@@ -34,6 +36,7 @@ def probe(client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None
     dialect = dialects.DIALECTS.get(str(own.get("owned_by")), dialects.GENERIC)
     models = (str(own.get("id")),) if own else ()
     max_length = own.get("max_model_len") or (own.get("meta") or {}).get("n_ctx")
+    stated = stated_by(client, own)
     ids, refusals = tokenizer.encode(TEXT).ids.tolist(), []
 
     def ask(path: str, **fields: Any) -> dict[str, Any] | None:
@@ -50,14 +53,14 @@ def probe(client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None
     if wanted in (None, "ids") and count(ask("completions", prompt=ids)) == len(ids):
         scored = generated_logprobs(ask("completions", prompt=ids, logprobs=1, temperature=0))
         echoed = generated_logprobs(ask("completions", prompt=ids, logprobs=1, echo=True, temperature=0))
-        return Server(dialect, models, max_length, "ids", logprobs=bool(scored), echoes=len(echoed) >= len(ids))
+        return Server(dialect, models, max_length, stated, "ids", logprobs=bool(scored), echoes=len(echoed) >= len(ids))
     if dialect is dialects.GENERIC and any(r.status == 400 and "detail" in (r.body or ()) for r in refusals):
         dialect = dialects.TRANSFORMERS
     if wanted in (None, "text") and (reply := ask("completions", prompt=TEXT)):
         scored = generated_logprobs(ask("completions", prompt=TEXT, logprobs=1, temperature=0))
-        return Server(dialect, models, max_length, "text", (count(reply) or 0) > len(ids), bool(scored))
+        return Server(dialect, models, max_length, stated, "text", (count(reply) or 0) > len(ids), bool(scored))
     if wanted in (None, "chat") and ask("chat/completions", messages=[{"role": "user", "content": TEXT}]):
-        return Server(dialect, models, max_length, "chat")
+        return Server(dialect, models, max_length, stated, "chat")
     cause = refusals[-1] if refusals else "the server miscounted a prompt of ids"
     names = ", ".join(str(entry.get("id")) for entry in listed[:8])
     cure = f" It lists {names}: name one with --engine-arg served_model=NAME." if listed and model not in models else ""

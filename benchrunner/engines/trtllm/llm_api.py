@@ -23,6 +23,7 @@ class LlmApiEngine(Checkpoint):
     """--engine-args go to `LLM()`; those under kv_cache_config go to its KvCacheConfig."""
 
     launch = Launch.LLM_API
+    widest_batch = 2048  # its own default
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
@@ -47,6 +48,7 @@ class LlmApiEngine(Checkpoint):
             supports=supports,
             dtype=self.settings.dtype,
             device="cuda",
+            serial=(self.settings.batch_size or 1) == 1,
             revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse and not self.settings.scoring,
         )

@@ -31,6 +31,7 @@ class RunnerEngine:
     def __init__(self, settings: EngineSettings, built: Built) -> None:
         self.settings, self.args, self.built, self.built_for = settings, settings.args, built, built.layout
         self.python = bool(self.args.get("use_py_session") or self.args.get("debug_mode"))
+        self.widest_batch = built.max_batch_size
 
     def facts(self) -> Facts:
         settings, built = self.settings, self.built
@@ -49,6 +50,7 @@ class RunnerEngine:
             supports=supports | {"logprobs"} if built.context_logits and not self.python else supports,
             dtype=built.dtype,
             device="cuda",
+            serial=(settings.batch_size or 1) == 1,
             prefix_reuse=self._reuses,
         )
 
@@ -101,9 +103,10 @@ class RunnerEngine:
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         # A call has one seed and one budget.
-        alike = not requests[0].sampling.temperature and len({r.max_new_tokens for r in requests}) == 1
+        alike = not any(r.sampling.temperature for r in requests) and len({r.max_new_tokens for r in requests}) == 1
         size = (self.settings.batch_size or 1) if alike else 1  # the runner was made for no larger batch
-        return [done for at in range(0, len(requests), size) for done in self._generate(requests[at : at + size])]
+        batches = [requests[at : at + size] for at in range(0, len(requests), size)]
+        return [replace(done, serial=size == 1) for batch in batches for done in self._generate(batch)]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
         from benchrunner.engines.logits import of_passage
