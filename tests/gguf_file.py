@@ -1,4 +1,4 @@
-"""Converts a SmolLM2 checkpoint for llama.cpp, whose conda package has no converter."""
+"""Converts a Llama checkpoint with SmolLM2's tokenizer for llama.cpp, whose conda package has no converter."""
 
 import json
 
@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 def convert(folder, path, half=False):
     config = json.loads((folder / "config.json").read_text())
+    config |= config.get("rope_parameters") or {}
     writer = gguf.GGUFWriter(path, "llama")
     for setter, name in {
         writer.add_context_length: "max_position_embeddings",

@@ -61,8 +61,8 @@ class PlainServer:
         ids, scores, new, cache = [], [], body["prompt"], None
         generator = torch.Generator().manual_seed(body.get("seed") or 0)
         while len(ids) < body["max_tokens"] and ids[-1:] != [END]:
-            output = self.model(torch.tensor([new]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-            logits, cache = output.logits[0, -1].float(), output.past_key_values
+            output = self.model(torch.tensor([new]), cache=cache, use_cache=True, logits_to_keep=1)
+            logits, cache = output.logits[0, -1].float(), output.cache
             if self.fault:
                 logits = self.fault(logits, At(len(self.requests), len(body["prompt"]), len(ids), together))
             scores.append(logits.log_softmax(-1))

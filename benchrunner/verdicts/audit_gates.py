@@ -41,7 +41,7 @@ def same_gate(
             Verdict.INCONCLUSIVE, f"{len(rows)} tokens are too few to judge. It takes {limits.FEWEST_TOKENS}"
         )
     if suspect := next((each for each in found if each.verdict == Verdict.INCONCLUSIVE), None):
-        doubt = "That is a fault or another choice of experts, and only sending it again can tell"
+        doubt = "That may be a fault or a rare effect of rounding, and only sending it again can tell"
         return finding(Verdict.INCONCLUSIVE, f"in {suspect.request.name}, {suspect.reason}. {doubt}")
     basis = "that the engine's own quietest requests set" if floor.is_measured else f"for {precision}"
     excused = f". {len(found)} outlier(s) did not come back when sent again" if found else ""

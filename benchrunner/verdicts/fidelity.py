@@ -63,21 +63,23 @@ def _row(
     margin = max(best[first] - reference[0], 0.0) if is_greedy else 0.0  # a sampled token is rightly below the best
     # Without alternatives, a token that both sides are certain of shows nothing but the choice.
     is_saturated = len(engine) == 1 and min(engine[0], reference[0]) > SUREST
+    top2_error = abs(_at_most(rounded_best, first) - _at_most(rounded_best, second) - top2_margin)
+    is_scored = bool(engine) and not is_saturated
     row = TokenDiff(
         position=probe.size + step,
         step=step,
         token=token,
         engine=engine,
         reference=reference,
-        drift=None if is_saturated else drift(engine, reference),
+        drift=drift(engine, reference) if is_scored else None,
         situation=hash((reply.probe_sha256, *ids[max(step - 2, 0) : step])),
         rounded=rounded.asked[step],
-        floor=drift(rounded.asked[step], reference) or 0.0,
+        floor=(drift(rounded.asked[step], reference) or 0.0) if is_scored else top2_error,
         is_greedy=is_greedy,
         margin=margin,
         floor_margin=best[first] - _at_most(best, next(iter(rounded_best))),
         top2_margin=top2_margin,
-        top2_error=abs(_at_most(rounded_best, first) - _at_most(rounded_best, second) - top2_margin),
+        top2_error=top2_error,
         agrees=margin == 0 if is_greedy else None,
         kl=exact.kl[step] if step < len(exact.kl) else None,
     )

@@ -64,10 +64,11 @@ QUIET_RATIO = 5.0  # one group of an engine's requests may be this much noisier 
 LEAST_FLOOR_IF_ROUTED = 0.005  # even in float32 a near tie between two experts falls either way
 NOISIEST_FLOOR = 0.5  # above it, the tolerance would hide a RoPE base that is ten times too small
 
-# Outliers, of a model whose tokens choose among experts or keys.
+# Outliers: stretches that are over their limit.
 
 RESENDS, REPEATS = 3, 2  # an outlier is sent again this often, and is a fault if it comes back this often
-BEYOND_ROUTING = 12.0  # nats. The largest reported effect of another choice of experts is 4.4
+BEYOND_DOUBT = 2.0  # in limits: it is a fault at once. Rounding has a longer tail than the model, but not this long
+BEYOND_ROUTING = 12.0  # the same in nats, with experts. The largest reported effect of another choice of experts is 4.4
 
 # How much evidence a gate needs.
 

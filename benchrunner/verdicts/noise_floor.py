@@ -12,7 +12,7 @@ from benchrunner.verdicts.fidelity import Replayed, groups, rows_of
 from benchrunner.verdicts.token_diff import TokenDiff, mean
 from benchrunner.verdicts.tolerance import Stretch, Tolerance, by_chance
 
-TYPICAL_PERCENTILE = 99
+ROUNDS = 8  # of cutting spikes short, since their height depends on the mean that they are part of
 SHORT_TOKENS = 128  # about the size of a short prompt
 
 
@@ -156,9 +156,12 @@ def _choices(requests: Sequence[Replayed]) -> list[TokenDiff]:
 
 
 def _typical(rows: Sequence[TokenDiff]) -> float:
-    """The mean of their floors, which a few spikes do not move."""
-    floors = np.array([row.floor for row in _scored(rows) or rows] or [0.0])
-    return float(np.minimum(floors, np.percentile(floors, TYPICAL_PERCENTILE)).mean())
+    """The mean of their floors, with spikes cut short."""
+    floors = np.array([row.floor for row in rows] or [0.0])
+    typical = float(floors.mean())
+    for _ in range(ROUNDS):
+        typical = float(np.minimum(floors, limits.SPIKE * typical).mean())
+    return typical
 
 
 def _quietest(requests: Sequence[Replayed]) -> float:

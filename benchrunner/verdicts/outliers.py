@@ -1,7 +1,7 @@
-"""Requests with a stretch that rounding does not explain, and whether each is a fault or another choice of experts.
+"""Requests with a stretch that rounding does not explain, and whether each is a fault or bad luck.
 
 A deterministic engine would repeat either one on the same text. So a suspect is sent again in the same shape, with
-another text: a fault of lengths, caches or batches comes back, and a near tie between experts does not.
+another text: a fault of lengths, caches or batches comes back, and a near tie between two experts does not.
 """
 
 import math
@@ -27,14 +27,16 @@ class Outlier:
 
 def outliers(floor: NoiseFloor, requests: Sequence[Replayed], resent: Sequence[Replayed]) -> list[Outlier]:
     found = [(request, stretch) for request in requests if (stretch := floor.outlier(request))]
-    are_faults = not floor.has_outliers or len(found) >= TOO_MANY
     judged = []
     for request, stretch in found:
+        is_plain = (
+            stretch.drift > limits.BEYOND_ROUTING if floor.has_outliers else stretch.severity > limits.BEYOND_DOUBT
+        )
         reason, again = (
             describe(request, stretch),
             [other for other in resent if other.probe.repeats == request.probe.id],
         )
-        if are_faults or (stretch.drift > limits.BEYOND_ROUTING):
+        if is_plain or len(found) >= TOO_MANY:
             verdict = Verdict.FAIL
         elif (repeats := sum(_repeats(floor, other, stretch) for other in again)) >= limits.REPEATS:
             verdict, reason = Verdict.FAIL, f"{reason}, and so did {repeats} of {len(again)} requests of the same shape"

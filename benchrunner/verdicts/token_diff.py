@@ -25,7 +25,7 @@ class TokenDiff:
     # The rest is known only where the reference has replayed the engine's tokens.
     situation: int = 0  # a hash of the prompt and the two tokens before. A reply that loops meets the same one again
     rounded: Sequence[float] = ()  # the same log-probabilities, from the reference at the engine's precision
-    floor: float = 0.0  # their drift
+    floor: float = 0.0  # their drift, or the `top2_error` of a token that has none
     is_greedy: bool = True
     margin: float = 0.0  # how far a greedy token is below the reference's best, in nats
     floor_margin: float = 0.0  # the same for the token that the rounded reference would take

@@ -40,7 +40,9 @@ class Stretch:
 class Tolerance:
     mean: float
     basis: str = ""
-    spikes: Sequence[float] = (0.0,) * len(SIZES)  # the noise floor's worst stretch of each size
+    spikes: Sequence[float] = (0.0,) * len(
+        SIZES
+    )  # for each size, the most that a stretch of the noise floor adds up to
 
     @classmethod
     def beside(cls, floor: Iterable[Sequence[float]], mean: float, basis: str = "") -> Self:
@@ -48,13 +50,13 @@ class Tolerance:
         spikes = [0.0] * len(SIZES)
         for drifts in floor:
             for steps, drift in _worst_of_each_size(drifts):
-                spikes[len(steps) - 1] = max(spikes[len(steps) - 1], drift)
-        return cls(mean, basis, spikes)
+                spikes[len(steps) - 1] = max(spikes[len(steps) - 1], drift * len(steps))
+        return cls(mean, basis, list(accumulate(spikes, max)))  # a short reply's spike could have been in a long one
 
     @cached_property
     def stretch_limits(self) -> list[float]:
         return [
-            max(self.mean * by_chance(size, limits.STRETCH_RATE), limits.SPIKE_HEADROOM * spike)
+            max(self.mean * by_chance(size, limits.STRETCH_RATE), limits.SPIKE_HEADROOM * spike / size)
             for size, spike in zip(SIZES, self.spikes, strict=True)
         ]
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import pytest
@@ -10,14 +11,13 @@ from safetensors.torch import load_file, save_file
 
 import benchrunner
 from benchrunner.audits.reading import Reader
-from benchrunner.errors import RunError
+from benchrunner.errors import Interrupted, RunError
+from benchrunner.models.configs import load_config
 from benchrunner.settings.engine import EngineSettings
-from benchrunner.store.audit import StoredAudit
 from benchrunner.types import Completion
-from benchrunner.verdicts.audit_summary import summarize
 from scripts.audit_faults import FAULTS
 from tests import tiny, zoo
-from tests.support import ROOT, manifest, mpirun, rows, summary, write_rows
+from tests.support import manifest, mpirun, rows, summary
 
 FAULTY = ("--engine", "scripts.audit_faults:Faulty")
 QUICK = ["RoPE base halved"]
@@ -73,7 +73,9 @@ def test_a_recording_is_judged_elsewhere_and_reported_in_every_format(cli, copy)
     assert cli("report", copy, "--out", "a.html", "--out", "a.md", "--out", "a.xml").code == 0
     assert "drift by position" in Path("a.html").read_text() and "Reference model" in Path("a.md").read_text()
     assert len(ElementTree.parse("a.xml").findall("*/testcase")) >= 2
-    assert cli("audit", copy, "--max-kl", 1e-7).code == 1 and cli("audit", copy, "--max-kl", 1).code == 0
+    original = ("--reference-model", manifest(copy)["engine"]["model"])
+    assert [cli("audit", copy, *original, "--max-kl", limit).code for limit in (1e-7, 1)] == [1, 4]
+    assert cli("audit", copy).code == 0
 
     replies = Path("run/replies.jsonl")
     replies.write_text("".join(replies.read_text().splitlines(keepends=True)[:-1]))
@@ -117,12 +119,6 @@ def test_a_failed_comparison_of_two_checkpoints_is_traced_to_its_tensor(cli, tin
     assert summary("new")["verdict"] == "measured"
 
 
-def test_a_format_1_audit_opens_whole(cli):
-    shutil.copytree(ROOT / "tests/fixtures/audit-1", "audit-1")
-    assert summarize(StoredAudit.read(Path("audit-1"))).verdict == benchrunner.load("audit-1").verdict == "pass"
-    assert cli("report", "audit-1").code == 0
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -144,21 +140,32 @@ def test_the_replay_of_a_hybrid_runs_on_two_ranks(launch, tmp_path):
     assert (result.code, result.json["layout"]["pp"]) == (0, 2), result.err
 
 
-def rewritten(folder, change):
-    """Judges the recording as if its engine had replied otherwise."""
-    probes = manifest(folder)["probes"]
-    write_rows(folder / "replies.jsonl", [change(row, probes[row["id"]]) for row in rows(folder / "replies.jsonl")])
-    return benchrunner.audit(folder)
+def test_a_limit_that_was_tried_once_does_not_stick(copy, tiny_model):
+    assert benchrunner.audit(copy, max_kl=5, reference_model=tiny_model).audit.max_kl == 5
+    assert benchrunner.audit(copy).audit.max_kl is None
 
 
-@pytest.mark.parametrize(("from_text", "verdict"), [(True, "invalid"), (False, "inconclusive")])
-def test_replies_that_are_empty_or_unreadable_are_no_pass(copy, from_text, verdict):
-    nothing = {"ids": [], "logprobs": None, "top": [], "stopped": False, "from_text": from_text}
-    assert rewritten(copy, lambda row, probe: row | nothing if probe["role"] == "quote" else row).verdict == verdict
+def test_a_checkpoint_is_not_its_own_original(audit, tiny_model):
+    assert audit("--max-kl", 1, "--dtype", "bfloat16").refused("to itself")
+    assert audit("--max-kl", 1, "--dtype", "float32", "--reference-model", tiny_model).refused("same weights")
 
 
-def test_a_limit_that_was_tried_once_does_not_stick(copy):
-    assert benchrunner.audit(copy, max_kl=5).audit.max_kl == 5 and benchrunner.audit(copy).audit.max_kl is None
+def test_a_refused_or_stopped_explain_leaves_the_verdict(cli, audit, monkeypatch):
+    monkeypatch.setenv("PLANTED", QUICK[0])
+    assert audit(*FAULTY).code == 1
+    assert cli("explain", "run", "--reference-model", "./nowhere").code == 2 and summary("run")["verdict"] == "fail"
+    monkeypatch.setattr("benchrunner.audits.fitting.Fitter.fit", Mock(side_effect=Interrupted("stopped by SIGTERM")))
+    assert cli("explain", "run").code == 75 and summary("run")["verdict"] == "fail"
+
+
+def test_a_reference_is_dequantized_or_refused(audit, tmp_path):
+    model = tiny.save_tokenizer(zoo.build("qwen3+fp8", tmp_path / "model"))
+    assert load_config(model, EngineSettings(dequantize=True)).quantization_config["dequantize"]
+    (model / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    config = json.loads((model / "config.json").read_text())
+    del config["quantization_config"]
+    (model / "config.json").write_text(json.dumps(config))
+    assert audit(model=model).refused("NVFP4", "--max-kl")
 
 
 def test_a_checkpoint_that_changed_after_the_recording_is_not_blamed_on_the_engine(cli, copy):
@@ -172,12 +179,18 @@ def test_the_reader_knows_every_end_token_and_checks_the_text(tiny_model, tokeni
     shutil.copytree(tiny_model, "model")
     Path("model/generation_config.json").write_text('{"eos_token_id": [2, 70]}')
     reader = Reader(tokenizers["tiny"], EngineSettings(model="model"))
-    assert reader.reply(0, "", Completion((80, 70, 81), "length")).ran_on_at == 1
-    assert not reader.reply(0, "", Completion((80, 70), "stop")).end_unseen
+    assert reader.reply(0, "", Completion((80, 70, 81), "length"), 3).ran_on_at == 1
+    assert not reader.reply(0, "", Completion((80, 70), "stop"), 3).end_unseen
     with pytest.raises(RunError, match="disagrees with its ids"):
-        reader.reply(0, "", Completion((80, 81), "length", text="!!!!"))
-    with pytest.raises(RunError, match="do not spell"):
-        reader.reply(0, "", Completion((), "length", text="a b c", pieces=("a", "b", "c")))
+        reader.reply(0, "", Completion((80, 81), "length", text="!!!!"), 2)
+    assert reader.reply(0, "", Completion((), "length", text="a b c", pieces=("a", "b", "c")), 3).from_text
+
+
+def test_a_character_that_came_as_one_piece_keeps_its_log_probability_on_its_last_token(smol, tokenizers):
+    reader, face = Reader(tokenizers["smol"], EngineSettings(model=str(smol))), "\U0001f600"
+    parts = tokenizers["smol"].count(face)
+    done = Completion((), "length", f"a{face} b", (-1, -2, -3), pieces=("a", face, " b"))
+    assert reader.reply(0, "", done, parts + 2).logprobs == [-1, *[None] * (parts - 1), -2, -3]
 
 
 @pytest.mark.system

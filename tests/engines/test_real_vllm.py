@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.servers import serving
-from tests.support import ROOT, Launched, rows, summary
+from tests.support import ROOT, Launched, manifest, rows, summary
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(600)]
 GRID = ("passkey", "--lengths", 200, "--depth-steps", 6, "--samples", 1, "--threshold", "none")
@@ -85,6 +85,24 @@ def test_the_server_gives_token_ids_and_our_numbers(inside, cli, model, tmp_path
         assert result.code == 0, result.err
         assert [row["output_ids"] for row in rows("run")] == [row["output_ids"] for row in rows("ours")]
         assert not any(line.startswith(("model", "weights")) for line in result.json["comparison"]["settings_changed"])
+
+
+def test_a_server_with_default_flags_passes_its_audit_twice_and_can_be_sampled(inside, cli, model, tmp_path):
+    options = [
+        "--enforce-eager",
+        "--kv-cache-memory-bytes",
+        1 << 26,
+    ]  # without them it takes minutes, and most of the memory
+    with serving(
+        [*inside, "vllm", "serve", model, *options, "--enable-prompt-tokens-details"], tmp_path, timeout=400
+    ) as url:
+        audit = ("audit", "--engine", "openai", "--base-url", url, "--model", model, "--json")
+        result = cli(*audit, "--out", "run")
+        assert result.code == 0, result.err
+        assert manifest("run")["abilities"]["room"] > 1024
+        # Its cache now holds the same contexts, and the cold requests must miss it.
+        again = cli(*audit, "--max-kl", 0.01, "--out", "again")
+        assert (again.code, again.json["audit"]["short"]["kl"]["method"]) == (0, "sampled"), again.err
 
 
 def test_an_adapter_above_the_default_rank_is_applied(same_as_ours, tmp_path):

@@ -11,7 +11,9 @@ from benchrunner.runs.grading import _piece_ends
 from benchrunner.types import Outcome, Record
 from benchrunner.verdicts import drift, sameness
 from benchrunner.verdicts.drift import Decoding
-from benchrunner.verdicts.sameness import Tolerance
+from benchrunner.verdicts.limits import PRECISIONS
+from benchrunner.verdicts.token_diff import gap
+from benchrunner.verdicts.tolerance import Tolerance
 
 RECORD = Record(0, "a", "a", [9], 1.0, 16, 0, "", [], Outcome.RIGHT)
 GREEDY, SAMPLED = Decoding(), Decoding(temperature=1)
@@ -34,7 +36,7 @@ def verdict(first, second, decoding=GREEDY, tolerance=0.15, among=200):
     """Of one pair among many that are equal."""
     equal = drift.measure(said("a|b", 0.9, 0.9), said("a|b", 0.9, 0.9), decoding)
     drifts = [equal] * (among - 1) + [drift.measure(first, second, decoding)]
-    return sameness.same_gate("", drifts, among, Tolerance.of(tolerance, "")).verdict
+    return sameness.same_gate("", drifts, among, Tolerance(tolerance, "")).verdict
 
 
 def test_drift_is_unsigned_and_sees_changes_near_certainty():
@@ -44,8 +46,8 @@ def test_drift_is_unsigned_and_sees_changes_near_certainty():
 
 
 def test_a_float32_softmaxs_error_is_no_drift_even_near_probability_1():
-    assert all(drift.gap(logprob, logprob - 3.7e-6) == 0 for logprob in (0, -1e-4, -2e-4, -1e-2, -3))
-    assert drift.gap(-0.1, -0.101) > 0.01
+    assert all(gap(logprob, logprob - 3.7e-6) == 0 for logprob in (0, -1e-4, -2e-4, -1e-2, -3))
+    assert gap(-0.1, -0.101) > 0.01
 
 
 @pytest.mark.parametrize("form", [{}, {"ids": False}, {"ends": False}, {"ids": False, "ends": False}])
@@ -75,7 +77,7 @@ def test_stopping_early_and_running_on_have_parted():
     assert verdict(said("a|", 0.9, 0.9), said("a||x", 0.9, 0.9, 0.1), WITH_END_TOKENS) == "fail"
     assert verdict(said("a|", 0.9, 0.45), said("a|x|y", 0.9, 0.45, 0.99), WITH_END_TOKENS) == "pass"
     everywhere = [drift.measure(unsure, short, GREEDY)] * 20
-    assert sameness.same_gate("", everywhere, 20, Tolerance.of(0.15, "")).verdict == "inconclusive"
+    assert sameness.same_gate("", everywhere, 20, Tolerance(0.15, "")).verdict == "inconclusive"
 
 
 def test_sampled_replies_may_part_unless_one_distribution_cannot_hold_both():
@@ -83,9 +85,9 @@ def test_sampled_replies_may_part_unless_one_distribution_cannot_hold_both():
     assert [verdict(likely, rare, SAMPLED), verdict(likely, rare, GREEDY)] == ["pass", "fail"]
     assert verdict(likely, said("a|x", 0.9, 0.9), SAMPLED) == "fail"
     always = [drift.measure(likely, rare, SAMPLED)] * 40
-    assert sameness.same_gate("", always, 40, Tolerance.of(0.15, "")).verdict == "fail"
+    assert sameness.same_gate("", always, 40, Tolerance(0.15, "")).verdict == "fail"
     at_once = [drift.measure(said("a", 0.3), said("b", 0.3), SAMPLED)] * 20
-    assert sameness.same_gate("", at_once, 20, Tolerance.of(0.15, "")).verdict == "inconclusive"
+    assert sameness.same_gate("", at_once, 20, Tolerance(0.15, "")).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ def test_sampled_replies_may_part_unless_one_distribution_cannot_hold_both():
 def test_penalties_and_temperature_excuse_only_what_they_can_cause(decoding, junk):
     right, wrong = said(" |1|2", 0.99, 0.99, 0.99), said(" |!|!", 0.99, 2e-5, 2e-5)
     drifts = [drift.measure(right, wrong if number < junk else right, decoding) for number in range(20)]
-    assert sameness.same_gate("", drifts, 20, Tolerance.of(0.15, "")).verdict == "fail"
+    assert sameness.same_gate("", drifts, 20, Tolerance(0.15, "")).verdict == "fail"
     assert verdict(said("a|b", 0.9, 0.7), said("a|x", 0.9, 0.15), Decoding(penalty=2)) == "pass"
 
 
@@ -102,7 +104,7 @@ def test_empty_replies_and_junk_after_the_end_are_no_pass():
     assert verdict(said("a|", 0.4, 0.9), said("", 0.4), SAMPLED) == "fail"
     assert verdict(said("a", 0.99, ids=False), said("a|!", 0.99, 2e-5, ids=False)) == "fail"
     both_empty = [drift.measure(said("", 0.9), said("", 0.9), GREEDY)] * 20
-    assert sameness.same_gate("", both_empty, 20, Tolerance.of(0.15, "")).verdict == "inconclusive"
+    assert sameness.same_gate("", both_empty, 20, Tolerance(0.15, "")).verdict == "inconclusive"
 
 
 def test_a_server_that_strips_its_text_has_not_parted():
@@ -117,7 +119,7 @@ def test_a_short_bad_stretch_fails_a_long_reply_and_is_named():
     tokens = "|".join("a" * 2000)
     clean, spoilt = said(tokens, *[0.99] * 2000), said(tokens, *[0.99] * 1500, *[0.9] * 4, *[0.99] * 496)
     found = drift.measure(clean, spoilt, GREEDY)
-    assert found.mean < 0.01 and "steps 1500 to 1503" in sameness.fault(found, 0.15)
+    assert found.mean < 0.01 and "steps 1500 to 1503" in sameness.fault(found, Tolerance(0.15))
 
 
 def simulated(rng, noise, temperature=0):
@@ -134,14 +136,14 @@ def simulated(rng, noise, temperature=0):
 
 @pytest.mark.parametrize(("examples", "seeds"), [(20, 40), (2000, 2)])
 @pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("dtype", sameness.TOLERANCES)
+@pytest.mark.parametrize("dtype", PRECISIONS)
 def test_rounding_noise_and_near_ties_never_fail(dtype, temperature, examples, seeds):
     """The noise drifts by half the tolerance, as bfloat16 does on the default model."""
-    tolerance, parted, means = sameness.TOLERANCES[dtype], 0, []
+    tolerance, parted, means = PRECISIONS[dtype].tolerance, 0, []
     for seed in range(seeds):
         rng = np.random.default_rng(seed)
         drifts = [simulated(rng, tolerance / 4, temperature) for _ in range(examples)]
-        finding = sameness.same_gate("", drifts, examples, Tolerance.of(tolerance, ""))
+        finding = sameness.same_gate("", drifts, examples, Tolerance(tolerance, ""))
         assert finding.verdict == "pass", finding
         means.append(sameness.mean_drift(drifts))
         parted += sum(each.parting is not None for each in drifts)
@@ -158,5 +160,5 @@ def test_any_two_replies_can_be_judged_and_described(one, other, forms):
     second = said("|".join(other), *[0.99] * len(other), ids=forms[2], ends=forms[3])
     found = drift.measure(first, second, GREEDY)
     assert sameness.describe_step(sameness.worst_step(found)).startswith("at step")
-    assert first.text.strip() == second.text.strip() or sameness.fault(found, 0.15)
+    assert first.text.strip() == second.text.strip() or sameness.fault(found, Tolerance(0.15))
     assert drift.measure(first, first, GREEDY).parting is None

@@ -1,0 +1,78 @@
+"""How often the audit's gates are wrong, on simulated noise with heavier tails than their limits assume."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import log_softmax
+
+from benchrunner.store.audit import Probe, Reply, Role
+from benchrunner.verdicts import divergence, limits
+from benchrunner.verdicts.audit_gates import same_gate
+from benchrunner.verdicts.fidelity import Replayed
+from benchrunner.verdicts.noise_floor import NoiseFloor
+from benchrunner.verdicts.outliers import outliers
+from benchrunner.verdicts.token_diff import TokenDiff
+
+# The steps of each request of a default audit, by length.
+SHAPES = {0: [256, *[6] * 14, *[12] * 4, *[2] * 256], 1024: [24] * 4 + [10] * 28, 8192: [24] * 4 + [10] * 112}
+SPIKE_RATES = (1e-4, 3e-4, 1e-3, 1e-2)
+
+
+def request(rng, number, steps, factor, spike_rate, repeats=None):
+    """Each token has a sensitivity of its own. Each side rounds on its own, and has its own spikes of 2 to 8 nats."""
+    scale = 0.055 * rng.lognormal(0, 0.6, steps) * rng.lognormal(0, 0.2)
+    floors, drifts = scale * np.abs(rng.normal(size=(2, steps))) * [[1], [factor]]
+    spikes = rng.uniform(2, 8, (2, steps)) * (rng.random((2, steps)) < spike_rate)
+    pairs = enumerate(zip((floors + spikes[0]).tolist(), (drifts + spikes[1]).tolist(), strict=True))
+    rows = [
+        TokenDiff(step, step, 1, (-1, -2), drift=drift, floor=floor, situation=hash((number, step)))
+        for step, (floor, drift) in pairs
+    ]
+    kind = {"role": Role.QUOTE, "warm": number % 3 > 0, "together": number % 3 == 2, "repeats": repeats}
+    probe = Probe(id=number, turn=number, length=0, context="", shared=100, tail=[], budget=steps, **kind)
+    return Replayed(probe, Reply(id=number, probe_sha256="", ids=[], stopped=False, logprobs=None), rows)
+
+
+def verdict(rng, factor, spike_rate):
+    """Of a whole audit, which sends its suspects again."""
+    lengths = {
+        length: [request(rng, number, steps, factor, spike_rate) for number, steps in enumerate(shape)]
+        for length, shape in SHAPES.items()
+    }
+    floors, verdicts = NoiseFloor.of_lengths(lengths, is_routed=spike_rate > 0), set()
+    for length, requests in lengths.items():
+        resent = [
+            request(rng, 0, len(outlier.request.rows), factor, spike_rate, outlier.request.probe.id)
+            for outlier in outliers(floors[length], requests, ())
+            for _ in range(limits.RESENDS)
+        ]
+        verdicts.add(same_gate("", requests, floors[length], "bfloat16", resent).verdict)
+        if "fail" in verdicts:
+            return "fail"
+    return "pass" if verdicts == {"pass"} else "inconclusive"
+
+
+@pytest.mark.parametrize("rounds", [12, pytest.param(1000, marks=pytest.mark.system)])
+@pytest.mark.parametrize(
+    ("factor", "spike_rates", "due"), [(1, SPIKE_RATES, "pass"), (3, SPIKE_RATES, "fail"), (1.25, (0,), "pass")]
+)
+def test_a_sound_engine_passes_and_three_times_the_noise_fails(factor, spike_rates, due, rounds):
+    rng = np.random.default_rng(0)
+    verdicts = Counter(verdict(rng, factor, spike_rates[number % len(spike_rates)]) for number in range(rounds))
+    print(factor, verdicts)
+    assert verdicts[due] >= 0.99 * rounds
+
+
+@given(st.integers(0, 2**32), st.integers(0, 50))
+def test_the_bound_is_below_the_kl_and_the_estimate_has_it_as_its_mean(seed, listed):
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(0, 1.5, 50)
+    reference, engine = log_softmax(logits), log_softmax(logits + rng.normal(0, 0.3, 50))
+    exact, top = np.exp(reference) @ (reference - engine), np.argsort(-engine)[:listed].tolist()
+    assert divergence.lower_bound(reference[top], engine[top]) <= exact + 1e-4
+    orders = [[token, *(other for other in top if other != token)] for token in range(50)]
+    estimates = [divergence.estimate(reference[order], engine[order], order[0] in top) for order in orders]
+    assert np.exp(engine) @ estimates == pytest.approx(exact, abs=1e-5)
