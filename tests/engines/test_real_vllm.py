@@ -87,7 +87,9 @@ def test_the_server_gives_token_ids_and_our_numbers(inside, cli, model, tmp_path
         assert not any(line.startswith(("model", "weights")) for line in result.json["comparison"]["settings_changed"])
 
 
-def test_a_server_with_default_flags_passes_its_audit_twice_and_can_be_sampled(inside, cli, model, tmp_path):
+def test_a_server_with_default_flags_passes_its_audit_twice_and_can_be_sampled(
+    inside, cli, model, tmp_path, monkeypatch
+):
     options = [
         "--enforce-eager",
         "--kv-cache-memory-bytes",
@@ -101,6 +103,7 @@ def test_a_server_with_default_flags_passes_its_audit_twice_and_can_be_sampled(i
         assert result.code == 0, result.err
         assert manifest("run")["abilities"]["room"] > 1024
         # Its cache now holds the same contexts, and the cold requests must miss it.
+        monkeypatch.setattr("benchrunner.audits.probes.PERIOD", 8)
         again = cli(*audit, "--max-kl", 0.01, "--out", "again")
         assert (again.code, again.json["audit"]["short"]["kl"]["method"]) == (0, "sampled"), again.err
 
