@@ -26,7 +26,7 @@ from benchrunner.store.folder import retire_verdict
 from benchrunner.store.manifest import FORMAT
 from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts import gates, summary
+from benchrunner.verdicts import gates, standing
 
 Place = str | os.PathLike[str]
 Work = RunSettings | CheckSettings | AuditSettings | SearchSettings
@@ -114,13 +114,15 @@ def _audit(command: str, stored: Place | None, ranks: int, flags: Given) -> Summ
 
 def compare(baseline: Place, candidate: Place, *, out: Place | Sequence[Place] = (), **flags: Any) -> Compared:
     """Compares two runs or two sign-offs, example by example. `out` names files for its report."""
+    from benchrunner.reports import files
+
+    files.retire(paths := list(map(Path, values.texts(out or (), "--out"))))
     given = _given(flags, [ComparisonSettings]) | {"baseline": values.path(baseline, "The baseline")}
     with _checked(given, [ComparisonSettings]):
-        if paths := list(map(Path, values.texts(out or (), "--out"))):
-            from benchrunner.reports import files
-
-            files.check_names(paths)
+        files.check_names(paths)
         result, parts = comparing.compare(read(ComparisonSettings, given), values.path(candidate, "The candidate"))
+        for part in parts.values() or [result]:
+            files.refresh(Path(part.candidate))
         if paths:
             files.write([files.compared(result, parts)], paths)
         return result
@@ -133,8 +135,8 @@ def score(path: Place, **flags: Any) -> Summary:
 
 
 def load(folder: Place) -> Summary:
-    """The summary of a stored run or sign-off. It is `invalid` if the run left none, or if records have gone."""
-    return summary.standing(values.path(folder, "The folder"))
+    """A stored folder's summary, with the worst verdict that stands. It is `invalid` if its evidence has gone."""
+    return standing.overall(standing.standing(values.path(folder, "The folder")))
 
 
 def work_of(settings: Work, dry_run: bool = False) -> Callable[[Session], Any]:

@@ -1,7 +1,10 @@
 """The ways a command ends without a verdict of its own. Each message names the cause and, where known, the cure."""
 
+import errno
 import traceback
 from typing import Any
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class BenchrunnerError(Exception):
@@ -31,6 +34,11 @@ def first_problem(error: Any) -> tuple[str, str]:
     return ".".join(map(str, first["loc"])), problem
 
 
+def about_a_file(error: OSError) -> str:
+    cure = ". Free some space, and the same command resumes" if error.errno in DISK_FULL else ""
+    return f"cannot use {error.filename or 'its folder'}: {error.strerror}{cure}"
+
+
 def explain(error: BaseException) -> BenchrunnerError:
     """Any exception as one of ours, which can cross ranks. The traceback is kept as a note, for error.log."""
     if isinstance(error, BenchrunnerError):
@@ -38,6 +46,8 @@ def explain(error: BaseException) -> BenchrunnerError:
     message = f"{type(error).__name__}: {error}".removesuffix(": ")
     if isinstance(error, MemoryError) or "out of memory" in message.lower() or "can't allocate memory" in message:
         message = f"out of memory ({message}). Raise --tp, or lower --batch-size or --lengths"
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        message = about_a_file(error)
     explained = RunError(message)
     explained.add_note("".join(traceback.format_exception(error)))
     return explained

@@ -107,6 +107,7 @@ class Completion:
     # For each step, its likeliest tokens' log-probabilities: by id, or by text where a server gives no ids.
     top_logprobs: tuple[Mapping[Any, float], ...] = ()
     distributions: Any = field(default=None, compare=False)  # an array of log-probabilities [steps, vocabulary]
+    generated_tokens: int | None = None  # the engine's own count, which may include some that its text hides
     serial: bool = False  # the engine answered the requests of this batch one after another
 
 
@@ -166,6 +167,7 @@ class Record:
     thinking: str | None = None
     reply: str | None = None  # the whole text, where it has thinking
     loops: bool | None = None  # true if it earned a score and then looped until its budget ended
+    overran: bool | None = None  # true if its score rests on tokens beyond the answer's own budget
     error: str | None = None
     context: int | None = None  # if it shares one: its number among the contexts of its length
 

@@ -1,6 +1,6 @@
 """What `audit` catches and `explain` names, and whether right engines pass. After ./scripts/test:
 
-    .venv/bin/python -m scripts.audits faults clean servers models cost     # -> results/audits.json
+    .venv/bin/python -m scripts.audits faults clean servers models experts cost     # -> results/audits.json
 
 `servers` needs llama.cpp on the PATH, and BENCHRUNNER_VLLM as scripts/test-engines sets it. Limits are tuned with
 --seed 101 and up, which writes no results.
@@ -22,28 +22,38 @@ from safetensors.torch import load_file, save_file
 
 import benchrunner
 from benchrunner.models import hub
+from benchrunner.store.summary import Summary
 from scripts.audit_faults import BROKEN_LAYER, FAULTS
-from tests import gguf_file
+from tests import gguf_file, tiny, zoo
+from tests.plain_server import PlainServer
 from tests.servers import serving
 from tests.support import ROOT, SMOL
 
 Row = dict[str, Any]
 LENGTH, CLEAN_SEEDS = 512, 20
 OTHER_MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct",)
+EXPERTS_AND_FP8 = (
+    "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen4_moe", "gpt_oss", "deepseek_v3", "deepseek_v32", "deepseek_v4",
+    "glm4_moe", "glm_moe_dsa", "glm5_next", "llama4", "mixtral", "mistral4", "nemotron_h", "granitemoehybrid",
+    "minimax_m2", "minimax_m3", "kimi_k25", "kimi_linear", *zoo.QUANTIZED,
+)  # fmt: skip
 RESULTS = ROOT / "results/audits.json"
 
 
 def audited(name: str, folder: Path, seed: int, **flags: Any) -> Row:
     flags = {"model": SMOL, "lengths": [LENGTH], "seed": seed, "out": folder / f"{name}-{seed}", "resume": True} | flags
-    summary = benchrunner.audit(**flags)
+    return row_of(name, benchrunner.audit(**flags))
+
+
+def row_of(name: str, summary: Summary) -> Row:
     assert summary.audit and summary.audit.short, summary.reasons
     row: Row = {"name": name, "verdict": summary.verdict}
     for length, own in {"short": summary.audit.short, **summary.audit.by_length}.items():
         assert own.kl
         figures = {"drift": own.drift, "rounding": own.noise, "top1": own.top1.value, "kl": own.kl.value}
         row[str(length)] = {key: float(f"{value:.3g}") for key, value in figures.items()}
-        row[str(length)]["computed"] = own.tokens.computed
-    if summary.verdict == "fail" and "max_kl" not in flags:
+        row[str(length)] |= {"kl_method": own.kl.method, "computed": own.tokens.computed}
+    if summary.verdict == "fail" and not summary.audit.max_kl:
         explained = benchrunner.explain(summary)
         assert explained.cause
         row["cause"] = explained.cause.as_json()
@@ -85,13 +95,13 @@ def servers(folder: Path, seed: int, only: str) -> Iterator[Row]:
     for kind in ("Q8_0", "Q4_K_M"):
         builds[kind] = folder / f"{kind}.gguf"
         subprocess.run(["llama-quantize", builds["f32"], builds[kind], kind], check=True, capture_output=True)
-    llama = ["llama-server", "-c", 4 * 2048, "-np", 4, "-m"]
+    llama = ["llama-server", "-c", 2048, "-m"]
     vllm = ["bash", "-c", '. "$0/env.sh" && exec "$@"', os.environ["BENCHRUNNER_VLLM"], "vllm", "serve", SMOL]
     vllm += ["--enforce-eager", "--max-model-len", 2048, "--kv-cache-memory-bytes", 1 << 29, "--dtype"]
     other_base = json.dumps({"rope_parameters": {"rope_type": "default", "rope_theta": 10_000}})
-    quantized = {"lengths": [LENGTH, 4 * LENGTH], "max_kl": 1}
+    quantized = {"max_kl": 1, "reference_model": SMOL}
     cases: dict[str, tuple[list[Any], Row]] = {
-        "llama.cpp, held to float32": ([*llama, builds["f32"]], {"dtype": "float32"}),
+        "llama.cpp": ([*llama, builds["f32"]], {}),
         "llama.cpp --rope-freq-base 50000": ([*llama, builds["f32"], "--rope-freq-base", 50_000], {}),
         "llama.cpp Q8_0": ([*llama, builds["Q8_0"]], quantized),
         "llama.cpp Q4_K_M": ([*llama, builds["Q4_K_M"]], quantized),
@@ -102,12 +112,28 @@ def servers(folder: Path, seed: int, only: str) -> Iterator[Row]:
     for name, (command, flags) in cases.items():
         if re.search(only, name):
             with serving(command, folder, timeout=600) as url:
-                yield audited(name, folder, seed, engine="openai", base_url=url, concurrency=4, **flags)
+                yield audited(name, folder, seed, engine="openai", base_url=url, **flags)
 
 
 def models(folder: Path, seed: int, only: str) -> Iterator[Row]:
     for model in OTHER_MODELS:
-        yield audited(Path(model).name, folder, seed, model=model, dtype="bfloat16")
+        yield from on_both(Path(model).name, hub.locate(model, weights=True), folder, seed, only)
+
+
+def experts(folder: Path, seed: int, only: str) -> Iterator[Row]:
+    for name in EXPERTS_AND_FP8:
+        model = tiny.save_tokenizer(zoo.build(name, folder / name, seed))
+        yield from on_both(name, model, folder, seed, only)
+
+
+def on_both(name: str, model: Path, folder: Path, seed: int, only: str) -> Iterator[Row]:
+    """In bfloat16, on the built-in engine and behind a server that shares no code with it."""
+    if re.search(only, f"{name}, built in"):
+        yield audited(f"{name}, built in", folder, seed, model=model, dtype="bfloat16")
+    if re.search(only, f"{name}, served"):
+        server = PlainServer(model, "bfloat16")
+        with (server.with_fp8_activations() if "+fp8" in name else server).serving() as pointing:
+            yield audited(f"{name}, served", folder, seed, **pointing)
 
 
 def cost(folder: Path, seed: int, only: str) -> Iterator[Row]:
@@ -115,7 +141,7 @@ def cost(folder: Path, seed: int, only: str) -> Iterator[Row]:
 
 
 PARTS: dict[str, Callable[[Path, int, str], Iterator[Row]]] = {
-    part.__name__: part for part in (faults, clean, servers, models, cost)
+    part.__name__: part for part in (faults, clean, servers, models, experts, cost)
 }
 
 

@@ -1,16 +1,23 @@
 import copy
 import os
+import resource
 import sys
+import threading
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
 from benchrunner.cli import streams
 from benchrunner.cli.main import main
+from benchrunner.cluster.messages import Exit
+from benchrunner.cluster.world import Channel, World
+from benchrunner.errors import explain
 from benchrunner.models import hub
 from benchrunner.models.tokenizer import Tokenizer
 from tests import tiny
+from tests.scripted import Scripted
 from tests.stub_server import Stub
 from tests.support import BIN, GPT2, SCRIPTED, SMOL, STANDINS, Launched, Result
 
@@ -23,6 +30,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def hangs_end_with_their_test():
+    Scripted.released = threading.Event()
+    yield
+    Scripted.released.set()
 
 
 @pytest.fixture(scope="session")
@@ -49,6 +63,28 @@ def tokenizers(tiny_model):
     }
 
 
+def end_the_command(world, code):
+    """A real abort would kill this process's children, and then the process."""
+    world.send(0, Channel.WORKER, Exit(code))
+    raise SystemExit(code)  # which ends only the thread that called
+
+
+def unless_from_pytest(error):
+    """A test's timeout must not pass for the engine's fault, which many tests expect."""
+    if isinstance(error, pytest.fail.Exception):
+        raise error
+    return explain(error)
+
+
+@pytest.fixture
+def little_memory():
+    """For tests that rely on laziness. Without it, a regression would exhaust the machine."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (4 << 30), before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
 @pytest.fixture
 def cli(capsys, monkeypatch):
     """Runs a command in this process, as a world of one."""
@@ -58,6 +94,8 @@ def cli(capsys, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "stdout", sys.stdout)
             patch.setattr(streams, "_results", None)
+            patch.setattr(World, "abort", end_the_command)
+            patch.setattr("benchrunner.session.worker.explain", unless_from_pytest)
             code = main([str(arg) for arg in args])
         return Result(code, *capsys.readouterr())
 

@@ -12,8 +12,6 @@ from transformers import AutoConfig, AutoTokenizer
 
 from benchrunner.models.architectures import auto_class
 
-END = 2
-
 
 @dataclass(frozen=True)
 class At:
@@ -40,6 +38,20 @@ class PlainServer:
         self.pages = {"/v1/models": {"data": [listed]}}
         self.requests, self.waiting, self.most_waiting, self.lock = [], [], 0, threading.Lock()
 
+    def with_fp8_activations(self):
+        """As a GPU serves such a checkpoint: each group of 16 inputs is scaled and rounded."""
+
+        def rounded(module, args):
+            groups = args[0].float().unflatten(-1, (-1, 16))
+            scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
+            inputs = (groups / scale).to(torch.float8_e4m3fn).float() * scale
+            return inputs.flatten(-2).to(args[0].dtype), *args[1:]
+
+        for name, module in self.model.named_modules():
+            if name.endswith(("_proj", ".experts")):
+                module.register_forward_pre_hook(rounded)
+        return self
+
     def complete(self, body):
         if body.get("echo"):
             return None
@@ -60,7 +72,7 @@ class PlainServer:
     def generate(self, body, together):
         ids, scores, new, cache = [], [], body["prompt"], None
         generator = torch.Generator().manual_seed(body.get("seed") or 0)
-        while len(ids) < body["max_tokens"] and ids[-1:] != [END]:
+        while len(ids) < body["max_tokens"] and ids[-1:] != [self.tokenizer.eos_token_id]:
             output = self.model(torch.tensor([new]), cache=cache, use_cache=True, logits_to_keep=1)
             logits, cache = output.logits[0, -1].float(), output.cache
             if self.fault:
@@ -79,7 +91,7 @@ class PlainServer:
 
         choice = {
             "text": self.tokenizer.decode(ids, skip_special_tokens=True),
-            "finish_reason": "stop" if ids[-1] == END else "length",
+            "finish_reason": "stop" if ids[-1] == self.tokenizer.eos_token_id else "length",
             "usage": {"completion_tokens": len(ids)},
         }
         if self.gives == "ids":

@@ -8,6 +8,7 @@ identity and a run can resume without them.
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import ClassVar
@@ -23,6 +24,8 @@ from tests import solvers
 
 class Scripted:
     longest: ClassVar[list[int]] = []  # what each load in this process was sized for
+
+    released = threading.Event()  # ends a hang
 
     def __init__(self, settings):
         self.settings, self.args = settings, settings.args
@@ -96,12 +99,14 @@ class Scripted:
                 sys.exit(1)
             case "memory":
                 raise MemoryError
+            case "kill" | "freeze" if "pytest" in sys.modules:
+                raise AssertionError("this fault would end the test's own process: launch the command")
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "freeze":
                 os.kill(os.getpid(), signal.SIGSTOP)
             case "hang":
-                time.sleep(3600)
+                self.released.wait(3600)
             case "print":
                 print("engine noise")
                 os.write(1, b"noise from C\n")

@@ -16,7 +16,7 @@ import benchrunner
 from benchrunner.settings import values
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import in_identity, needing_support, read, setting
-from tests.support import ROOT, SCRIPTED, SMOL, manifest, rows, summary, until, write_rows
+from tests.support import ROOT, SCRIPTED, SMOL, Launched, manifest, rows, summary, until, write_rows
 
 
 @pytest.fixture
@@ -103,19 +103,19 @@ def test_it_leaves_the_callers_process_alone_even_when_the_engine_hangs(run, mon
     assert run(out="b").examples.resumed == 2
 
 
-def test_a_keyboard_interrupt_is_passed_on_once_the_summary_is_written(run, monkeypatch):
-    monkeypatch.setenv("SCRIPTED_SECONDS", "0.1")
-
-    def interrupt():
-        until(lambda: rows("run"), 60, "a record")
-        os.kill(os.getpid(), signal.SIGINT)
-
-    threading.Thread(target=interrupt).start()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        run(out="run")
-    signal.signal(signal.SIGINT, previous)
-    assert summary("run")["verdict"] == "interrupted"
+def test_a_keyboard_interrupt_is_passed_on_once_the_summary_is_written(tiny_model, tmp_path):
+    code = (
+        "import signal, sys, benchrunner; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        f"try: benchrunner.run('passkey', engine='{SCRIPTED}', model='{tiny_model}', lengths=[256], out='run')\n"
+        "except KeyboardInterrupt: sys.exit(42)"
+    )
+    job = Launched([sys.executable, "-c", code], tmp_path, {"SCRIPTED_SECONDS": "1"})
+    try:
+        until(lambda: rows("run"), 120, "a record")
+        job.process.send_signal(signal.SIGINT)
+        assert (job.wait().code, summary("run")["verdict"]) == (42, "interrupted")
+    finally:
+        job.kill()
 
 
 @pytest.mark.timeout(200)

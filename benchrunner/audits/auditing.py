@@ -1,33 +1,32 @@
 """One attempt at an audit: record the candidate, replay its tokens on the reference, judge."""
 
-import os
 import shlex
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchrunner import log
 from benchrunner.audits import recording, resending
 from benchrunner.audits.folders import folder_of
 from benchrunner.audits.reference import Reference
-from benchrunner.cluster import launchers
 from benchrunner.errors import UsageError
 from benchrunner.files.atomic import write_rows
 from benchrunner.reports import audits as printed
-from benchrunner.reports import html
+from benchrunner.reports import files
 from benchrunner.reports.cells import Shown
 from benchrunner.session.session import Session
 from benchrunner.settings.audit import AuditSettings
-from benchrunner.settings.fields import changed_fields
 from benchrunner.store import audit as stored
 from benchrunner.store.audit import REPLAYS, REPLIES, AuditManifest, StoredAudit
-from benchrunner.store.folder import REPORT, RunFolder
-from benchrunner.store.identity import differences
+from benchrunner.store.folder import RunFolder
+from benchrunner.store.identity import UNVOUCHED, differences, vouched
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.store.summary import Examples, Summary
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import audit_accounting, audit_summary, gates
+from benchrunner.verdicts.standing import beside_failures
+
+MOST_ROUNDS = 3  # of sending outliers again. A further round is for replies that ended before the outlier's step
 
 
 def audit(settings: AuditSettings, session: Session) -> Summary:
@@ -51,19 +50,25 @@ class Audit:
             self.replay()
             return
         self.session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout)
-        self.prepare()
+        self.plan()
+        self.begin()
         self.record_and_replay()
 
-    def prepare(self) -> None:
-        """All that comes before the candidate's weights load."""
-        manifest, contexts = recording.plan(self.settings, self.session)
-        self._clear_unless_resumable(manifest)
+    def plan(self) -> None:
+        """All that can be refused before the weights load. It leaves the folder's replies where they are."""
+        self._planned, self._contexts = recording.plan(self.settings, self.session)
+        self._starts_afresh = not self._is_resumable(self._planned)
         self._open_candidate = self.session.opener
-        for name, ids in contexts.items():
+        self._consult(self._planned, next(iter(self._contexts.values())))
+
+    def begin(self) -> None:
+        if self._starts_afresh:
+            self.folder.move_aside()
+        for name, ids in self._contexts.items():
             recording.write_context(self.folder.path, name, ids)
-        self._begin(manifest)
-        log.say(printed.plan(self.settings.smoke, self.session.settings, manifest))
-        self.session.reserve(max(probe.size + probe.budget for probe in manifest.probes))
+        self._begin(self._planned)
+        log.say(printed.plan(self.settings.smoke, self.session.settings, self._planned))
+        self.session.reserve(self._planned.longest)
 
     def reopen(self, source: Path) -> None:
         if stored.is_audit(source):
@@ -82,26 +87,25 @@ class Audit:
                 manifest.replay = stored.read_manifest(self.folder.path).replay
             if self.settings.explain and not manifest.replay.reference_model:
                 manifest.replay = recording.with_baseline(run, manifest.replay)
-        asked = changed_fields(recording.findable(self.settings.replay))
-        if "reference_model" in asked:
-            asked = {"config": {}, "revision": None} | asked
-        manifest.replay = replace(manifest.replay, **asked)
+        manifest.replay = manifest.replay.changed_by(recording.findable(self.settings.replay))
+        self._consult(manifest)
         self._begin(manifest)
 
     def record_and_replay(self) -> None:
         assert self.stored
         self.record()
         self.replay()
-        if not (suspects := resending.suspects(self.stored)):
-            return
-        log.say(f"Sending {len(suspects)} request(s) with an outlier again, with other texts")
-        self.reference.unload()
-        self._open_candidate()
-        self.session.reserve(max(probe.size + probe.budget for probe in self.stored.manifest.probes))
-        resending.plan(self.stored, suspects, self.session.tokenizer, self.settings.probing)
-        self.folder.write_manifest(self.stored.manifest)
-        self.record()
-        self.replay()
+        for _ in range(MOST_ROUNDS):
+            if not (suspects := resending.suspects(self.stored)):
+                return
+            log.say(f"Sending {len(suspects)} request(s) with an outlier again, with other texts")
+            self.reference.unload()
+            self._open_candidate()
+            self.session.reserve(self.stored.manifest.longest)
+            resending.plan(self.stored, suspects, self.session.tokenizer, self.settings.probing)
+            self.folder.write_manifest(self.stored.manifest)
+            self.record()
+            self.replay()
 
     def record(self) -> None:
         assert self.stored
@@ -156,20 +160,27 @@ class Audit:
         )
 
     def write(self, summary: Summary) -> Summary:
-        self.folder.write_summary(summary)
-        try:
-            html.write(self.folder.path / REPORT, [self.shown(summary)])
-        except OSError as error:  # the verdict stands without it
-            log.warn(f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later.")
+        self.folder.write_summary(summary := beside_failures(summary))
+        files.write_page(summary)
+        if self.stored and self.stored.manifest.run:
+            files.refresh(Path(self.stored.manifest.run))
         return summary
 
     def shown(self, summary: Summary) -> Shown:
         return Shown(summary, None, self.stored.manifest if self.stored else None)
 
-    def _begin(self, manifest: AuditManifest) -> None:
+    def _consult(self, manifest: AuditManifest, first_context: Sequence[int] | None = None) -> None:
+        """Raises if the reference could not replay this audit."""
         self.reference = Reference(StoredAudit(self.folder.path, manifest, {}, {}), self.settings, self.session)
-        if not self.settings.record_only:
-            manifest.reference = self.reference.description
+        if self.settings.record_only:
+            return
+        described, before = self.reference.description, manifest.reference or {}
+        self.reference.check_vocabulary(first_context or self.reference.audit.context(next(iter(manifest.contexts))))
+        if described["sha256"] == before.get("sha256") and (self.folder.path / REPLAYS).exists():
+            described = described | {name: before[name] for name in ("version", "device", "layout")}  # of those replays
+        manifest.reference = described
+
+    def _begin(self, manifest: AuditManifest) -> None:
         self.stored = self.reference.audit = StoredAudit.read(self.folder.path, manifest)
         self.resumed = len(self.stored.replies)
         self.folder.write_manifest(manifest)
@@ -182,28 +193,28 @@ class Audit:
             raise UsageError(f"{self.folder.path} holds a run. Use another --out.")
         return stored.read_manifest(self.folder.path).run == str(run.path.resolve())
 
-    def _clear_unless_resumable(self, manifest: AuditManifest) -> None:
+    def _is_resumable(self, manifest: AuditManifest) -> bool:
         path, settings = self.folder.path, self.settings
-        # A requeued job repeats its command, but means to go on with its own replies.
-        requeued = manifest.job is not None and self.folder.job() == manifest.job and launchers.restarted(os.environ)
+        requeued = self.folder.is_requeued(manifest.job)
         if settings.fresh and not requeued:
-            self.folder.move_aside()
+            return False
         if not (path / MANIFEST).exists() or not (before := StoredAudit.read(path)).replies:
-            return
-        why = None
-        if changed := differences(before.manifest.identity, manifest.identity):
+            return True
+        why, is_vouched, identity = None, settings.resume or requeued, before.manifest.identity
+        if changed := differences(vouched(identity, manifest.identity) if is_vouched else identity, manifest.identity):
             why = f"its replies differ in {', '.join(changed[:4])}"
         elif _planned(before.manifest) != _planned(manifest):
             why = "it has other requests, as --probes, --max-kl, --batch-size or --concurrency would give"
-        elif "weights" not in manifest.identity and not (settings.resume or requeued):
-            why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
+        elif "weights" not in manifest.identity and not is_vouched:
+            why = UNVOUCHED
         if why and "weights" not in manifest.identity and not settings.resume and not before.unanswered:
-            self.folder.move_aside()
-        elif why:
+            return False
+        if why:
             raise UsageError(f"Cannot resume {path}: {why}. Use --fresh to move its replies aside, or another --out.")
-        else:  # the outliers that were sent again stay, and so do the replays that found them
-            manifest.contexts, manifest.probes = before.manifest.contexts, before.manifest.probes
-            manifest.reference = before.manifest.reference
+        # The outliers that were sent again stay, and so do the replays that found them.
+        manifest.contexts, manifest.probes = before.manifest.contexts, before.manifest.probes
+        manifest.reference = before.manifest.reference
+        return True
 
 
 def _planned(manifest: AuditManifest) -> list[tuple[int, str]]:

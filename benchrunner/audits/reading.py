@@ -1,5 +1,6 @@
 """Completion -> Reply: the tokens that an engine chose, however it reports them."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -13,8 +14,9 @@ from benchrunner.models.tokenizer import PARTIAL, Tokenizer
 from benchrunner.session.replies import spelling_fault
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.audit import Reply
-from benchrunner.types import Completion, impossible_logprobs
+from benchrunner.types import ROUNDED_ZERO, Completion, impossible_logprobs
 
+TOP_LOGPROBS = 20
 LATIN_1 = re.compile("[\x80-\xff]")
 
 
@@ -37,6 +39,8 @@ class Reader:
             raise RunError(f"probe {number}: the reply has tokens that the tokenizer lacks. Check --tokenizer")
         entries: Sequence[int | None] = range(len(ids)) if ids else self._entries(done, budget)
         logprobs, top = done.logprobs or (), done.top_logprobs
+        if any(math.isnan(value) or value > ROUNDED_ZERO for step in top for value in step.values()):
+            raise RunError(f"probe {number}: the log-probabilities of the alternatives are above zero, or not numbers")
         shows_end = any(token in self.end_tokens or token in self.tokenizer.special_ids for token in ids[-1:])
         ends = (step for step, token in enumerate(ids[:-1]) if token in self.end_tokens and not may_stop)
         reply = Reply(
@@ -48,6 +52,7 @@ class Reader:
             top=[{} if at is None else self._named(top[at]) for at in entries]
             if top and len(top) == len(logprobs)
             else [],
+            top_is_whole=all(isinstance(name, int) for step in top for name in step),
             from_text=not ids,
             end_unseen=done.finish == "stop" and not may_stop and not shows_end,
             ran_on_at=next(ends, None),
@@ -81,17 +86,21 @@ class Reader:
         return entries
 
     def _named(self, step: Mapping[Any, float]) -> dict[int, float]:
-        named = ((key if isinstance(key, int) else self._by_any_text.get(key), value) for key, value in step.items())
+        # Some engines add the chosen token, even if it is not among the likeliest.
+        likeliest = sorted(step.items(), key=lambda pair: -pair[1])[:TOP_LOGPROBS]
+        named = ((key if isinstance(key, int) else self._by_any_text.get(key), value) for key, value in likeliest)
         return {
             token: min(float(value), 0)
             for token, value in named
-            if token is not None and not impossible_logprobs([value])
+            if token is not None and 0 <= token < self.tokenizer.size and not impossible_logprobs([value])
         }
 
     @cached_property
     def _by_text(self) -> dict[str, int]:
         """Servers write a token as its text, or as the vocabulary spells it."""
-        return _unique(self._in_vocabulary) | _unique(self._spellings)
+        spelt = set(self._spellings)
+        pieces = {name: token for name, token in _unique(self._in_vocabulary).items() if name not in spelt}
+        return pieces | _unique(self._spellings)
 
     @cached_property
     def _by_any_text(self) -> dict[str, int]:

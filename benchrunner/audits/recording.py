@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from benchrunner.audits import probes, texts
-from benchrunner.audits.reading import Reader
+from benchrunner.audits.reading import TOP_LOGPROBS, Reader
 from benchrunner.audits.reference import spelling
 from benchrunner.engines import registry
 from benchrunner.engines.protocol import Launch
@@ -41,7 +41,6 @@ from benchrunner.types import Completion, Record, Request, Verdict
 from benchrunner.verdicts import accounting, drift, limits
 from benchrunner.verdicts.baseline import Baseline
 
-TOP_LOGPROBS = 20
 WIDTH = 8  # of a batch, unless the user gives one
 TRIAL_TOKENS = 300
 SAMPLED = Sampling(temperature=1.0)
@@ -112,14 +111,14 @@ def _trial(session: Session, tokens: int) -> Request:
 
 
 def _server_caches(session: Session) -> bool:
-    """A server that does not count its cached tokens is taken at its word."""
+    """A server that does not count its cached tokens is taken to have its kind's default."""
     facts = session.facts
     tokens = max(TRIAL_TOKENS, (facts.block_tokens or 0) + TRIAL_TOKENS // 2)  # a hybrid model's blocks are long
     if facts.takes_chat or tokens >= (facts.max_length or tokens + 1):
         return True
     request = _trial(session, tokens)
     _, again = (session.generate([[request]])[0] for _ in range(2))
-    return again.computed_tokens != len(request.ids)
+    return facts.likely_caches if again.computed_tokens is None else again.computed_tokens != len(request.ids)
 
 
 def _server_samples(session: Session) -> bool:

@@ -21,10 +21,11 @@ from benchrunner.models import architectures, configs, hub, quantization
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.session import layouts, memory
 from benchrunner.session.session import Session
-from benchrunner.settings.audit import AuditSettings
+from benchrunner.settings.audit import AuditSettings, ProbeSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Parallelism
 from benchrunner.store import subjects
-from benchrunner.store.audit import EXACT, Probe, Replay, StoredAudit, distributions_path
+from benchrunner.store.audit import EXACT, Probe, Replay, StoredAudit, distributions_path, is_audit, read_manifest
+from benchrunner.store.stored import StoredRun
 
 SPELT_TOKENS = 200
 HASH_THE_CHECKPOINT = ("transformers", "vllm", "lmdeploy", "trtllm")  # a plug-in may identify its weights in any way
@@ -34,27 +35,47 @@ def spelling(tokenizer: Tokenizer, context: Sequence[int]) -> str:
     return digests.of_value(tokenizer.decode(context[:SPELT_TOKENS], special=True))
 
 
+def settings_of(candidate: EngineSettings, replay: ReplaySettings, job: EngineSettings) -> EngineSettings:
+    """Of `job`, it takes what belongs to the command that runs now. A stored folder never decides that code may run."""
+    named = replay.reference_model
+    if not named and (candidate.lora or candidate.attention_window):
+        raise UsageError("The reference has no adapter or window. Name a model that has, with --reference-model.")
+    # A server takes no --config, so there it can only describe the reference.
+    is_described = not named or candidate.name == "openai"
+    limit = candidate.args.get("max_length") if candidate.name == "transformers" else None
+    return EngineSettings(
+        model=named or candidate.model,
+        revision=replay.revision if named else candidate.revision,
+        config=replay.config or (candidate.config if is_described else {}),
+        args={"max_length": limit} if limit else {},
+        trust_remote_code=job.trust_remote_code,
+        device=job.device,
+        gpu_memory=job.gpu_memory,
+        dtype=EXACT,
+        dequantize=True,
+    )
+
+
+def as_a_job(asked: AuditSettings) -> AuditSettings:
+    """The reference of an audit, as if it were the candidate of one, so that a batch job can be sized for it."""
+    candidate, replay, lengths = asked.engine, ReplaySettings(), asked.probing.lengths
+    if asked.stored and is_audit(asked.stored):
+        manifest = read_manifest(asked.stored)
+        candidate, replay, lengths = manifest.engine, manifest.recorded_replay, (manifest.longest,)
+    elif asked.stored:
+        run = StoredRun.read(asked.stored).manifest
+        candidate, lengths = run.settings.engine, tuple(n for task in run.tasks.values() for n in task.lengths)
+    return AuditSettings(
+        engine=settings_of(candidate, replay.changed_by(asked.replay), asked.engine),
+        parallelism=asked.parallelism if asked.stored else Parallelism(),
+        probing=ProbeSettings(lengths),
+    )
+
+
 class Reference:
     def __init__(self, audit: StoredAudit, asked: AuditSettings, session: Session) -> None:
-        """Of `asked`, it takes what belongs to this job. A stored folder never decides that code may run."""
         self.audit, self.session, self.stall_s = audit, session, asked.stall_timeout
-        candidate, named = audit.manifest.engine, audit.manifest.replay.reference_model
-        if not named and (candidate.lora or candidate.attention_window):
-            raise UsageError("The reference has no adapter or window. Name a model that has, with --reference-model.")
-        # A server takes no --config, so there it can only describe the reference.
-        is_described = not named or candidate.name == "openai"
-        limit = candidate.args.get("max_length") if candidate.name == "transformers" else None
-        self.settings = EngineSettings(
-            model=named or candidate.model,
-            revision=audit.manifest.replay.revision if named else candidate.revision,
-            config=audit.manifest.replay.config or (candidate.config if is_described else {}),
-            args={"max_length": limit} if limit else {},
-            trust_remote_code=asked.engine.trust_remote_code,
-            device=asked.engine.device,
-            gpu_memory=asked.engine.gpu_memory,
-            dtype=EXACT,
-            dequantize=True,
-        )
+        self.settings = settings_of(audit.manifest.engine, audit.manifest.replay, asked.engine)
         self.parallelism = asked.parallelism if asked.stored else Parallelism()
         self._loaded: EngineSettings | None = None
         self._in_fp8: Sequence[str] = ()  # what the loaded model rounds to fp8
@@ -68,17 +89,17 @@ class Reference:
             in_fp8 = quantization.in_fp8(quantization.stated(folder, self.config))
             layout = layouts.resolve(settings, self.parallelism, self.session.ranks.world.size)
             facts = registry.create(replace(settings, layout=layout)).facts()
-            memory.check(replace(settings, layout=layout, device=facts.device), self._longest)
+            memory.check(placed := replace(settings, layout=layout, device=facts.device), manifest.longest)
+            if manifest.engine.name == "openai":  # it keeps its memory, and may be on this host's GPUs
+                memory.check_free(placed, manifest.longest)
         except UsageError as error:
             cure = "Name a checkpoint with --reference-model, or use --record-only and replay elsewhere"
             raise UsageError(f"The reference cannot run. {error} {cure}.") from error
-        if facts.max_length and facts.max_length < self._longest:
+        if facts.max_length and facts.max_length < manifest.longest:
             raise UsageError(
-                f"The audit takes {self._longest} tokens, and the reference {settings.model} has {facts.max_length}. "
+                f"The audit takes {manifest.longest} tokens, and {settings.model} has {facts.max_length}. "
                 "Use shorter --lengths, or give it the candidate's RoPE scaling with --reference-config."
             )
-        if spelling(self.tokenizer, self.audit.context(next(iter(manifest.contexts)))) != manifest.spelling:
-            raise UsageError(f"The reference {settings.model} has another vocabulary than the candidate's.")
         is_its_own = not manifest.replay.reference_model and manifest.engine.name in HASH_THE_CHECKPOINT
         if is_its_own and manifest.identity.get("weights") != hub.identity(folder):
             raise UsageError(
@@ -89,7 +110,7 @@ class Reference:
         facts_of_weights = {"weights": hub.identity(folder), "config": dict(settings.config)}
         return facts_of_weights | {
             "model": settings.model,
-            "sha256": digests.of_value(facts_of_weights),
+            "sha256": digests.of_value(facts_of_weights | ({"dequantized": True} if in_fp8 else {})),
             "version": facts.version,
             "device": facts.device,
             "layout": asdict(layout),
@@ -97,6 +118,10 @@ class Reference:
             # On a CPU an engine dequantizes such weights, as the reference does.
             "in_fp8": [] if manifest.engine.device == "cpu" else in_fp8,
         }
+
+    def check_vocabulary(self, first_context: Sequence[int]) -> None:
+        if spelling(self.tokenizer, first_context) != self.audit.manifest.spelling:
+            raise UsageError(f"The reference {self.settings.model} has another vocabulary than the candidate's.")
 
     def _check_original(self, weights: str, is_quantized: bool) -> None:
         """--max-kl measures what a build has lost, which its own checkpoint cannot show."""
@@ -133,7 +158,7 @@ class Reference:
             session.open(settings, self.parallelism, self.stall_s)
             layout = subjects.layout(session.settings.layout)
             log.say(f"Loading {settings.model} for the replay, in {dtype} on {layout}")
-            session.reserve(self._longest)
+            session.reserve(self.audit.manifest.longest)
             session.doing, self._loaded = "replaying", settings
             session.load()
 
@@ -176,10 +201,6 @@ class Reference:
             scored = dict(zip(distinct, self.session.call(replaying.replay, [call])[0][0], strict=True))
             found |= {number: scored.get(key, Scores([], [])) for number, key in keys.items()}
         return found
-
-    @cached_property
-    def _longest(self) -> int:
-        return max(probe.size + probe.budget for probe in self.audit.manifest.probes)
 
     @cached_property
     def _end_tokens(self) -> list[int]:

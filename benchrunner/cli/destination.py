@@ -1,4 +1,4 @@
-"""Which run folders a command would write, found without trusting it to be valid."""
+"""Which run folders and reports a command would write, found without trusting it to be valid."""
 
 import json
 import re
@@ -48,6 +48,12 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
     return [folder for plan in plans for folder in RESULTS.glob(f"*{name_of(Path(plan))[-5:]}-????????")]
 
 
+def reports(words: Sequence[str]) -> list[Path]:
+    if words[:1] not in (["compare"], ["report"]) or {"-h", "--help"} & set(words):
+        return []
+    return list(map(Path, _values(words, "--out")))
+
+
 def _of_audit(words: Sequence[str], ranks: int) -> list[Path]:
     with suppress(UsageError):
         stored, given = _names_and_settings(secrets.filled_from_environment(words), AUDIT_SETTINGS)
@@ -86,9 +92,12 @@ def _of_batch_job(words: list[str]) -> list[Path]:
 
 
 def _value(words: Sequence[str], flag: str) -> str | None:
+    return next(reversed(_values(words, flag)), None)
+
+
+def _values(words: Sequence[str], flag: str) -> list[str]:
     split = [part for word in words for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
-    values = [value for name, value in pairwise(split) if name == flag]
-    return values[-1] if values else None
+    return [value for name, value in pairwise(split) if name == flag]
 
 
 def _of_drop_in(words: Sequence[str], parent: Path) -> list[Path]:

@@ -16,6 +16,10 @@ def main(argv: Sequence[str]) -> int:
 
         for folder in destination.folders(argv, ranks):
             retire_verdict(folder)
+        if reports := destination.reports(list(argv)):
+            from benchrunner.reports import files
+
+            files.retire(reports)
 
     def command(ranks: Ranks) -> int:
         from benchrunner.cli import app

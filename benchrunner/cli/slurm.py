@@ -1,5 +1,6 @@
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,8 +13,10 @@ from benchrunner.files import secrets
 from benchrunner.files.atomic import replacing
 from benchrunner.session import batch_job, memory
 from benchrunner.session.session import Session
+from benchrunner.settings.audit import AuditSettings
 from benchrunner.settings.fields import Given, read
 from benchrunner.settings.slurm import SlurmSettings
+from benchrunner.store.stored import MANIFEST
 
 
 @with_flags(SlurmSettings)
@@ -33,11 +36,9 @@ def slurm(
     text = batch_job.script(asked, stored, job.starts, job.takes_tp)
 
     def execute(session: Session) -> int:
-        from benchrunner.runs.dry_run import of_batch_job
-
-        ranks, has_gpus = asked.nodes * asked.tasks_per_node, bool(asked.gpus_per_node)
-        if job.starts and (cost := of_batch_job(job.starts, ranks, has_gpus, asked.gpu_memory)):
-            log.warn("\n".join(memory.sentences(cost)))  # standard output may be the script
+        if job.starts:  # standard output may be the script
+            for line in _costs(job.starts, asked):
+                log.warn(line)
         if script:
             try:
                 with replacing(script) as file:
@@ -57,3 +58,22 @@ def slurm(
         return scheduler.wait(number, cluster, Path.cwd(), session.ranks.check) if wait else 0
 
     return Action(execute)
+
+
+def _costs(started: Sequence[Any], asked: SlurmSettings) -> Iterator[str]:
+    """Of the candidate, and of an audit's reference, which takes its place on the GPUs."""
+    from benchrunner.runs.dry_run import of_batch_job
+
+    job = (asked.nodes * asked.tasks_per_node, bool(asked.gpus_per_node), asked.gpu_memory)
+    audits = [each for each in started if isinstance(each, AuditSettings) and not each.record_only]
+    has_no_candidate = audits and (audits[0].stored or audits[0].engine.name == "openai")
+    if not has_no_candidate and (cost := of_batch_job(started, *job)):
+        yield from memory.sentences(cost)
+    for audit in audits:
+        from benchrunner.audits.reference import as_a_job
+
+        if audit.stored and not (audit.stored / MANIFEST).exists():  # an earlier job may yet record it
+            yield f"The reference cannot be sized, since {audit.stored} holds no run yet."
+        elif cost := of_batch_job([reference := as_a_job(audit)], *job):
+            yield f"The reference, {reference.engine.model}:"
+            yield from memory.sentences(cost)

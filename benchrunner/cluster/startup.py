@@ -1,5 +1,6 @@
 """Keeping MPI's start from hanging a job."""
 
+import os
 import re
 import subprocess
 import sys
@@ -9,11 +10,13 @@ from pathlib import Path
 
 START_S = 600.0
 # It runs as a process, because MPI starts without releasing the interpreter. A closed pipe calls it off.
+# If the rank has died, its parent is whoever adopted it, and gets no signal.
 _WATCHDOG = """
 import os, select, signal, sys
-if not select.select([sys.stdin], [], [], float(sys.argv[1]))[0]:
-    print(sys.argv[2], file=sys.stderr, flush=True)
-    os.kill(os.getppid(), signal.SIGKILL)
+seconds, message, rank = sys.argv[1:]
+if not select.select([sys.stdin], [], [], float(seconds))[0] and os.getppid() == int(rank):
+    print(message, file=sys.stderr, flush=True)
+    os.kill(int(rank), signal.SIGKILL)
 """
 
 
@@ -24,7 +27,7 @@ def within_time(rank: int) -> Iterator[None]:
         "or a killed job may have left /dev/shm/mpich_shm_* behind."
     )
     with subprocess.Popen(
-        [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(START_S), message], stdin=subprocess.PIPE
+        [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(START_S), message, str(os.getpid())], stdin=subprocess.PIPE
     ) as dog:
         try:
             yield

@@ -15,6 +15,7 @@ from benchrunner.runs.request import folder_of
 from benchrunner.runs.run import run
 from benchrunner.session.session import Session
 from benchrunner.store import records
+from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Summary
 
 
@@ -28,8 +29,13 @@ def evaluate(args: Namespace, translation: Translation, session: Session) -> Sum
         name = f"{args.task}_{args.start_idx}-{args.stop_idx or total}"
         parent = Path(args.output_dir) / re.sub(r"[^\w-]", "_", translation.model_name)
         settings, exported = replace(settings, out=parent / f"run_{name}"), parent / f"preds_{name}.jsonl"
+
+    def export(stored: StoredRun) -> None:
+        if exported:
+            outputs.write_predictions(exported, [record for record in stored.records[args.task] if not record.error])
+
     with in_its_spelling():
-        summary = run(replace(settings, out=folder_of(settings, session.ranks.world.size)), session)
+        summary = run(replace(settings, out=folder_of(settings, session.ranks.world.size)), session, export)
     stored = records.read(records.path_in(Path(summary), args.task))[0] if summary.tasks else []
     done = [record for record in stored if not record.error]
     if exported:

@@ -2,8 +2,9 @@
 
 import importlib.util
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
@@ -73,3 +74,13 @@ def completion(
         logprobs=tuple(logprobs) if logprobs and len(logprobs) == len(ids) else None,
         prompt_tokens=prompt_tokens,
     )
+
+
+def completion_of_steps(
+    ids: Sequence[int], reason: str | None, prompt_tokens: int, steps: Sequence[Mapping[int, float]], cached: int | None
+) -> Completion:
+    """Each step has the log-probabilities of its token and of the likeliest ones."""
+    logprobs = [step[token] for token, step in zip(ids, steps, strict=False) if token in step]
+    done = completion(ids, reason, prompt_tokens, logprobs)
+    computed = None if cached is None else prompt_tokens - cached
+    return replace(done, computed_tokens=computed, top_logprobs=tuple(steps[: len(ids)]) if done.logprobs else ())

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_facts
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion_of_steps, library_facts
 from benchrunner.engines.protocol import Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
@@ -99,7 +99,7 @@ class LmdeployEngine(Checkpoint):
             max_new_tokens=request.max_new_tokens,
             min_new_tokens=sampling.min_new_tokens or None,
             stop_token_ids=self.end_tokens,
-            logprobs=1 if self.pytorch else None,
+            logprobs=(request.top_logprobs or 1) if self.pytorch else None,
         )
         adapter = "adapter" if self.settings.lora else None
         prepared = await engine.preprocess(
@@ -108,5 +108,5 @@ class LmdeployEngine(Checkpoint):
         parts = [part async for part in engine.generate(prepared, stream_response=False)]
         ids = [token for part in parts for token in part.token_ids or ()]
         steps = [step for part in parts for step in part.logprobs or ()]
-        logprobs = [step[token] for token, step in zip(ids, steps, strict=False) if token in step]
-        return completion(ids, parts[-1].finish_reason, parts[-1].input_token_len, logprobs)
+        cached = max(part.cached_tokens for part in parts)
+        return completion_of_steps(ids, parts[-1].finish_reason, parts[-1].input_token_len, steps, cached)

@@ -1,7 +1,7 @@
 """What an engine is. It knows nothing of tasks or files."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
@@ -39,6 +39,9 @@ class Facts:
     precision: str | None = None  # the dtype that it states, where `dtype` is auto
     is_quantized: bool = False  # whether it states that its weights have fewer than 16 bits
     sums_in_float16: bool = False  # whether its attention does, so that it rounds more at greater lengths
+    model_length: int | None = None  # the checkpoint's own window, if `max_length` is a server's
+    server: Mapping[str, str] = field(default_factory=dict)  # what a server says that it runs, as labelled lines
+    likely_caches: bool = True  # what to assume of a server that does not count its cached tokens
     cache_tokens: int | None = None  # what its cache holds, for all running requests together
     block_tokens: int | None = None  # its cache reuses whole blocks of this size
 

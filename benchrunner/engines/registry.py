@@ -34,6 +34,10 @@ def create(settings: EngineSettings) -> Engine:
     return engine
 
 
+def plug_in_module(name: str) -> str | None:
+    return None if name in BUILT_IN else _target(name).partition(":")[0]
+
+
 def _target(name: str) -> str:
     if ":" in name:
         return name

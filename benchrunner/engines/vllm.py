@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, library_facts
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, completion_of_steps, library_facts
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
@@ -97,10 +97,9 @@ class VllmEngine(Checkpoint):
         done = []
         for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
             output, size = result.outputs[0], len(result.prompt_token_ids)
-            logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-            finished = completion(output.token_ids, output.finish_reason, size, logprobs)
-            top = tuple({token: found.logprob for token, found in step.items()} for step in output.logprobs)
-            done.append(replace(finished, computed_tokens=size - (result.num_cached_tokens or 0), top_logprobs=top))
+            steps = [{token: found.logprob for token, found in step.items()} for step in output.logprobs]
+            cached = result.num_cached_tokens or 0
+            done.append(completion_of_steps(output.token_ids, output.finish_reason, size, steps, cached))
         return done
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
@@ -115,7 +114,9 @@ class VllmEngine(Checkpoint):
         ]
 
     def close(self) -> None:
-        self.__dict__.pop("llm", None)
+        # vLLM freezes the heap as it starts, so dropping the object need not free its memory or its process group.
+        if llm := self.__dict__.pop("llm", None):
+            llm.llm_engine.engine_core.shutdown()
 
     def _run(self, prompts: list[list[int]], options: Any) -> list[Any]:
         inputs = [{"prompt_token_ids": ids} for ids in prompts]

@@ -14,6 +14,7 @@ from benchrunner.errors import UsageError
 HIDDEN = "***"
 SHORTEST = 6  # hiding a shorter secret wherever it stands would hide ordinary words and numbers
 TELLING = 16
+CUT_OFF = 10  # so many of a key's first characters at the end of a reply are no chance
 VARIABLE = "BENCHRUNNER_HIDDEN_"
 
 _NAME = re.compile(
@@ -69,15 +70,38 @@ def scrub(text: str) -> str:
         marked = not name.isalpha() or _CAMEL_HUMP.search(name) or (sign.strip() != ":" and name.lower() != "key")
         if marked and is_secret(name) and value not in ("Bearer", "Basic"):
             text = text[: found.start(3)] + HIDDEN + text[found.end(3) :]
-    in_environment = {
-        value.strip() for name, value in os.environ.items() if name.startswith(VARIABLE) or _holds_secret(name)
-    }
-    for secret in sorted(_known | in_environment, key=len, reverse=True):
-        for spelling in (secret, json.dumps(secret)[1:-1], quote(secret, safe="")) if len(secret) >= SHORTEST else ():
+    for secret in _secrets():
+        for spelling in _spellings(secret):
             text = text.replace(spelling, HIDDEN)
         if len(secret) > TELLING and secret[:TELLING] in text:  # a server may quote only its start
             text = re.sub(re.escape(secret[:TELLING]) + r"[^\s'\"]*", HIDDEN, text)
     return text
+
+
+def shows_one(reply: str) -> bool:
+    """Whether a model's text holds a known secret, or as much of one as its budget let through.
+
+    A server that needs no key is often given a plain word or number for one, which a model may well write.
+    """
+    for secret in _secrets() if reply else ():
+        if len(secret) < TELLING and (secret.isalpha() or secret.isdigit()):
+            continue
+        is_cut_off = any(reply.endswith(secret[:size]) for size in range(CUT_OFF, TELLING))
+        if any(spelling[:TELLING] in reply for spelling in _spellings(secret)) or is_cut_off:
+            return True
+    return False
+
+
+def _secrets() -> list[str]:
+    """The longest first."""
+    in_environment = {
+        value.strip() for name, value in os.environ.items() if name.startswith(VARIABLE) or _holds_secret(name)
+    }
+    return sorted((secret for secret in _known | in_environment if len(secret) >= SHORTEST), key=len, reverse=True)
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    return secret, json.dumps(secret)[1:-1], quote(secret, safe="")
 
 
 def moved_to_environment(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:

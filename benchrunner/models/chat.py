@@ -65,6 +65,11 @@ class Chat:
         return bool(THOUGHT_WORD.search(surplus) and lead_in.strip() and not CLOSING_TAG.search(surplus))
 
     @cached_property
+    def closes_thought(self) -> bool:
+        """Whether the generation prompt already holds a finished thought, so that the reply is the answer."""
+        return bool(self.marks.closing) and self.marks.closing in self._generation
+
+    @cached_property
     def announces_answer(self) -> bool:
         """Whether the model itself must write a mark, such as a channel's name, before its final answer."""
         surplus, lead_in = self._differences

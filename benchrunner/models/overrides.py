@@ -1,7 +1,12 @@
 """--config. An override that nothing reads would test the unchanged model, so each takes effect or is refused."""
 
+import ast
 import copy
 from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from benchrunner.errors import UsageError
@@ -10,6 +15,15 @@ from benchrunner.models import rope
 Fields = dict[str, Any]
 
 OF_THE_WRAPPER = ("model_type", "architectures")  # its text config has these too, with another meaning
+READERS = ("transformers.cache_utils", "transformers.masking_utils", "transformers.modeling_rope_utils")
+READ_BY_US = {
+    "max_position_embeddings",
+    "model_max_length",
+    "eos_token_id",
+    "tie_word_embeddings",
+    "quantization_config",
+    "dtype",
+}
 WITHOUT_WINDOW = {rope.FULL, "linear_attention"}
 
 
@@ -68,12 +82,33 @@ def _set_fields(config: Any, changes: Fields, written: Mapping[str, Any]) -> Non
         asked[field] = current | value if isinstance(value, dict) and isinstance(current, dict) else value
     flags = f"--config {', '.join(changes)}"
     try:
-        for field, value in (asked | _consequences(config, asked, written)).items():
+        following = _consequences(config, asked, written)
+        if not following and (unread := [name for name in asked if not _is_read(config, name)]):
+            raise ValueError(f"nothing in a {config.model_type} model reads {unread[0]}, so it would stay as it is.")
+        for field, value in (asked | following).items():
             setattr(config, field, value)
     except Exception as error:
         raise UsageError(f"{flags}: {' '.join(str(error).split())}") from error
     if why := _window_fault(before, _described(config), asked):
         raise UsageError(f"{flags}: {why}")
+
+
+def _is_read(config: Any, name: str) -> bool:
+    """Whether the name occurs in the code that runs the model. A checkpoint's own code is not loaded to see."""
+    module = type(config).__module__.replace(".configuration_", ".modeling_")
+    if name in READ_BY_US or not module.startswith("transformers.") or not find_spec(module):
+        return True
+    spellings = {name, *(alias for alias, field in config.attribute_map.items() if field == name)}
+    return "dropout" not in name and not spellings.isdisjoint(chain.from_iterable(map(_names_in, (module, *READERS))))
+
+
+@cache
+def _names_in(module: str) -> set[str]:
+    """The attributes that it reads, by a dot or by `getattr`."""
+    spec = find_spec(module)
+    nodes = list(ast.walk(ast.parse(Path(spec.origin or "").read_bytes()))) if spec else []
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    return texts | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
 
 
 def _described(config: Any) -> Fields:

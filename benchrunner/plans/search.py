@@ -40,7 +40,7 @@ def next_length(trials: Mapping[int, Trial], shortest: int, longest: int, precis
     low, high = bracket(trials)
     halves = [length for length in halvings(shortest, longest) if length not in trials]
     if low is None:
-        return halves[0] if halves else None
+        return next((length for length in halves if length < (high or math.inf)), None)
     if high and high > max(low * (1 + precision), low + 1):
         return round(math.sqrt(low * high))
     return low if trials[low].state != "passed" else next((length for length in halves if length < low), None)
@@ -51,10 +51,10 @@ def halvings(shortest: int, longest: int) -> list[int]:
 
 
 def bracket(trials: Mapping[int, Trial]) -> tuple[int | None, int | None]:
-    """The longest length that holds so far, and the shortest above it that fails."""
-    low = max((length for length, trial in trials.items() if trial.state in ("screened", "passed")), default=None)
-    failed = (length for length, trial in trials.items() if trial.state == "failed" and length > (low or 0))
-    return low, min(failed, default=None)
+    """The longest length so far that holds with no failure below it, and the shortest that fails."""
+    high = min((length for length, trial in trials.items() if trial.state == "failed"), default=None)
+    holding = [length for length, trial in trials.items() if trial.state in ("screened", "passed")]
+    return max((length for length in holding if length < (high or math.inf)), default=None), high
 
 
 def likeliest_to_fail(trial: Trial, others: Sequence[Trial]) -> list[int]:

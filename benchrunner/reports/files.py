@@ -1,6 +1,7 @@
 """`benchrunner report`: stored folders, in the formats that the files' names ask for."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +13,10 @@ from benchrunner.store import audit, comparisons
 from benchrunner.store.folder import REPORT
 from benchrunner.store.manifest import FORMAT
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
-from benchrunner.store.summary import Compared, Comparison, Conclusion, Subject, Summary
+from benchrunner.store.summary import Compared, Comparison, Subject, Summary
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import gates
-from benchrunner.verdicts.summary import standing
+from benchrunner.verdicts.standing import overall, standing, with_findings
 
 WRITERS = {
     ".html": html.write,
@@ -29,8 +30,32 @@ WRITERS = {
 def report(folders: Sequence[Path], paths: Sequence[Path]) -> None:
     paths = paths or [folders[0] / REPORT if len(folders) == 1 else Path(REPORT)]
     check_names(paths)
-    summaries = map(_standing_or_invalid if folders[1:] else standing, folders)
-    write([_with_later_findings(_read(summary))[0] for summary in summaries], paths)
+    builds = [_read(summary) for summary in map(_standing_or_invalid if folders[1:] else standing, folders)]
+    write([_among(build, builds) for build in builds], paths)
+
+
+def retire(paths: Sequence[Path]) -> None:
+    """Before anything can end the command that would write them. A CI job reads the last one's file as this one's."""
+    for path in paths:
+        if path.suffix.lower() in WRITERS and path.is_file():
+            with suppress(OSError):  # it is reported when the command writes it
+                path.resolve().unlink()
+
+
+def write_page(summary: Summary) -> None:
+    """A folder's own report.html, with all the judgments that stand. The verdict does not depend on it."""
+    try:
+        html.write(Path(summary) / REPORT, [_read(overall(summary))])
+    except OSError as error:
+        log.warn(f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later.")
+
+
+def refresh(folder: Path) -> None:
+    """The pages of a run that has been judged from outside, and of the sign-off that it belongs to."""
+    for place in (folder, folder.absolute().parent):
+        written = read_summary(place)
+        if written and (place / REPORT).is_file() and (place == folder or folder.absolute().name in written.runs):
+            write_page(standing(place))
 
 
 def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
@@ -83,29 +108,24 @@ def _read(summary: Summary) -> Shown:
     return Shown(summary, parts=[_read(part) for part in summary.runs.values() if part.folder])
 
 
-def _with_later_findings(shown: Shown) -> tuple[Shown, list[Finding]]:
-    """What `compare` or `audit RUN` has since decided about a run counts in its report, and in its sign-off's."""
-    summary, later, parts = shown.summary, [], []
-    for part in shown.parts:
-        part, own = _with_later_findings(part)
-        parts.append(part)
-        later += gates.conclude(own).findings_under(Path(part.summary).name)
-    if shown.run:
-        for result in comparisons.read(shown.run):
-            later += _decided(result, f"against {result.baseline}")
-            if not summary.comparison or result.verdict == Verdict.FAIL:
-                summary = summary.changed(comparison=_comparison(result))
-        replay = shown.run.path / "audit"
-        if audit.is_audit(replay) and audit.read_manifest(replay).started == shown.run.manifest.started:
-            later += _decided(read_summary(replay), "replayed")
-    if later:
-        own = summary.findings or [Finding(summary.verdict, why) for why in summary.reasons]
-        summary = summary.changed(**dict(gates.conclude([*own, *later])))
-    return replace(shown, summary=summary, parts=parts), later
+def _among(build: Shown, builds: Sequence[Shown]) -> Shown:
+    """A failed comparison of two builds counts against the later one, whichever of them was its baseline."""
+    newer = [run for other in builds if other.started > build.started for run in _runs(other)]
+    inherited = [
+        finding
+        for older in builds
+        if older.started < build.started
+        for run in _runs(older)
+        for result in comparisons.read(run)
+        if result.verdict == Verdict.FAIL and any(comparisons.is_against(result, own) for own in _runs(build))
+        for finding in result.findings_under(f"against {result.candidate}")
+    ]
+    summary = overall(build.summary, newer)
+    return _read(with_findings(summary, inherited) if inherited else summary)
 
 
-def _decided(result: Conclusion | None, label: str) -> list[Finding]:
-    return [] if result is None or result.verdict == Verdict.MEASURED else result.findings_under(label)
+def _runs(shown: Shown) -> list[StoredRun]:
+    return [part.run for part in (shown, *shown.parts) if part.run]
 
 
 def _comparison(result: Compared) -> Comparison:

@@ -9,17 +9,17 @@ from benchrunner.types import Finding, Verdict
 STATES = {"open": "undecided", "screened": "no miss that fails it", "passed": "passes", "failed": "fails"}
 
 
-def findings(result: SearchResult, dips: Sequence[int]) -> Iterator[Finding]:
+def findings(result: SearchResult, recoveries: Sequence[int]) -> Iterator[Finding]:
     (low, high), goal = result.bracket, f"the {result.threshold:g}% threshold"
+    if recoveries:
+        reason = f"the score is not monotonic: it holds again at {', '.join(map(str, recoveries))} tokens"
+        yield Finding(Verdict.MEASURED, reason, "monotonic")
     if low is None:
-        yield Finding(Verdict.FAIL, f"{result.task} misses {goal} at every length tried, down to {high}", "search")
+        yield Finding(Verdict.FAIL, f"{result.task} misses {goal} even at {high} tokens, the shortest tried", "search")
         return
     above = f"and misses it at {high}" if high else "the longest that was searched"
     reason = f"{result.task} meets {goal} at {low} tokens, on {result.by_length[low].planned} examples, {above}"
     yield Finding(Verdict.MEASURED, reason, "effective length", f"{low} tokens")
-    if dips:
-        reason = f"the score is not monotonic: it also misses the threshold at {', '.join(map(str, dips))} tokens"
-        yield Finding(Verdict.MEASURED, reason, "monotonic")
 
 
 def rows(result: SearchResult) -> list[list[str]]:

@@ -10,11 +10,11 @@ from benchrunner.settings.run import ComparisonSettings, Gates
 from benchrunner.store import comparisons
 from benchrunner.store.audit import is_audit
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
-from benchrunner.store.summary import Compared
+from benchrunner.store.summary import Compared, Conclusion, Summary
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import accounting, gates, judging
 from benchrunner.verdicts.baseline import Baseline, need_logprobs
-from benchrunner.verdicts.summary import standing
+from benchrunner.verdicts.standing import overall, standing
 
 Pair = tuple[Baseline, StoredRun]
 
@@ -39,8 +39,13 @@ def compare(asked: ComparisonSettings, candidate: Path) -> tuple[Compared, dict[
     ]
     parts = dict(zip(ours, _judged(pairs), strict=True))
     findings = [finding for name, part in parts.items() for finding in part.findings_under(name)]
-    if left := [name for name in theirs if name not in ours]:
-        findings.append(Finding(Verdict.MEASURED, f"left out: the baseline's runs {', '.join(left)}", "left out"))
+    findings += _beyond_the_runs(standing(asked.baseline), standing(candidate))
+    # A quick run is narrow on purpose. A sign-off that tests less than the last one has dropped something.
+    findings += [
+        Finding(Verdict.INCONCLUSIVE, f"[{name}] {finding.reason}", f"[{name}] left out")
+        for name, (baseline, _) in zip(ours, pairs, strict=True)
+        for finding in _left_out(baseline)
+    ]
     whole = Compared(
         **dict(gates.conclude(findings)),
         baseline=str(asked.baseline),
@@ -49,6 +54,24 @@ def compare(asked: ComparisonSettings, candidate: Path) -> tuple[Compared, dict[
         tasks={f"{name}/{task}": own for name, part in parts.items() for task, own in part.tasks.items()},
     )
     return whole, parts
+
+
+def _beyond_the_runs(baseline: Summary, candidate: Summary) -> Iterator[Finding]:
+    """Audits and checks have references of their own, so they are not paired. But they must be there, and pass."""
+
+    def parts(signoff: Summary) -> dict[str, Conclusion]:
+        return {**signoff.runs, **{f"check {name}": check for name, check in signoff.checks.items()}}
+
+    if left := [name for name in parts(baseline) if name not in parts(candidate)]:
+        yield Finding(Verdict.INCONCLUSIVE, f"the candidate left out the baseline's {', '.join(left)}", "left out")
+    audits = {name: overall(part) for name, part in candidate.runs.items() if part.audit}
+    for name, part in (parts(candidate.changed(runs=audits))).items():
+        if part.verdict.exit_code:
+            yield Finding(part.verdict, f"[{name}] {part.reasons[0]}", f"[{name}] the candidate's own")
+    for name, audited in baseline.runs.items():
+        ours = audits[name].audit if name in audits else None
+        if audited.audit and ours and (lengths := sorted(audited.audit.by_length.keys() - ours.by_length.keys())):
+            yield Finding(Verdict.INCONCLUSIVE, f"[{name}] the candidate left out {lengths[-1]} tokens", "left out")
 
 
 def _runs_of(folder: Path) -> list[str] | None:

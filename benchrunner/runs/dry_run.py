@@ -94,8 +94,8 @@ def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int 
         # A file's rows may be of any length, so they count only if --lengths selects some.
         stated = [own.data.lengths or (CHECKED_TOKENS,) for own in runs]
         stated += [own.probing.lengths or ("max",) for own in started if isinstance(own, AuditSettings)]
-        lengths = [facts.max_length or 0 if n == "max" else int(n) for own in stated for n in own]
-        return memory.estimate(asked, max(lengths, default=CHECKED_TOKENS), job=job)
+        sizes = [(facts.max_length or 0) if n == "max" else int(n) for own in stated for n in own]
+        return memory.estimate(asked, max(sizes, default=CHECKED_TOKENS), job=job)
     except UsageError as error:
         if isinstance(error, memory.DoesNotFit) or asked.gpu_memory:
             raise

@@ -1,7 +1,7 @@
 """Completion -> Record, and how likely the engine finds the right answer."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from benchrunner.plans.items import Item, TaskPlan
 from benchrunner.runs import thinking
 from benchrunner.scoring.outcomes import Grade, grade
 from benchrunner.scoring.scorers import SCORERS
-from benchrunner.session.replies import before_stop, fault, text_fault
+from benchrunner.session.replies import LEAKED, before_stop, fault, text_fault
 from benchrunner.types import Completion, Outcome, Passage, Prompt, Record, Request, impossible_logprobs
 
 TAIL_TOKENS = 8
@@ -43,7 +43,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         length=item.length,
         depth=prompt.depth,
         prompt_sha256=prompt.sha256,
-        output_ids=ids,
+        output_ids=[] if error == LEAKED else ids,
         outcome=Outcome.EVIDENCE_LOST if prompt.evidence_lost and not error else result.outcome,
         needle_depth=prompt.needle_depth,
         output_ends=ends,
@@ -56,6 +56,7 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         thinking=result.thinking,
         reply=None if result.thinking is None and result.prediction == text else text,
         loops=result.loops or None,
+        overran=result.overran or None,
         context=item.context,
         error=error and scrub(error),
     )
@@ -77,21 +78,10 @@ def _piece_ends(pieces: Sequence[str], text: str) -> list[int]:
     return ends if end == len(text) else list(accumulate(map(len, pieces)))
 
 
-def generate(
-    engine: ScoringEngine, requests: Sequence[Request], answers: Sequence[list[int]] | None, turns: Sequence[slice]
-) -> Iterator[Sequence[Completion]]:
-    """Runs on the ranks. All turns go to one replica, which has their context cached."""
-    for turn in turns:
-        if answers is None:
-            yield engine.generate(requests[turn]) or ()
-        else:
-            yield _generate_and_score(engine, requests[turn], answers[turn])
-
-
-def _generate_and_score(
+def generate_and_score(
     engine: ScoringEngine, requests: Sequence[Request], answers: Sequence[list[int]]
 ) -> list[Completion]:
-    """While the prompts are still cached. A reply that is the answer needs no second pass."""
+    """Runs on the ranks, while the prompts are still cached. A reply that is the answer needs no second pass."""
     done = engine.generate(requests)
     wrong = [i for i, answer in enumerate(answers) if answer and list(done[i].ids[: len(answer)]) != answer]
     passages = [Passage(requests[i].ids + answers[i], len(requests[i].ids)) for i in wrong]

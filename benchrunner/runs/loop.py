@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from os.path import commonprefix
 
@@ -59,19 +60,21 @@ class Loop:
             Request(list(p.ids), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256), thinking, variables)
             for p in prompts
         ]
-        label = f"{plan.task.name} example {', '.join(str(item.id) for item in items)}"
-        facts, answers = self.session.facts, None
-        if "answer_logprobs" in facts.supports:
-            answers = [grading.answer_ids(plan, prompt) for prompt in prompts]
-        turns = [slice(None)]
+        facts, turns = self.session.facts, [slice(None)]
         if items[0].context is not None:
             # A wording may put the question first, so what the prompts share is counted and not assumed.
             shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
             size = at_once(items[0], shared, self.session.settings.batch_size, facts)
             turns = in_turns(len(items), size, facts.batch_tokens > 0)
-        if answers is None and len(turns) == 1:
-            return Call(label, "generate", (requests,), (plan, items, prompts))
-        return Call(label, grading.generate, (requests, answers, turns), (plan, items, prompts))
+        call = None
+        for turn in reversed(turns):
+            label = f"{plan.task.name} example {', '.join(str(item.id) for item in items[turn])}"
+            call = Call(label, "generate", (requests[turn],), (plan, items[turn], prompts[turn]), call)
+            if "answer_logprobs" in facts.supports:
+                answers = [grading.answer_ids(plan, prompt) for prompt in prompts[turn]]
+                call = replace(call, method=grading.generate_and_score, args=(requests[turn], answers))
+        assert call
+        return call
 
     def _record(self, finished: Assignment) -> dict[str, list[Record]]:
         plan, items, prompts = finished.call.tag

@@ -136,7 +136,7 @@ def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[
         prediction, label = predictions.read_prediction(row), predictions.read_label(row)
         length, outcome = _our_fields(row)
         stated = length or file.length or predictions.read_length(row) or 0
-        record = Record(index, prediction, label, [], 0.0, stated, None, "", [], outcome)
+        record = Record(index, prediction, label, [], 0.0, stated, None, predictions.content_hash(row), [], outcome)
         record = replace(record, context=row.count("context", low=0)) if length else record
         try:
             yield _with_score(replace(record, truncated=row.count("truncated", 0) or 0 if length else 0), scorer)

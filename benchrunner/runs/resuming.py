@@ -1,56 +1,64 @@
 """Whether records that exist belong to the run that is planned."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchrunner.cluster import launchers
 from benchrunner.errors import UsageError
 from benchrunner.files import secrets
 from benchrunner.plans.items import TaskPlan
 from benchrunner.settings.run import RunSettings
 from benchrunner.store.folder import RunFolder
-from benchrunner.store.identity import differences
+from benchrunner.store.identity import UNVOUCHED, differences, vouched
 from benchrunner.store.manifest import Attempt, Manifest
-from benchrunner.store.stored import StoredRun
-from benchrunner.types import Record
+from benchrunner.store.stored import MANIFEST, StoredRun
+from benchrunner.types import Outcome, Record
+from benchrunner.verdicts import accounting
 from benchrunner.verdicts.baseline import Baseline
 
 REBUILT_TOKENS = 1 << 20  # a few seconds of tokenizing
 
 
-def resume(folder: RunFolder, manifest: Manifest, plans: Sequence[TaskPlan], settings: RunSettings) -> int:
-    """Leaves the records that stand in `folder.records`, and returns how many they are."""
-    # A requeued job repeats its command, but means to go on with its own records.
-    requeued = manifest.job is not None and folder.job() == manifest.job and launchers.restarted(os.environ)
+def resumable(folder: RunFolder, manifest: Manifest, plans: Sequence[TaskPlan], settings: RunSettings) -> bool | None:
+    """Whether the folder's records stand, or None if it has none. It moves nothing, since a refusal may yet follow."""
+    requeued = folder.is_requeued(manifest.job)
     if settings.fresh and not requeued:
-        folder.move_aside()
+        return False
     stored = folder.stored_manifest()
     kept = sum(len(folder.read_records(task)) for task in stored.tasks) if stored else 0
-    if stored and kept:
-        changed = differences(_identity(stored, manifest), manifest.identity)
-        unvouched = "weights" not in manifest.identity and not (settings.resume or requeued)
-        complete = kept == sum(task.examples for task in stored.tasks.values())
-        if (changed and settings.fresh_if_changed) or (unvouched and complete):
-            folder.move_aside()
-        elif changed:
-            raise _refusal(folder.path, f"its records differ in {', '.join(changed[:4])}")
-        elif unvouched:
-            why = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
-            raise _refusal(folder.path, why)
-        else:
-            for plan in plans:
-                sent = stored.tasks[plan.task.name].prompt_hashes
-                if mismatch := _mismatch(plan, folder.records[plan.task.name], sent):
-                    raise _refusal(folder.path, mismatch)
-            last = Attempt(**{name: getattr(stored, name) for name in Attempt.model_fields})
-            manifest.run_id = stored.origin
-            attempts = (*stored.earlier, last)
-            manifest.earlier = [each.changed(command=secrets.hidden_in_command(each.command)) for each in attempts]
-            return kept
-    folder.records = {plan.task.name: {} for plan in plans}
-    return 0
+    if not (stored and kept):
+        return None
+    changed = differences(_identity(stored, manifest, settings.resume or requeued), manifest.identity)
+    unvouched = "weights" not in manifest.identity and not (settings.resume or requeued)
+    complete = kept == sum(task.examples for task in stored.tasks.values())
+    if (changed and settings.fresh_if_changed) or (unvouched and complete):
+        return False
+    if changed:
+        raise _refusal(folder.path, f"its records differ in {', '.join(changed[:4])}")
+    if unvouched:
+        raise _refusal(folder.path, UNVOUCHED)
+    records = {task: list(folder.records[task].values()) for task in stored.tasks}
+    mismatches = (
+        _mismatch(plan, folder.records[plan.task.name], stored.tasks[plan.task.name].prompt_hashes) for plan in plans
+    )
+    if why := next(filter(None, mismatches), None) or accounting.foreign(StoredRun(folder.path, stored, records)):
+        raise _refusal(folder.path, why)
+    last = Attempt(**{name: getattr(stored, name) for name in Attempt.model_fields})
+    manifest.run_id = stored.origin
+    manifest.earlier = [
+        each.changed(command=secrets.hidden_in_command(each.command)) for each in (*stored.earlier, last)
+    ]
+    return True
+
+
+def refuse_unfinished(folder: RunFolder, settings: RunSettings, job: str | None) -> None:
+    """What `resumable` would say of a server's unfinished run, for when other work comes before that."""
+    if settings.fresh or settings.resume or not (folder.path / MANIFEST).exists() or folder.is_requeued(job):
+        return
+    run = StoredRun.read(folder.path)
+    has_answers = any(record.outcome != Outcome.ERROR for records in run.records.values() for record in records)
+    if "weights" not in run.manifest.identity and has_answers and accounting.first_gap(run):
+        raise _refusal(folder.path, UNVOUCHED)
 
 
 def check_baseline(baseline: Baseline, planned: StoredRun, plans: Sequence[TaskPlan]) -> None:
@@ -62,11 +70,12 @@ def check_baseline(baseline: Baseline, planned: StoredRun, plans: Sequence[TaskP
             raise baseline.refusal(planned, why)
 
 
-def _identity(stored: Manifest, now: Manifest) -> dict[str, Any]:
+def _identity(stored: Manifest, now: Manifest, is_vouched: bool) -> dict[str, Any]:
     """Prefix reuse that was asked for all along is no change, although an earlier release lacked it for the model."""
+    identity = vouched(stored.identity, now.identity) if is_vouched else stored.identity
     if stored.settings.engine.prefix_reuse and now.identity.get("prefix_reuse"):
-        return stored.identity | {"prefix_reuse": True}
-    return stored.identity
+        return identity | {"prefix_reuse": True}
+    return identity
 
 
 def _mismatch(plan: TaskPlan, stored: dict[int, Record], sent: Mapping[int, str]) -> str | None:

@@ -10,31 +10,33 @@ from benchrunner import log
 from benchrunner.errors import RunError, UsageError
 from benchrunner.plans.batches import most_held
 from benchrunner.plans.tasks import plan_tasks
-from benchrunner.reports import html, terminal
-from benchrunner.reports.cells import Shown
+from benchrunner.reports import files, terminal
 from benchrunner.runs import manifest, request, resuming
 from benchrunner.runs.loop import Loop
 from benchrunner.session.session import Session
 from benchrunner.settings.run import LATEST, RunSettings
-from benchrunner.store.folder import REPORT, RunFolder
+from benchrunner.store.folder import RunFolder
 from benchrunner.store.manifest import FORMAT, Manifest
+from benchrunner.store.records import reply_hash
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.store.summary import Examples, Summary, Timing
-from benchrunner.types import Finding, Record, Verdict
+from benchrunner.types import Finding, Outcome, Record, Verdict
 from benchrunner.verdicts import drift, gates
 from benchrunner.verdicts.baseline import Baseline
 from benchrunner.verdicts.judging import certain_failures
+from benchrunner.verdicts.standing import beside_failures
 from benchrunner.verdicts.summary import summarize
 
 MOST_JUDGEMENTS = 100  # under --fail-fast. Each reads every record
 
 
-def run(settings: RunSettings, session: Session) -> Summary:
+def run(settings: RunSettings, session: Session, on_records: Callable[[StoredRun], None] | None = None) -> Summary:
     """Only bad usage raises: any other end is a verdict."""
     path = request.folder_of(settings, session.ranks.world.size)
     refuse_own_baseline(settings, [path])
     with RunFolder(path) as folder:
         attempt = Run(settings, folder, session)
+        attempt.on_records = on_records
 
         def work() -> None:
             session.open(settings.engine, settings.parallelism, settings.stall_timeout)
@@ -54,6 +56,7 @@ def refuse_own_baseline(settings: RunSettings, written: Sequence[Path]) -> None:
 
 class Run:
     manifest: Manifest  # once there is a loop
+    on_records: Callable[[StoredRun], None] | None = None  # called whenever more are safe
 
     def __init__(self, settings: RunSettings, folder: RunFolder, session: Session) -> None:
         self.settings, self.folder, self.session = settings, folder, session
@@ -68,12 +71,16 @@ class Run:
         return StoredRun(self.folder.path, self.manifest, records)
 
     def prepare(self, quiet: bool = False) -> None:
-        """All that comes before the weights load."""
+        self.plan(quiet)
+        self.begin()
+
+    def plan(self, quiet: bool = False) -> None:
+        """All that can be refused before the weights load. It leaves the folder's records where they are."""
         settings, session = self.settings, self.session
         self.plans = plans = plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)
         if not quiet:
             log.say(terminal.plan(settings.smoke, session.settings, plans))
-        longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
+        self._longest = longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
         if not (self.folder.path / MANIFEST).exists():  # before the weights are fetched. A finished run loads none
             engine = session.settings
             held = max(most_held(plan.items, engine.batch_size, session.facts, engine.layout.dp) for plan in plans)
@@ -83,14 +90,21 @@ class Run:
             self.baseline = Baseline(settings.gates)
             resuming.check_baseline(self.baseline, StoredRun(self.folder.path, self.manifest, {}), plans)
             self.manifest.yardsticks = self.baseline.whereabouts(self.folder.path)
-        self.resumed = resuming.resume(self.folder, self.manifest, plans, settings)
+        self._resumes = resuming.resumable(self.folder, self.manifest, plans, settings)
+        if not self._resumes:
+            self.folder.records = {plan.task.name: {} for plan in plans}
+        self.resumed = sum(map(len, self.folder.records.values()))
         if self.baseline:
             self.baseline.check(self.stored)
-        self.loop = Loop(settings, session, plans, self.folder)
-        self._note_prompts()
+
+    def begin(self) -> None:
+        if self._resumes is False:
+            self.folder.move_aside()
+        self.loop = Loop(self.settings, self.session, self.plans, self.folder)
+        self._note_records()
         self.folder.begin(self.manifest)
         # Finished examples count too: an engine may choose its RoPE factors by this size.
-        session.reserve(longest)
+        self.session.reserve(self._longest)
 
     def generate(self) -> None:
         if self.loop is None or not self.loop.items:
@@ -105,6 +119,8 @@ class Run:
         self._load()
         progress, judge_from, worse = self.loop.progress, 0.0, False
         for records in self.loop.run():
+            if self.on_records:
+                self.on_records(self.stored)
             self._check_comparable(start, records)
             worse = worse or self.settings.gates.same or any(r.score < 1 for own in records.values() for r in own)
             if worse and progress.done >= judge_from:
@@ -148,10 +164,12 @@ class Run:
             self.cut_short = bool(certain_failures(stored, pairing))
         return self.cut_short
 
-    def _note_prompts(self) -> None:
-        """The manifest vouches for each record's prompt, so that no other run's records can take their place."""
+    def _note_records(self) -> None:
+        """The manifest vouches for each record, so that no other run's records can take their place."""
         for task, records in self.stored.records.items():
             self.manifest.tasks[task].prompt_hashes = {record.id: record.prompt_sha256 for record in records}
+            answered = [record for record in records if record.outcome != Outcome.ERROR]
+            self.manifest.tasks[task].reply_hashes = {record.id: reply_hash(record) for record in answered}
 
     def _end_early(self, ending: Finding) -> None:
         self.cut_short = True
@@ -170,13 +188,10 @@ class Run:
     def _write(self, *findings: Finding) -> None:
         summary = self._summarize(*findings)
         if self.loop:
-            self._note_prompts()
+            self._note_records()
             self.folder.write_manifest(self.manifest)
         self.folder.write_summary(summary)
-        try:
-            html.write(self.folder.path / REPORT, [Shown(summary, self.stored if self.loop else None)])
-        except OSError as error:  # the verdict stands without it
-            log.warn(f"warning: {REPORT} was not written ({error.strerror}). `benchrunner report` can make it later.")
+        files.write_page(summary)
 
     def _summarize(self, *findings: Finding) -> Summary:
         if self.loop:
@@ -186,7 +201,7 @@ class Run:
             summary = Summary(format=FORMAT, **dict(gates.conclude(findings)), layout=None, tasks={}, suites={})
             summary = summary.changed(smoke=self.settings.smoke, rules=LATEST, folder=self.folder.path.absolute())
             done, ready, elapsed = 0, time.time(), 0.0
-        self.summary = summary.changed(
+        self.summary = beside_failures(summary).changed(
             **dict(self.session.stamp),
             examples=Examples(generated=done, resumed=self.resumed),
             timing=Timing(startup_s=max(ready - self.session.began, 0.0), generate_s=elapsed),

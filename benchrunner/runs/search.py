@@ -12,14 +12,13 @@ from benchrunner.errors import UsageError
 from benchrunner.plans import search as strategy
 from benchrunner.plans.search import Trial
 from benchrunner.plans.tasks import plan_tasks
-from benchrunner.reports import html, searches, terminal
-from benchrunner.reports.cells import Shown
+from benchrunner.reports import files, searches, terminal
 from benchrunner.runs import request
 from benchrunner.runs.run import Run
 from benchrunner.session.session import Session
 from benchrunner.settings.run import SearchSettings
 from benchrunner.settings.values import Lengths
-from benchrunner.store.folder import REPORT, RunFolder
+from benchrunner.store.folder import RunFolder
 from benchrunner.store.manifest import FORMAT
 from benchrunner.store.stored import MANIFEST, SUMMARY, read_summary
 from benchrunner.store.summary import Examples, SearchResult, Summary, Tried
@@ -40,9 +39,7 @@ def search(settings: SearchSettings, session: Session) -> Summary:
         attempt = Search(settings, path, session, stack)
         summary = attempt.summarize(session.attempt(attempt.carry_out, folder))
         folder.write_summary(summary)
-        html.write(
-            path / REPORT, [Shown(summary, parts=[Shown(run.summary, run.stored) for run in attempt.decided.values()])]
-        )
+        files.write_page(summary)
     log.say(f"\n{searches.results(summary)}\nRun folder: {path}")
     return summary
 
@@ -107,12 +104,14 @@ class Search:
             log.warn(f"benchrunner: {ending.reason}")
         low, high = strategy.bracket(trials := self.trials)
         tried = {length: self._tried(length, trial) for length, trial in sorted(trials.items())}
-        dips = [length for length, own in tried.items() if own.state == "failed" and length < (low or 0)]
+        recoveries = [
+            length for length, own in tried.items() if own.state in ("screened", "passed") and length > (low or 0)
+        ]
         result = SearchResult(
             task=self.task.name,
             threshold=self.threshold,
             bracket=(low, high),
-            monotonic=not dips,
+            monotonic=not recoveries,
             by_length=tried,
             prompt_tokens=sum(own.prompt_tokens for own in tried.values()),
         )
@@ -121,7 +120,7 @@ class Search:
         resumed = sum(run.resumed for run in self.runs.values())
         return Summary(
             format=FORMAT,
-            **dict(gates.conclude(doubts or searches.findings(result, dips))),
+            **dict(gates.conclude(doubts or searches.findings(result, recoveries))),
             **dict(self.session.stamp),
             smoke=self.asked.smoke,
             layout=self.session.layout,

@@ -1,5 +1,6 @@
 """Grading a reply that may hold a thought. Only its final answer earns a score."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -43,6 +44,20 @@ def grade_answer(
         why = "the reply does not end the thought that the chat template opens"
         raise UnclearError(why, "Have the server return its reasoning, or name its own template with --tokenizer")
 
+    if (
+        completion.thinking
+        and not (out_of_budget or text.strip())
+        and _holds_answer(scorer, prompt, completion.thinking)
+    ):
+        raise UnclearError("the server put all of the reply in its reasoning", "Check its reasoning parser")
+    if (
+        parts.thinking is None
+        and _may_hide_marks(builder, completion, text)
+        and score(text) > score(_last_sentence(text))
+    ):
+        why = f"the server may have dropped {_marks(builder).closing} from the reply"
+        raise UnclearError(why, "Have the server keep special tokens, or give it a reasoning parser")
+
     answer_budget = prompt.max_new_tokens - builder.thinking_budget
     if parts.thinking is None and builder.thinking_budget:
         if out_of_budget:  # it may be a thought whose marks are unknown
@@ -57,10 +72,12 @@ def grade_answer(
     result = grade(scorer, answer, prompt.answer, out_of_budget=out_of_budget)
     if parts.thinking is None:
         return result
-    result = replace(result, thinking=parts.thinking + (result.thinking or ""))
+    within_budget = tokenizer.decode(tokenizer.encode(answer.strip()).ids[:answer_budget])
+    overran = tokenizer.count(answer.strip()) > answer_budget and score(within_budget) < result.score
+    result = replace(result, thinking=parts.thinking + (result.thinking or ""), overran=overran)
     crowded_out = result.score < 1 and tokenizer.count(answer) < answer_budget
     if out_of_budget and (parts.unfinished or crowded_out):
-        return replace(result, score=0.0, outcome=Outcome.OUT_OF_BUDGET, loops=False)
+        return replace(result, score=0.0, outcome=Outcome.OUT_OF_BUDGET, loops=False, overran=False)
     return replace(result, outcome=Outcome.CUT_OFF) if parts.unfinished and not answer.strip() else result
 
 
@@ -77,6 +94,26 @@ def _check_marks_kept(builder: Builder, completion: Completion, text: str) -> No
     if may_hide_thought and plain(marks.closing) != marks.closing:
         why = f"the reply has neither token ids nor {marks.closing}"
         raise UnclearError(why, "Have the server keep special tokens, or give it a reasoning parser")
+
+
+def _may_hide_marks(builder: Builder, completion: Completion, text: str) -> bool:
+    """A chat server starts the reply itself, so the model may think. Its count shows whether it hid any token."""
+    closing, tokenizer = _marks(builder).closing, builder.tokenizer
+    if completion.ids or not builder.takes_chat or tokenizer.without_special(closing) == closing:
+        return False
+    if builder.template.closes_thought:
+        return False
+    count = completion.generated_tokens
+    return count is None or count > tokenizer.count(text) + (completion.finish == "stop")
+
+
+def _last_sentence(text: str) -> str:
+    return re.split(r"[.!?\n]\s*(?=\w)", text.strip())[-1]
+
+
+def _holds_answer(scorer: Scorer, prompt: Prompt, thought: str) -> bool:
+    found = grade(scorer, thought, prompt.answer, out_of_budget=False)
+    return found.answer_present or found.score > 0
 
 
 def _may_be_answer_alone(builder: Builder, completion: Completion, text: str) -> bool:

@@ -25,6 +25,7 @@ class Grade:
     outcome: Outcome
     answer_present: bool
     loops: bool = False  # after earning its score
+    overran: bool = False  # it needed more than the answer's own budget for that
 
 
 def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) -> Grade:

@@ -54,6 +54,19 @@ def check(settings: EngineSettings, longest: int, held: int = 0) -> None:
         estimate(settings, longest, held)
 
 
+def check_free(settings: EngineSettings, longest: int) -> None:
+    """For a model that must load beside what the GPUs already hold."""
+    import torch
+
+    if settings.device != "cuda" or settings.gpu_memory or not (cost := estimate(settings, longest)):
+        return
+    free = [torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())]
+    if cost.total > (least := min(free[: settings.layout.ranks], default=cost.total)):
+        raise DoesNotFit(
+            f"A rank needs {gib(cost.total)}, and a GPU has {gib(least)} free. --device cpu needs none of it."
+        )
+
+
 def sentences(cost: Cost) -> list[str]:
     parts = f"{gib(cost.weights)} of weights, {gib(cost.cache)} of cache and {gib(cost.activations)} of activations"
     fit = f"It fits in {gib(cost.limit)}." if cost.limit else "--gpu-memory checks that it fits."

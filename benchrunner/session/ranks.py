@@ -33,6 +33,7 @@ class Call:
     method: str | Callable[..., Any]  # or a function that takes the engine first
     args: tuple[Any, ...]
     tag: Any = None  # stays on rank 0
+    then: "Call | None" = None  # the next for the same replica, which has this one's prompts cached
 
 
 @dataclass(eq=False)
@@ -98,6 +99,9 @@ class Ranks:
                     ahead[-1].add_done_callback(lambda _: self.world.send(0, Channel.COORDINATOR, Progress(-1)))
                 if finished:  # recorded before its replica gets more, as it may be what ends the run
                     yield finished
+                    if call := finished.call.then:
+                        self._assign(call, finished.ranks, Order("call", (call.method, call.args)), self.stall_s)
+                        on_dispatch()
                 if sent := bool(free and ahead and ahead[0].done()):
                     call = ahead.popleft().result()
                     self._assign(call, free.popleft(), Order("call", (call.method, call.args)), self.stall_s)
@@ -105,7 +109,7 @@ class Ranks:
                 if not (ahead or self.running):
                     return
                 if finished := self._hear(0 if sent or finished else 0.2):
-                    free.extend([finished.ranks, *held])
+                    free.extend(held if finished.call.then else [finished.ranks, *held])
                     held = []
         finally:
             builder.shutdown(wait=False, cancel_futures=True)

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchrunner.errors import RunError
+from benchrunner.files import secrets
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.types import Completion, Passage, Prompt, Span, impossible_logprobs
 
 SHORTEST_ECHO = 32  # characters
 SPECIAL_TOKENS = 64  # in a prompt's template, at most
 FEWEST_TO_VARY = 4  # no model finds this many tokens of a text exactly as likely as each other
+LEAKED = (
+    "the reply repeats a secret of this job, so it is not kept. It is likely a gateway's complaint, such as of the key"
+)
 
 
 def agreed(results: Sequence[Any], count: int, label: str) -> list[Completion]:
@@ -38,6 +42,8 @@ def logprobs_fault(passages: Sequence[Passage], rows: Sequence[Sequence[float]])
 def fault(sent: int, budget: int, completion: Completion) -> str | None:
     if completion.error is not None:
         return completion.error or "the engine reported an error"
+    if any(map(secrets.shows_one, (completion.text or "", completion.thinking or "", "".join(completion.pieces)))):
+        return LEAKED
     if completion.prompt_tokens not in (None, sent):
         return f"the engine counted {completion.prompt_tokens} prompt tokens, but was sent {sent}"
     if len(completion.ids) > budget:

@@ -3,8 +3,8 @@
 import os
 import platform
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
@@ -15,9 +15,9 @@ from typing import Any
 
 from benchrunner import log
 from benchrunner.cluster import launchers
-from benchrunner.engines import registry
+from benchrunner.engines import registry, sources
 from benchrunner.engines.protocol import Facts, Loaded
-from benchrunner.errors import Interrupted, RunError, UsageError, explain
+from benchrunner.errors import Interrupted, RunError, UsageError, about_a_file, explain
 from benchrunner.files import digests, secrets
 from benchrunner.models import configs
 from benchrunner.models.tokenizer import Tokenizer
@@ -91,6 +91,8 @@ class Session:
             {
                 "engine": settings.name,
                 "engine_version": self.facts.version,
+                "engine_code": sources.identity(registry.plug_in_module(settings.name)),
+                "server": dict(self.facts.server) or None,
                 "weights": weights,
                 "model": None if weights else settings.model,
                 "engine_args": dict(settings.args) or None,
@@ -152,6 +154,19 @@ class Session:
         self._loaded, self._longest = [], 0
         self.__dict__.pop("identity", None)
 
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """For checks among other work. Unless it was opened to score prompts, the engine is loaded for them alone."""
+        settings = self.settings
+        if not settings.scoring:
+            self.identity  # noqa: B018 (that of the other work)
+            self.settings = replace(settings, scoring=True)
+        yield
+        if self.settings != settings and self._loaded:
+            self.ranks.unload()
+            self._loaded = []
+        self.settings = settings
+
     def call(self, method: str | Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
         """Replicas share the calls. For each, in order, it returns what every rank of its replica returned."""
         self.load()
@@ -200,7 +215,7 @@ class Session:
         except Exception as caught:
             error = explain(caught)
             if isinstance(caught, OSError) and caught.strerror:
-                error = RunError(f"rank 0 cannot use {caught.filename or 'its folder'}: {caught.strerror}")
+                error = RunError(f"rank 0 {about_a_file(caught)}")
             notes = getattr(error, "__notes__", ())
             if folder:
                 folder.log_error("\n".join([str(error), *notes]))

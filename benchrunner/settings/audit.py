@@ -1,14 +1,14 @@
 """An audit's probes, its reference and its gate."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.settings import values
 from benchrunner.settings.engine import EngineSettings, Parallelism, folder_or_name, key_values
-from benchrunner.settings.fields import Given, declared, flag_of, read, setting
+from benchrunner.settings.fields import Given, changed_fields, declared, flag_of, read, setting
 from benchrunner.settings.run import FolderSettings
 from benchrunner.settings.values import Lengths, real, switch, whole
 
@@ -28,6 +28,11 @@ class ReplaySettings:
     )
     config: Mapping[str, Any] = key_values("Override a field of the reference's config.", key="reference_config")
     revision: str | None = None  # of a baseline that serves as the reference
+
+    def changed_by(self, asked: "ReplaySettings") -> "ReplaySettings":
+        """Overrides and a revision belong to the model that they were given with."""
+        kept = replace(self, config={}, revision=None) if asked.reference_model else self
+        return replace(kept, **changed_fields(asked))
 
 
 @dataclass(frozen=True)

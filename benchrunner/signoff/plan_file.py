@@ -13,6 +13,7 @@ from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
 from benchrunner.files.text import read_text
 from benchrunner.runs import request
+from benchrunner.settings import values
 from benchrunner.settings.audit import AuditSettings, ProbeSettings, ReplaySettings, audit_settings
 from benchrunner.settings.checks import CHECKS, OneCheck, ReferenceModelSettings
 from benchrunner.settings.engine import EngineSettings, Parallelism, Sampling
@@ -92,6 +93,7 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
     )
     if flags.get("model", top.get("model")) != top.get("model"):
         top.pop("revision", None)
+        top = _without_served_name(top)
     top |= flags
     if "model" not in top:
         raise UsageError(f"{path} must name its `model`, or be given --model: a sign-off is never a smoke test.")
@@ -134,7 +136,16 @@ def _inherited(top: Given, own: Given) -> dict[str, Any]:
     }
     if own.keys() & declared(Parallelism).keys():
         dropped |= declared(Parallelism).keys()
-    return {key: value for key, value in top.items() if key not in dropped}
+    kept = {key: value for key, value in top.items() if key not in dropped}
+    return kept if own.get("model", top["model"]) == top["model"] else _without_served_name(kept)
+
+
+def _without_served_name(given: Given) -> dict[str, Any]:
+    """It is the server's name for one model. With another --model, the requests would still go to that one."""
+    if "engine_arg" not in given:
+        return dict(given)
+    arguments = values.pairs(given["engine_arg"], "engine_arg")
+    return {**given, "engine_arg": {name: value for name, value in arguments.items() if name != "served_model"}}
 
 
 def _placeholder(name: str) -> Path:

@@ -3,18 +3,30 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from benchrunner import log
 from benchrunner.audits import probes
 from benchrunner.checks.suite import Suite
+from benchrunner.engines.openai.engine import address
 from benchrunner.errors import UsageError
 from benchrunner.runs import dry_run, request
 from benchrunner.session import memory
 from benchrunner.session.session import Session
-from benchrunner.settings.engine import EngineSettings
 from benchrunner.signoff.plan_file import BASELINE, SignoffPlan
 from benchrunner.store.summary import DryRun
 from benchrunner.verdicts.baseline import Baseline
+
+
+def open_candidate(plan: SignoffPlan, session: Session, is_dry: bool = False) -> None:
+    """One load serves the checks too, unless scoring prompts would cost the runs and the audit their prefix cache."""
+    shared = plan.shared
+    session.open(shared.engine, shared.parallelism, shared.stall_timeout, is_dry)
+    reuses = session.facts.prefix_reuse
+    if plan.checks:
+        session.open(replace(shared.engine, scoring=True), shared.parallelism, shared.stall_timeout, is_dry)
+    if reuses != session.facts.prefix_reuse:
+        session.open(shared.engine, shared.parallelism, shared.stall_timeout, is_dry)
 
 
 def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
@@ -22,13 +34,13 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
     if plan.baseline:
         log.say("The baseline runs first:")
         session.open(plan.baseline.engine, plan.baseline.parallelism, shared.stall_timeout, is_dry)
-        baseline = session.settings
+        baseline = _what_runs(session, is_dry)
         for name in filter(plan.is_paired, plan.runs):
             dry_run.describe(plan.on_baseline(name), session, Path(BASELINE), alone=False)
         log.say("Then the candidate:")
-    session.open(replace(shared.engine, scoring=bool(plan.checks)), shared.parallelism, shared.stall_timeout, is_dry)
-    if baseline and _located(baseline) == _located(replace(session.settings, scoring=False)):
-        cure = " Give it another base_url, or served_model." if baseline.base_url else ""
+    open_candidate(plan, session, is_dry)
+    if baseline and baseline == _what_runs(session, is_dry):
+        cure = " Give it another base_url, or a served_model that its server lists." if session.facts.server else ""
         raise UsageError(f"{plan.file.path}: the baseline is the candidate itself, which would prove nothing.{cure}")
     out = request.folder_of(shared, session.settings.layout.ranks)
     parts = {name: dry_run.describe(own, session, out, alone=False) for name, own in plan.runs.items()}
@@ -59,8 +71,12 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
     )
 
 
-def _located(engine: EngineSettings) -> EngineSettings:
-    """What a server runs does not depend on the model that is named here: some answer to any name."""
-    if engine.base_url:
-        return replace(engine, model="", tokenizer=None, revision=None, base_url=engine.base_url.rstrip("/"))
-    return replace(engine, model=os.path.realpath(engine.model))
+def _what_runs(session: Session, is_dry: bool) -> Any:
+    """It is the same for two spellings of one engine."""
+    engine = replace(session.settings, scoring=False, gpu_memory=None, tokenizer=None, revision=None, model="")
+    if session.facts.server:  # what it runs does not depend on the name that is sent: some answer to any
+        return address(engine), session.facts.server, engine.concurrency, engine.args.get("extra_body")
+    model = session.settings.model
+    # A dry run fetches no weights.
+    weights = (os.path.realpath(model), session.settings.revision) if is_dry else session.identity.get("weights", model)
+    return replace(engine, name="", layout=replace(engine.layout, ranks=1, dp=1)), session.facts, weights

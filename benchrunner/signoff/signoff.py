@@ -14,16 +14,16 @@ from benchrunner.checks.suite import Suite
 from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import write_json
 from benchrunner.models import hub
-from benchrunner.reports import html, terminal
+from benchrunner.reports import files, terminal
 from benchrunner.reports.cells import Shown
-from benchrunner.runs import request
+from benchrunner.runs import request, resuming
 from benchrunner.runs.run import Run, refuse_own_baseline
 from benchrunner.session.session import Session
 from benchrunner.settings.checks import GoldenSettings, PerplexitySettings
 from benchrunner.settings.engine import Layout
 from benchrunner.settings.run import RunSettings
 from benchrunner.signoff.plan_file import AUDIT, BASELINE, SignoffPlan
-from benchrunner.signoff.preview import preview
+from benchrunner.signoff.preview import open_candidate, preview
 from benchrunner.store import subjects
 from benchrunner.store.folder import REPORT, RunFolder
 from benchrunner.store.manifest import FORMAT
@@ -43,7 +43,7 @@ def sign_off(plan: SignoffPlan, session: Session) -> Summary:
         attempt = Signoff(plan, path, session, stack)
         result = attempt.summarize(session.attempt(attempt.carry_out, folder))
         folder.write_summary(result)
-        html.write(path / REPORT, [Shown(result, parts=list(attempt.done.values()))])
+        files.write_page(result)
     shown = Shown(result)
     table = [terminal.table(shown.gate_rows, left=4)] if shown.gates else []
     log.say("\n".join(["\nSign-off", *table, terminal.verdict(result, brief=True), f"Report: {path / REPORT}"]))
@@ -63,22 +63,27 @@ class Signoff:
 
     def carry_out(self) -> None:
         plan, session, shared = self.plan, self.session, self.plan.shared
+        for run in self.runs.values():
+            resuming.refuse_unfinished(run.folder, run.settings, session.stamp.job)
         if plan.baseline and not self._run_baseline(plan.baseline):
             return
-        session.open(replace(shared.engine, scoring=bool(plan.checks)), shared.parallelism, shared.stall_timeout)
+        open_candidate(plan, session)
         self.layout = session.layout
         self.suite.prepare(plan.checks, plan.reference, strict=True)
-        _prepare(self.runs.values())
+        _plan(self.runs.values())
         if self.audit:
-            self.audit.prepare()
+            self.audit.plan()
+        for part in filter(None, (*self.runs.values(), self.audit)):
+            part.begin()
         self.judged = subjects.judged(session.settings, session.identity, session.stamp.started)
         keys = _check_keys(plan, session)
         if not shared.fresh:
             _recall(self.suite, self.path / CHECKS, keys)
         # The checks are quick, so they go first.
-        for _ in self.suite.run():
-            results = self.suite.results.items()
-            write_json(self.path / CHECKS, {keys[name]: asdict(result) for name, result in results if name in keys})
+        with session.scoring():
+            for _ in self.suite.run():
+                results = self.suite.results.items()
+                write_json(self.path / CHECKS, {keys[name]: asdict(result) for name, result in results if name in keys})
         for name, run in self.runs.items():
             self.done[name] = Shown(run.conclude(run.generate), run.stored)
             if run.cut_short:
@@ -112,7 +117,9 @@ class Signoff:
         session.open(engine.engine, engine.parallelism, engine.stall_timeout)
         names = list(filter(plan.is_paired, plan.runs))
         runs = [Run(plan.on_baseline(name), self._folder(f"{BASELINE}/{name}"), session) for name in names]
-        _prepare(runs)
+        _plan(runs)
+        for run in runs:
+            run.begin()
         for name, run in zip(names, runs, strict=True):
             if (summary := run.conclude(run.generate)).verdict.exit_code:
                 self.of_baseline = summary.findings_under(f"{BASELINE}/{name}")
@@ -153,14 +160,13 @@ class Signoff:
         return Subject(judged={label: secrets.scrub(line) for label, line in judged.items()}, against=against)
 
 
-def _prepare(runs: Collection[Run]) -> None:
+def _plan(runs: Collection[Run]) -> None:
     for run in runs:
-        run.prepare()
+        run.plan()
     # One verdict rests on all of them, so a statistical failure is corrected for the tests of every run.
     tests = sum(run.manifest.gates.tests for run in runs)
     for run in runs:
         run.manifest.gates = replace(run.manifest.gates, tests=tests)
-        run.folder.write_manifest(run.manifest)
 
 
 def _check_keys(plan: SignoffPlan, session: Session) -> dict[str, str]:

@@ -67,6 +67,7 @@ class Reply(Stored):
     stopped: bool  # before its budget ended
     logprobs: list[FiniteFloat | None] | None
     top: list[dict[int, FiniteFloat]] = []  # for each step, the tokens that the engine found likeliest
+    top_is_whole: bool = False  # whether each of those could be told from its name
     from_text: bool = False  # the ids are one reading of its text. The reference finds the tokens that it chose
     text: str | None = None  # only then
     end_unseen: bool = False  # it stopped, and did not report an end token
@@ -139,6 +140,10 @@ class AuditManifest(Attempt):
         return digests.of_value([*asked, "sampled"] if probe.sampled else asked)
 
     @property
+    def longest(self) -> int:
+        return max(probe.size + probe.budget for probe in self.probes)
+
+    @property
     def reference_weights(self) -> str | None:
         return (self.reference or {}).get("weights")
 
@@ -181,6 +186,11 @@ class StoredAudit:
         due = {(number, reply.sha256, (manifest.reference or {}).get("sha256")) for number, reply in replies.items()}
         replays = [row for row in _rows(path / REPLAYS, Replay) if (row.id, row.reply_sha256, row.reference) in due]
         return cls(path, manifest, replies, {(row.dtype, row.id): row for row in replays})
+
+    @property
+    def sha256(self) -> str:
+        """Of the replies, to which the replays are bound."""
+        return digests.of_value([self.replies[probe.id].sha256 for probe in self.answered])
 
     def lacks(self, probe: Probe) -> bool:
         """One reply that is long enough makes the other tries needless."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from benchrunner import log
 from benchrunner.files import digests
@@ -9,6 +10,7 @@ from benchrunner.files.atomic import write_json
 from benchrunner.settings.run import ComparisonSettings
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Compared
+from benchrunner.types import Verdict
 
 FOLDER = "comparisons"
 
@@ -18,9 +20,14 @@ def keep(run: StoredRun, result: Compared, baseline: StoredRun, asked: Compariso
     limits = [asked.margin, asked.tolerance, asked.confidence, asked.noise_floor is not None]
     name = f"{'same' if asked.same else 'margin'}-{digests.of_value([baseline.manifest.origin, *limits])[:8]}.json"
     path = run.path / FOLDER / name
+    bound = {
+        "candidate_sha256": run.sha256,
+        "candidate_origin": run.manifest.origin,
+        "baseline_origin": baseline.manifest.origin,
+    }
     try:
         path.parent.mkdir(exist_ok=True)
-        write_json(path, result.as_json() | {"candidate_sha256": run.sha256})
+        write_json(path, result.as_json() | bound)
     except OSError as error:  # an archived run can still be compared
         log.warn(
             f"warning: the comparison was not stored in {run.path} ({error.strerror}), so reports will not show it."
@@ -28,9 +35,18 @@ def keep(run: StoredRun, result: Compared, baseline: StoredRun, asked: Compariso
 
 
 def read(run: StoredRun) -> Iterator[Compared]:
-    """Those of the records as they are now."""
+    """Those of the records as they are now. A failure also outlives the examples that have been added since."""
     for path in sorted((run.path / FOLDER).glob("*.json")):
         with suppress(OSError, ValueError):
             result = Compared.model_validate_json(path.read_bytes())
-            if getattr(result, "candidate_sha256", None) == run.sha256:
+            has_failed = (
+                result.verdict == Verdict.FAIL and getattr(result, "candidate_origin", None) == run.manifest.origin
+            )
+            if has_failed or getattr(result, "candidate_sha256", None) == run.sha256:
                 yield result
+
+
+def is_against(result: Compared, baseline: StoredRun) -> bool:
+    if origin := getattr(result, "baseline_origin", None):
+        return origin == baseline.manifest.origin
+    return Path(result.baseline).resolve() == baseline.path.resolve()

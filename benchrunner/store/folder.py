@@ -1,6 +1,6 @@
 """A run folder, held for writing."""
 
-import errno
+import os
 import re
 import time
 from collections.abc import Iterable
@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchrunner import log
-from benchrunner.errors import UsageError
+from benchrunner.cluster import launchers
+from benchrunner.errors import DISK_FULL, UsageError
 from benchrunner.files import digests
 from benchrunner.files.atomic import append_rows, write_json
 from benchrunner.files.secrets import scrub
-from benchrunner.store import audit, records
+from benchrunner.store import audit, failures, records
 from benchrunner.store.lock import Lock
 from benchrunner.store.manifest import Manifest, Stamp, Stored
 from benchrunner.store.stored import MANIFEST, SUMMARY, read_manifest, read_summary
@@ -52,6 +53,7 @@ def retire_verdict(folder: Path) -> None:
 
 def _set_aside(folder: Path) -> None:
     """Whatever becomes of this attempt, nobody may take the last one's verdict for its own."""
+    failures.keep(folder, read_summary(folder))
     for name in (SUMMARY, REPORT):
         try:
             (folder / name).replace(folder / f"previous-{name}")
@@ -71,7 +73,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = Lock(self.path / ".lock")
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno in DISK_FULL:
                 raise
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
         if not self.keeps_verdict:
@@ -91,16 +93,20 @@ class RunFolder:
             raise UsageError(f"{self.path} holds predictions but no {MANIFEST}. Use another --out, or --fresh.")
         return None
 
-    def job(self) -> str | None:
-        """The Slurm job that last wrote here."""
+    def is_requeued(self, job: str | None) -> bool:
+        """A requeued Slurm job repeats its command, but means to go on with its own records."""
         with suppress(UsageError):
-            return (audit.read_manifest if audit.is_audit(self.path) else read_manifest)(self.path).job
-        return None
+            last = (audit.read_manifest if audit.is_audit(self.path) else read_manifest)(self.path).job
+            return job is not None and last == job and launchers.restarted(os.environ)
+        return False
 
     def move_aside(self) -> None:
         names = (MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
         # The records go first: without its manifest, a folder that still had some could not be told from a foreign one.
-        old = [*self.path.glob("preds_*.jsonl"), *(self.path / name for name in (*audit.FILES, "comparisons", *names))]
+        old = [
+            *self.path.glob("preds_*.jsonl"),
+            *(self.path / name for name in (*audit.FILES, "comparisons", failures.FOLDER, *names)),
+        ]
         old = [path for path in old if path.exists()]
         if old:
             aside = next(path for number in count(1) if not (path := self.path / f"old-{number}").exists())
@@ -157,7 +163,10 @@ class RunFolder:
         self._lock.check()
         for name in (RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}"):
             (self.path / name).unlink(missing_ok=True)
+        if self.keeps_verdict:
+            failures.keep(self.path, read_summary(self.path))
         write_json(self.path / SUMMARY, summary.as_json())
+        failures.drop_answered(self.path, summary)
 
     def log_error(self, text: str) -> None:
         with suppress(OSError), (self.path / ERRORS).open("a", encoding="utf-8", errors="backslashreplace") as file:

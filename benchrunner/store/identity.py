@@ -7,7 +7,9 @@ from typing import Any
 
 from benchrunner.files import secrets
 
-FROM_USERS = ("engine_args", "config", "model")  # these may hold a secret
+FROM_USERS = ("engine_args", "config", "model", "server", "engine_version")  # these may hold a secret
+LATER = ("engine_code", "server")  # a folder may be from before these were noted
+UNVOUCHED = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
 
 
 def as_stored(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -16,13 +18,23 @@ def as_stored(fields: Mapping[str, Any]) -> dict[str, Any]:
     return stored | {name: secrets.hidden_in(stored[name]) for name in FROM_USERS if name in stored}
 
 
+def vouched(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """--resume vouches for what a folder does not state."""
+    return {name: now[name] for name in LATER if name in now} | dict(before)
+
+
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     def shown(value: Any) -> str:
         return "none" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}\b", r"\1", str(value))
 
-    before, now = as_stored(before), as_stored(now)  # an earlier release knew fewer kinds of secret
+    before, now = _flat(as_stored(before)), _flat(as_stored(now))  # an earlier release knew fewer kinds of secret
     return [
         f"{name} ({shown(before.get(name))} -> {shown(now.get(name))})"
         for name in {**now, **before}
         if before.get(name) != now.get(name)
     ]
+
+
+def _flat(identity: Mapping[str, Any]) -> dict[str, Any]:
+    lines = {f"the server's {label.lower()}": line for label, line in identity.get("server", {}).items()}
+    return {name: value for name, value in identity.items() if name != "server"} | lines

@@ -54,6 +54,7 @@ class PlannedTask(Stored):
     contexts: dict[int, list[list[int]]] = {}  # by length: the ids on each shared context
     cut_lengths: dict[int, int] = {}  # asked for -> tested
     prompt_hashes: dict[int, str] = {}  # by id, of the examples that have records
+    reply_hashes: dict[int, str] = {}  # the same, of their replies
     source: str = ""
     suite: str = ""
     files: list[dict[str, str]] = []
@@ -70,6 +71,13 @@ class Limits(Stored):
     precision: str | None = None  # as the engine states it, where its dtype was not ours to set
     is_quantized: bool = False
     sums_in_float16: bool = False
+    model_length: int | None = None
+
+    @property
+    def narrower_window(self) -> str | None:
+        if self.max_length and self.max_length < (self.model_length or 0):
+            return f"up to the server's window of {self.max_length} tokens, where the model has {self.model_length}"
+        return None
 
     @classmethod
     def of(cls, facts: Any) -> Self:

@@ -11,6 +11,7 @@ from typing import Any
 import jsonlines
 from pydantic import TypeAdapter
 
+from benchrunner.files import digests
 from benchrunner.files.atomic import append_rows, write_rows
 from benchrunner.types import Record
 
@@ -39,6 +40,10 @@ def read(path: Path) -> tuple[list[Record], list[str]]:
                 damaged.append("a line that is nested too deeply")
             except ValueError:
                 damaged.append(repr(row))
+
+
+def reply_hash(record: Record) -> str:
+    return digests.of_value([record.text, record.output_ids, record.output_logprobs])[:16]
 
 
 def append(path: Path, record: Record) -> None:

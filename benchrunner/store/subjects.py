@@ -40,6 +40,10 @@ def judged(engine: EngineSettings, identity: Mapping[str, Any], started: str | N
         "Layout": None if engine.base_url else layout(engine.layout),
         "Date": started and started.replace("T", " ").replace("+00:00", " UTC"),
     }
+    if server := identity.get("server"):  # what it says that it runs comes before what it was taken for
+        lines = {**server, "Taken for": lines.pop("Model")} | {
+            label: lines[label] for label in lines if label not in server
+        }
     return {label: line for label, line in lines.items() if line}
 
 

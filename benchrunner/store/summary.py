@@ -199,6 +199,7 @@ class Cause(Stored):
 class AuditResult(Stored):
     dtype: str  # whose rounding is the yardstick
     reference: str
+    reference_config: dict[str, Any] = {}
     max_kl: float | None = None
     by_length: dict[int, Fidelity] = {}
     short: Fidelity | None = None
@@ -236,7 +237,7 @@ class Tried(Stored):
 class SearchResult(Stored):
     task: str
     threshold: float
-    bracket: tuple[int | None, int | None]  # the longest length that holds, and the shortest above it that fails
+    bracket: tuple[int | None, int | None]  # the longest length that holds below the first failure, and that failure
     monotonic: bool
     by_length: dict[int, Tried]
     prompt_tokens: int
@@ -273,6 +274,7 @@ class Summary(Stamp, CheckSummary):
 
     format: int
     smoke: bool = False
+    evidence: str | None = None  # a hash of the records that it was judged on
     rules: str | None = None
     tasks: dict[str, TaskSummary] = {}
     suites: dict[str, dict[str, Any]] = {}

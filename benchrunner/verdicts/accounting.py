@@ -8,6 +8,7 @@ from statistics import fmean
 from benchrunner.errors import UsageError
 from benchrunner.scoring import outcomes
 from benchrunner.store.manifest import PlannedTask
+from benchrunner.store.records import reply_hash
 from benchrunner.store.stored import StoredRun
 from benchrunner.types import ROUNDING, Outcome, Record
 
@@ -47,6 +48,15 @@ def collapsed(records: Sequence[Record]) -> str | None:
     return None
 
 
+def overran(records: Sequence[Record]) -> str | None:
+    if ids := [record.id for record in records if record.overran]:
+        return (
+            f"{len(ids)} of {len(records)} answers earn their score only with what was left of the thinking budget "
+            f"(example {_some(ids)}). If answers may be that long, raise --max-new-tokens"
+        )
+    return None
+
+
 def repeated(records: Sequence[Record], threshold: float | None) -> str | None:
     """An example that comes again is no new evidence. A few do by chance, and then they must not decide the gate."""
     distinct = {
@@ -76,6 +86,15 @@ def first_gap(run: StoredRun) -> str | None:
             return f"{task}: {own.problems[0]}"
         if own.missing:
             return f"{task} has no valid record of example {_some(own.missing)}"
+    return None
+
+
+def foreign(run: StoredRun) -> str | None:
+    """Another build's records answer the same prompts, so only the replies that the manifest noted tell them apart."""
+    for task, planned in run.manifest.tasks.items():
+        noted = [record for record in run.records[task] if record.id in planned.reply_hashes]
+        if ids := [record.id for record in noted if reply_hash(record) != planned.reply_hashes[record.id]]:
+            return f"{task}: the replies to example {_some(ids)} are not those that this run recorded"
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from benchrunner.store.audit import LONG_REPLY, SHORT, Role, StoredAudit
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts.audit_gates import is_judged_by_choices
+from benchrunner.verdicts.audit_gates import judged_by_choices
 from benchrunner.verdicts.fidelity import Replayed, by_length, place, rows_of
 
 
@@ -22,7 +22,7 @@ def unjudged(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Findi
     scored = any(request.reply.logprobs for request in requests)
     if scored and (bare := [request for request in requests if request.reply.ids and not request.reply.logprobs]):
         yield Finding(Verdict.INVALID, f"request {bare[0].probe.id} has no log-probabilities, although others have")
-    if not audit.manifest.greedy and is_judged_by_choices(requests):
+    if not audit.manifest.greedy and judged_by_choices(requests):
         yield Finding(Verdict.INVALID, "replies that are not greedy can only be judged by their log-probabilities")
     if cut := [request for request in requests if request.unjudged]:
         missing = sum(request.unjudged for request in cut)
@@ -46,12 +46,14 @@ def narrowings(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Fin
     manifest, said = audit.manifest, []
     together = [request for request in requests if request.probe.together]
     if manifest.run:
-        said.append("a stored run's requests only")
+        said.append("a stored run's requests only" + ("" if manifest.greedy else ", and not its choice of tokens"))
     elif not together:
         said.append("one request at a time, so batches are untested")
     elif 2 * sum(request.reply.serial for request in together) > len(together):
         said.append("the engine answered one request at a time, so batches are untested")
-    if any(map(is_judged_by_choices, by_length(requests).values())):
+    if manifest.limits and manifest.limits.max_length in by_length(requests) and manifest.limits.narrower_window:
+        said.append(manifest.limits.narrower_window)
+    if any(map(judged_by_choices, by_length(requests).values())):
         said.append("by its choice of tokens, as it gave too few log-probabilities")
     has_same_weights = manifest.identity.get("weights") == manifest.reference_weights
     if manifest.replay.max_kl and (

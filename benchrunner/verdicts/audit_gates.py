@@ -15,7 +15,7 @@ def same_gate(
 ) -> Finding:
     rows, found = rows_of(requests), outliers(floor, requests, resent)
     drift, tolerance = mean(row.drift for row in rows), floor.limit(rows)
-    by_choices = is_judged_by_choices(requests)
+    by_choices = judged_by_choices(requests)
 
     def finding(verdict: Verdict, reason: str) -> Finding:
         figures = f"drift {drift or 0:.2g}", f"at most {tolerance:.2g}"
@@ -41,15 +41,16 @@ def same_gate(
             Verdict.INCONCLUSIVE, f"{len(rows)} tokens are too few to judge. It takes {limits.FEWEST_TOKENS}"
         )
     if suspect := next((each for each in found if each.verdict == Verdict.INCONCLUSIVE), None):
-        doubt = "That may be a fault or a rare effect of rounding, and only sending it again can tell"
-        return finding(Verdict.INCONCLUSIVE, f"in {suspect.request.name}, {suspect.reason}. {doubt}")
+        return finding(Verdict.INCONCLUSIVE, f"in {suspect.request.name}, {suspect.reason}")
     basis = "that the engine's own quietest requests set" if floor.is_measured else f"for {precision}"
     excused = f". {len(found)} outlier(s) did not come back when sent again" if found else ""
     if by_choices:
-        smallest = floor.smallest_caught_by_choices(requests)
+        smallest = floor.smallest_caught_by_choices(by_choices)
         if smallest > limits.CONFIDENT_GAP:
-            reason = f"its {len(rows)} tokens have too few near ties to show a drift. Raise --probes"
-            return finding(Verdict.INCONCLUSIVE, reason)
+            reason = (
+                f"{len(rows_of(by_choices))} tokens have no log-probabilities, and too few near ties to show a drift"
+            )
+            return finding(Verdict.INCONCLUSIVE, f"{reason}. Raise --probes")
         seen = f"each of {len(rows)} tokens is the reference's best, or within rounding of it"
         return finding(Verdict.PASS, f"{seen}; a drift of about {smallest:.2g} would have been caught{excused}")
     seen = f"log-odds drift {drift:.2g} on {len(rows)} tokens"
@@ -59,12 +60,17 @@ def same_gate(
     return finding(Verdict.PASS, f"{seen} is within the tolerance {basis}; {caught}{excused}")
 
 
-def is_judged_by_choices(requests: Sequence[Replayed]) -> bool:
-    """Whether most decode steps came without a log-probability, as from a server that speculates or gives only text."""
-    rows = rows_of(requests)
-    decoded = [row for row in rows if row.step and row.token is not None] or rows
-    scored = sum(row.drift is not None for row in decoded)
-    return 2 * scored < len(decoded) or sum(row.drift is not None for row in rows) < limits.FEWEST_TOKENS
+def judged_by_choices(requests: Sequence[Replayed]) -> Sequence[Replayed]:
+    """Those whose decode steps mostly lack a log-probability, as from a server that speculates or gives text."""
+    if sum(row.drift is not None for row in rows_of(requests)) < limits.FEWEST_TOKENS:
+        return requests
+
+    def is_bare(request: Replayed) -> bool:
+        decoded = [row for row in request.rows if row.step and row.token is not None]
+        return 2 * sum(bool(row.engine) for row in decoded) < len(decoded)
+
+    bare = list(filter(is_bare, requests))
+    return bare if len(rows_of(bare)) >= limits.FEWEST_TOKENS else []
 
 
 def decoding_fault(request: Replayed) -> str | None:

@@ -50,7 +50,7 @@ class Evidence:
             outlier.request.probe
             for length, requests in self.lengths.items()
             for outlier in outliers(self.floors[length], requests, self.resent)
-            if outlier.verdict == Verdict.INCONCLUSIVE
+            if outlier.is_open
         ]
 
 
@@ -58,7 +58,12 @@ def summarize(audit: StoredAudit, findings: Sequence[Finding] = (), record_only:
     """Gates can pass only once every planned request has a reply, and every reply its replays."""
     manifest, findings = audit.manifest, list(findings)
     reference = (manifest.reference or {}).get("model") or manifest.replay.reference_model or manifest.engine.model
-    result = AuditResult(dtype=manifest.precision, reference=reference, max_kl=manifest.replay.max_kl)
+    result = AuditResult(
+        dtype=manifest.precision,
+        reference=reference,
+        reference_config=dict(manifest.replay.config),
+        max_kl=manifest.replay.max_kl,
+    )
     if gap := audit_accounting.first_gap(audit, record_only):
         is_interrupted = any(finding.verdict == Verdict.INTERRUPTED for finding in findings)
         findings.append(Finding(Verdict.INTERRUPTED if is_interrupted else Verdict.INVALID, gap))
@@ -76,6 +81,7 @@ def summarize(audit: StoredAudit, findings: Sequence[Finding] = (), record_only:
         smoke=manifest.smoke,
         layout=manifest.layout,
         audit=result,
+        evidence=audit.sha256,
         folder=audit.path.absolute(),
     )
 

@@ -17,11 +17,17 @@ from benchrunner.verdicts.pairing import Pairing, settings_changed
 from benchrunner.verdicts.tolerance import Tolerance
 
 
+class Changed(UsageError):
+    """The folder of a run's baseline now holds other records."""
+
+
 class Baseline:
     def __init__(self, asked: ComparisonSettings, part: StoredRun | None = None) -> None:
         """If `part` is a smaller run of the same prompts, only its examples are kept."""
         assert asked.baseline
         self.asked, self.whole = asked, accounting.whole(StoredRun.read(asked.baseline))
+        if why := accounting.foreign(self.whole):
+            raise UsageError(f"{asked.baseline} cannot serve as a baseline: {why}.")
         self.run = _narrowed(self.whole, part)
         self._by_prompt = {_prompt(task, record): record for task, own in self.run.records.items() for record in own}
         self.noise: Pairing | None = None
@@ -158,7 +164,7 @@ def _find_again(run: StoredRun, name: str, typed: Path | None) -> Path | None:
             return typed if each.path.resolve() == typed.resolve() else each.path.resolve()
     what = f"The {name.replace('_', ' ')} {typed} of {run.path}"
     if found:
-        raise UsageError(f"{what} has changed since it was used. `benchrunner compare` takes it as it is now.")
+        raise Changed(f"{what} has changed since it was used. `benchrunner compare` takes it as it is now.")
     raise UsageError(f"{what} is no longer there. `benchrunner compare` takes it from any place.")
 
 

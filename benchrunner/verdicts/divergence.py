@@ -18,6 +18,12 @@ def greedy_bound(of_chosen: float, of_best: float, reported: float) -> float:
     return lower_bound([of_chosen, of_best], [reported, min(nearest, reported)])
 
 
+def choice_bound(of_chosen: float, of_best: float) -> float:
+    """A greedy engine that reports nothing still finds its token as likely as the reference's best, at the least."""
+    even = math.log((math.exp(of_chosen) + math.exp(of_best)) / 2)
+    return lower_bound([of_chosen, of_best], [even, even])
+
+
 def estimate(reference: Sequence[float], engine: Sequence[float], is_listed: bool) -> float:
     """Without bias, if the engine sampled the first token at temperature 1, and the others are its likeliest.
 

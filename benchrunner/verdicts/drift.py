@@ -53,6 +53,7 @@ class Drift:
     unchecked: bool = False  # a probability that would show whether that parting was a near tie is missing
     broken: str | None = None  # a difference that no rounding explains
     unusable: str | None = None  # why the two cannot be compared
+    stops_unseen: bool = False  # one reply ends at that parting, and does not say how likely its end was
 
     @property
     def gaps(self) -> tuple[float, ...]:
@@ -91,7 +92,7 @@ def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
         no_tie = not decoding.temperature and taken(step)[0] + decoding.penalty_at(step) < math.log(LEAST_TIED)
         if decoding.end_tokens[stopped] or no_tie:
             broken = "the candidate's reply stops early" if stopped else "the candidate's reply runs on"
-    return drift(rows[:step], parting, stopped is not None or len(steps) > 2, broken)
+    return drift(rows[:step], parting, stopped is not None or len(steps) > 2, broken, stops_unseen=stopped is not None)
 
 
 def why_incomparable(first: Record, second: Record) -> str | None:

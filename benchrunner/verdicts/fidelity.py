@@ -8,6 +8,7 @@ from itertools import chain
 
 from benchrunner.store.audit import EXACT, LONG_REPLY, SHORT, Probe, Replay, Reply, StoredAudit
 from benchrunner.verdicts import divergence
+from benchrunner.verdicts.limits import RAREST
 from benchrunner.verdicts.token_diff import SUREST, TokenDiff, drift
 
 WARM_SHARE = 0.25  # a request is warm if a cache supplied more than this share of its prompt
@@ -84,7 +85,12 @@ def _row(
         kl=exact.kl[step] if step < len(exact.kl) else None,
     )
     if not engine:
-        return row
+        bound = divergence.choice_bound(reference[0], best[first]) if margin else 0.0
+        return replace(row, kl_bound=bound if is_greedy else None)
+    if reply.top_is_whole and len(engine) > 1:
+        # A token that the engine leaves out of its list is at most as likely as the least that it lists.
+        omitted = [value - min(engine) for other, value in best.items() if other not in reported and value > RAREST]
+        row = replace(row, drift=max(row.drift or 0.0, max(omitted, default=0.0) / 2))
     if margin and len(engine) == 1:
         return replace(row, kl_bound=divergence.greedy_bound(reference[0], best[first], engine[0]))
     row = replace(row, kl_bound=divergence.lower_bound(reference, engine))

@@ -138,7 +138,10 @@ def _unanswered(records: Sequence[Record], pairs: Pairs | None) -> str | None:
 
 def _no_evidence(seen: Evidence, planned: PlannedTask) -> str | None:
     """Why some of its scores cannot support a pass."""
-    return accounting.collapsed(seen.records) or accounting.repeated(seen.records, planned.threshold)
+    records = seen.records
+    return (
+        accounting.collapsed(records) or accounting.overran(records) or accounting.repeated(records, planned.threshold)
+    )
 
 
 def _in_doubt(finding: Finding, unanswered: str | None, doubt: str | None) -> Finding:
@@ -169,6 +172,8 @@ def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding]
         findings += [*failures, *(Finding(Verdict.MEASURED, f"{line}; --fail-fast left the rest") for line in progress)]
     else:
         findings += [Finding(Verdict.INTERRUPTED if stopped else Verdict.INVALID, line) for line in progress]
+    if not gates.conclude(findings).verdict.exit_code and (why := accounting.foreign(run)):
+        findings.append(Finding(Verdict.INVALID, why))
     return gates.conclude(findings)
 
 
@@ -196,6 +201,9 @@ def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
 def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
     asked, identity = run.manifest.gates, run.manifest.identity
     yield from judge_suites(run.manifest.tasks, asked, run.records)
+    asks_for_max = "max" in (run.manifest.settings.data.lengths or ("max",))
+    if asks_for_max and not run.manifest.smoke and (line := run.manifest.limits.narrower_window):
+        yield Finding(Verdict.MEASURED, line)
     if left_out := run.manifest.settings.without_file:
         yield Finding(Verdict.MEASURED, f"left out: {', '.join(left_out)}, for lack of a file")
     for task, planned in run.manifest.tasks.items():

@@ -3,14 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from statistics import NormalDist, median
+from statistics import median
 
 from benchrunner.store.summary import Divergence, Estimate
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import intervals, limits
 from benchrunner.verdicts.audit_gates import decoding_fault
 from benchrunner.verdicts.fidelity import Replayed, groups, rows_of
+from benchrunner.verdicts.outliers import describe_choice
 from benchrunner.verdicts.token_diff import TokenDiff
+from benchrunner.verdicts.tolerance import bernstein
 
 Measure = Callable[[TokenDiff], float | None]
 BLOCK = limits.LONGEST_STRETCH  # the tokens of a reply are not independent, so this many are one observation
@@ -24,7 +26,7 @@ def kl_gate(where: str, requests: Sequence[Replayed], limit: float, doubt: str |
         value = f"{shown.value:.2g} nats{'' if doubt is None else ' or more'}, top-1 {top1.value:.1f}%" if shown else ""
         return Finding(verdict, f"{where}: {reason}", f"{where}: KL divergence", value, f"at most {limit:g}")
 
-    if shown is None:
+    if shown is None or not any(row.engine for row in rows_of(requests)):
         return finding(Verdict.INVALID, "--max-kl needs log-probabilities, and the engine gave none")
     low, high = shown.interval
     seen = f"KL divergence {shown.value:.2g} nats{' or more' if doubt else ''} (95% interval {low:.2g} to {high:.2g})"
@@ -44,14 +46,17 @@ def kl_gate(where: str, requests: Sequence[Replayed], limit: float, doubt: str |
 
 def why_only_a_bound(requests: Sequence[Replayed]) -> str | None:
     """Of all of an audit's requests, since the test of sampling needs many tokens."""
-    rows, sampled = rows_of(requests), rows_of(request for request in requests if request.probe.sampled)
+    sampled = [request for request in requests if request.probe.sampled]
     if not sampled:
-        is_exact = all(row.kl is not None for row in rows if row.token is not None)
+        is_exact = all(row.kl is not None for row in rows_of(requests) if row.token is not None)
         return None if is_exact else "the engine gave neither its logits nor samples. They are taken under --max-kl"
-    if (unscored := sum(row.kl is None for row in sampled)) > limits.MOST_UNSCORED * len(sampled):
-        return f"{unscored} of {len(sampled)} sampled tokens came without a log-probability"
-    if not _reach_their_tail(sampled):
-        return "the engine did not sample from its whole distribution at temperature 1"
+    for name, group in groups(sampled):
+        rows = rows_of(group)
+        unscored = sum(row.kl is None for row in rows)
+        if unscored > max(limits.MOST_UNSCORED * len(rows), limits.FEW_UNSCORED):
+            return f"{name}{unscored} of {len(rows)} sampled tokens came without a log-probability"
+        if abs(_rare_beyond_chance(rows)) > 1:
+            return f"{name}the engine did not sample from its whole distribution at temperature 1"
     return None
 
 
@@ -91,6 +96,9 @@ def _faults(requests: Sequence[Replayed], limit: float, is_known: bool) -> Itera
             part = _estimate(group, measure, limits.GROUP_RATE)
             if part and whole and part.interval[0] > limit and part.value > limits.GROUP_KL * whole.value:
                 yield f"{name}it is {part.value:.2g}, far above the limit of {limit:g}"
+    for name, group in groups([request for request in requests if request.probe.sampled]):
+        if _rare_beyond_chance([row for row in rows_of(group) if len(row.engine) > 1]) > 1:
+            yield f"{name}the engine samples tokens that it finds unlikely far more often than it should"
     most = limits.REQUEST_KL * limit
     for request in requests:
         values = [value for value in map(_best_known if is_known else _bound, request.rows) if value is not None]
@@ -98,15 +106,19 @@ def _faults(requests: Sequence[Replayed], limit: float, is_known: bool) -> Itera
             yield f"in {request.name}, it is {median(values):.2g} at the median token, where {most:g} is allowed"
         if fault := decoding_fault(request):
             yield f"in {request.name}, {fault}"
-        if any(row.token is None and row.margin > limits.CONFIDENT_GAP + most for row in request.rows):
-            yield f"in {request.name}, the reply stops where the reference goes on"
+        for row in request.rows:
+            if not row.engine and row.margin > limits.CONFIDENT_GAP + most:
+                yield f"in {request.name}, {describe_choice(row)}"
 
 
-def _reach_their_tail(rows: Sequence[TokenDiff]) -> bool:
-    """A server that ignores the temperature, or cuts off its tail, never shows the tokens that a bound leaves out."""
-    expected = math.fsum(row.rare_chance for row in rows)
-    spread = math.sqrt(math.fsum(row.rare_chance * (1 - row.rare_chance) for row in rows))
-    return sum(row.is_rare for row in rows) >= expected + NormalDist().inv_cdf(limits.SAMPLING_RATE) * spread
+def _rare_beyond_chance(rows: Sequence[TokenDiff]) -> float:
+    """How many more sampled tokens are rare than should be, in units of what chance explains.
+
+    A server that ignores the temperature, or cuts off its tail, has too few, and never shows what a bound leaves out.
+    """
+    variance = math.fsum(row.rare_chance * (1 - row.rare_chance) for row in rows)
+    excess = sum(row.is_rare for row in rows) - math.fsum(row.rare_chance for row in rows)
+    return excess / bernstein(variance, 1, limits.SAMPLING_RATE)
 
 
 def _estimate(requests: Sequence[Replayed], measure: Measure, rate: float = limits.KL_PASS_RATE) -> Estimate | None:

@@ -53,7 +53,7 @@ OWN_BEST = 0.01  # a greedy token and its alternatives come from one softmax, so
 
 # From a noise floor to a tolerance.
 
-HEADROOM = 1.75  # an engine may round this much more than the reference. Sound ones have reached 1.2
+HEADROOM = 1.75  # an engine may round this much more than the reference. Sound ones have reached 1.25
 FLOOR_RUN_HEADROOM = 2.0  # the same for a run beside its --noise-floor, with room for the chance of a few examples
 SPIKE_HEADROOM = 2.0  # a stretch may drift this much more than the noise floor's worst of its size
 LONGEST_STRETCH = 16  # neighbouring tokens share their errors, so a longer stretch gets no tighter limit
@@ -66,6 +66,8 @@ NOISIEST_FLOOR = 0.5  # above it, the tolerance would hide a RoPE base that is t
 
 # Outliers: stretches that are over their limit.
 
+MOST_OUTLIERS = 5  # at one length, for a pass. A sound engine has more in under 1 of 60 audits, whatever its rate
+MOST_OUTLIERS_IN_FLOAT32 = 2  # there a token changes its experts some ten thousand times less often
 RESENDS, REPEATS = 3, 2  # an outlier is sent again this often, and is a fault if it comes back this often
 BEYOND_DOUBT = 2.0  # in limits: it is a fault at once. Rounding has a longer tail than the model, but not this long
 BEYOND_ROUTING = 12.0  # the same in nats, with experts. The largest reported effect of another choice of experts is 4.4
@@ -76,6 +78,7 @@ FEWEST_EXAMPLES = 5  # for `--same`
 FEWEST_TOKENS = 24  # for a mean
 FEWEST_QUIET_TOKENS = 48  # for a group to show how quiet its engine is
 MOST_UNSCORED = 0.02  # the share of sampled tokens that may lack a log-probability, as parts of a character do
+FEW_UNSCORED = 6  # or this many in a small group, which is two characters
 
 # `--same`, where replies part.
 

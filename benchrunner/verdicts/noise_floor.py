@@ -10,7 +10,7 @@ import numpy as np
 from benchrunner.verdicts import limits
 from benchrunner.verdicts.fidelity import Replayed, groups, rows_of
 from benchrunner.verdicts.token_diff import TokenDiff, mean
-from benchrunner.verdicts.tolerance import Stretch, Tolerance, by_chance
+from benchrunner.verdicts.tolerance import Stretch, Tolerance, bernstein, by_chance
 
 ROUNDS = 8  # of cutting spikes short, since their height depends on the mean that they are part of
 SHORT_TOKENS = 128  # about the size of a short prompt
@@ -138,11 +138,8 @@ class NoiseFloor:
         return float(chances @ losses), float(chances @ losses**2)
 
     def _loss_limit(self, margins: np.ndarray) -> float:
-        """By Bernstein's inequality."""
         expected, variance = self._expected_loss(margins, limits.HEADROOM)
-        surprise = -math.log(limits.GROUP_RATE)
-        reach = self._most_loss * surprise / 3
-        return expected + reach + math.sqrt(reach**2 + 2 * surprise * variance)
+        return expected + bernstein(variance, self._most_loss, limits.GROUP_RATE)
 
 
 def _scored(rows: Sequence[TokenDiff]) -> list[TokenDiff]:

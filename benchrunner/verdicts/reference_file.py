@@ -41,7 +41,7 @@ class Entry(BaseModel):
 
 
 def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int, suite: str = "") -> dict[str, Any]:
-    """The first entry whose selectors all equal the run's, with what the file's name says of it."""
+    """The most specific entry whose selectors all equal the run's, with what the file's name says of it."""
     if unknown := spec.keys() - {"model", *SELECTORS}:
         raise UsageError(f"--reference-spec {min(unknown)}: use model, {', '.join(SELECTORS)}.")
     content, model = _read(path), spec.get("model", model)
@@ -52,13 +52,14 @@ def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int
             f"Name one of {', '.join(content) or 'none'} with --reference-spec model=NAME."
         )
     defaults = PASSKEY_DEFAULTS if path.stem.lower().startswith(PASSKEY_FILES) else {}
-    for raw in content[model]:
+    for raw in sorted(content[model], key=lambda raw: (raw.get("task") is None) + (raw.get("length") is None)):
         try:
             entry = Entry.model_validate(defaults | {key: value for key, value in raw.items() if key not in SELECTORS})
         except ValidationError as error:
             raise UsageError(f"{path}, {model}: {': '.join(first_problem(error))}.") from None
         if _selectors(raw) == wanted and entry.task in (None, task) and entry.length in (None, length):
-            return _checked(entry, f"{path}, {model}").model_dump() | _by_name(path, entry, suite)
+            assumed = {} if "sigma" in entry.model_fields_set else {"sigma_assumed": True}
+            return _checked(entry, f"{path}, {model}").model_dump() | _by_name(path, entry, suite) | assumed
     shown = ", ".join(f"{name}={value}" for name, value in wanted.items() if value)
     raise UsageError(
         f"{path} has no entry for {model} with {shown}, for {task} at {length}. Set selectors with --reference-spec."

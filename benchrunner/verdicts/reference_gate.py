@@ -9,6 +9,8 @@ from typing import Any
 from benchrunner.types import ROUNDING, Finding, Verdict
 from benchrunner.verdicts.gates import Levels, would_take
 
+LARGEST_DROP = 15  # points, which is three of twenty
+
 
 def spread(scores: Sequence[float]) -> float:
     """Sigma, for a reference. Three right and three wrong examples are added, as in a smoothed binomial interval.
@@ -48,6 +50,8 @@ def reference_gate(
     if (passing <= 0) if entry["higher_is_better"] else (passing >= 100):
         reason = f"{seen} proves nothing: its threshold is {passing:.4f}, which no score can miss"
         return finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more examples, or another reference")
+    if sign * (score - passing) >= -ROUNDING and (why := _too_weak(entry, sign * (entry["accuracy"] - score), due)):
+        return finding(Verdict.INCONCLUSIVE, f"{seen} is within its threshold {passing:.4f}, but {why}")
     if sign * (score - passing) >= -ROUNDING:
         reason = f"{seen} meets its threshold {passing:.4f}, which catches a drop of {theta(entry, due):.4f}"
         return finding(Verdict.PASS, reason)
@@ -58,6 +62,24 @@ def reference_gate(
     reason = f"{seen} misses its threshold {passing:.4f}"
     reason += f", but not the {failing:.4f} that is a failure {allowing}"
     return finding(Verdict.INCONCLUSIVE, f"{reason}. {would_take(needed)}, in the reference too")
+
+
+def _too_weak(entry: Mapping[str, Any], drop: float, n: int) -> str | None:
+    """The test passes whatever it cannot prove to be worse, which on few examples is nearly anything."""
+    if entry.get("threshold") is not None:
+        return None
+    if drop > LARGEST_DROP + ROUNDING:
+        return f"{drop:.3g} points below it. That takes more examples, in the reference too"
+    # No scores from 0 to 100 with this mean have a wider spread.
+    widest = math.sqrt(max(entry["accuracy"] * (100 - entry["accuracy"]), 0))
+    if (
+        entry.get("sigma_assumed")
+        and drop > abs(limit({**entry, "sigma": widest}, n, entry["alpha"]) - entry["accuracy"]) + ROUNDING
+    ):
+        return (
+            f"only by a sigma of {entry['sigma']:g} that the entry does not state. Give it a `sigma` or a `threshold`"
+        )
+    return None
 
 
 def too_short(length: int, entry: Mapping[str, Any]) -> str | None:

@@ -52,7 +52,9 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
         which = "" if compared == planned else " that have text and start with the same token"
         reason = f"{compared} examples{which} are too few for drift. It takes {limits.FEWEST_EXAMPLES}"
         return finding(Verdict.INCONCLUSIVE, reason)
-    if (unchecked := sum(drift.unchecked for drift in drifts)) > max(1, planned / 10):
+    # Where text alone cannot tell the step of a parting, it was judged at each. A stop was not judged at all.
+    unchecked = sum(drift.unchecked for drift in drifts)
+    if unchecked > max(1, planned / 10) or any(drift.stops_unseen for drift in drifts):
         reason = f"{unchecked} of {planned} replies stop or part where an engine gave no probability to judge that by"
         return finding(Verdict.INCONCLUSIVE, reason)
     parted = sum(drift.parting is not None for drift in drifts)

@@ -1,5 +1,6 @@
 """From a tolerance and an error rate to the limits on a mean, and on any stretch of one reply."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -17,6 +18,13 @@ def by_chance(tokens: int, rate: float) -> float:
     from scipy.special import gammainccinv
 
     return float(gammainccinv(tokens, rate)) / tokens
+
+
+def bernstein(variance: float, largest: float, rate: float) -> float:
+    """By how much a sum of independent terms, none above `largest`, exceeds its expected value at this rate at most."""
+    surprise = -math.log(rate)
+    reach = largest * surprise / 3
+    return reach + math.sqrt(reach**2 + 2 * surprise * variance)
 
 
 @dataclass(frozen=True)
@@ -40,9 +48,8 @@ class Stretch:
 class Tolerance:
     mean: float
     basis: str = ""
-    spikes: Sequence[float] = (0.0,) * len(
-        SIZES
-    )  # for each size, the most that a stretch of the noise floor adds up to
+    # For each size, the most that a stretch of the noise floor adds up to.
+    spikes: Sequence[float] = (0.0,) * len(SIZES)
 
     @classmethod
     def beside(cls, floor: Iterable[Sequence[float]], mean: float, basis: str = "") -> Self:

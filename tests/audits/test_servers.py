@@ -133,27 +133,13 @@ def test_an_expert_models_outlier_is_sent_again_beside_the_engine_or_later(tmp_p
     assert "did not come back" in " ".join(benchrunner.audit("later").reasons)
 
 
-def with_fp8_activations(server):
-    """As a GPU serves such a checkpoint: each group of 16 inputs is scaled and rounded."""
-
-    def rounded(module, args):
-        groups = args[0].float().unflatten(-1, (-1, 16))
-        scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
-        return ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2).to(args[0].dtype), *args[1:]
-
-    for name, module in server.model.named_modules():
-        if name.endswith(("_proj", ".experts")):
-            module.register_forward_pre_hook(rounded)
-    return server
-
-
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("name", "fields"), [("qwen3_moe", EXPERTS), ("deepseek_v32", {}), ("qwen3+fp8", {}), ("qwen3_moe+fp8", {})]
 )
 def test_expert_and_fp8_models_pass_in_bfloat16(tmp_path, name, fields):
     server = PlainServer(tiny.save_tokenizer(zoo.build(name, tmp_path / "model", **fields)), "bfloat16")
-    result = audit(with_fp8_activations(server) if "fp8" in name else server, lengths=[512])
+    result = audit(server.with_fp8_activations() if "fp8" in name else server, lengths=[512])
     assert result.verdict == "pass", result.reasons
 
 

@@ -9,6 +9,7 @@ from transformers import LlamaConfig
 from tests import tiny, zoo
 from tests.support import manifest
 
+pytestmark = pytest.mark.usefixtures("little_memory")
 GIB = 2**30
 
 

@@ -360,7 +360,7 @@ def test_a_reference_of_20_of_20_allows_one_miss_but_not_many(passkey, cli, stor
     assert passkey("five", *gate, change=lambda *args: flipped(*args) if args[0].calls <= 5 else args[2]).code == 1
 
 
-def test_a_huge_grid_costs_only_its_slice_and_an_absurd_one_is_refused(scripted):
+def test_a_huge_grid_costs_only_its_slice_and_an_absurd_one_is_refused(scripted, little_memory):
     assert scripted("--samples", 10**9, "--stop", 5).code == 0
     assert scripted("--samples", 10**9).refused("20,000,000,000 examples")
 

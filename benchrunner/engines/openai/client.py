@@ -68,7 +68,7 @@ class Client:
             ) from None
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        url, wait = self.url.copy_with(path=f"{self.url.path}/{path}"), 0.0
+        url, wait = self._url_of(path), 0.0
         for attempt in range(self.retries + 1):
             time.sleep(min(wait, LONGEST_WAIT_S))
             wait = FIRST_WAIT_S * 2**attempt * random.uniform(1, 1.5)
@@ -90,11 +90,15 @@ class Client:
         raise RunError(f"{scrub(str(url))} failed {self.retries + 1} times, last with {problem}")
 
     def page(self, path: str) -> str:
-        """One that stands beside /v1, and that a server need not have."""
-        url = self.url.copy_with(path=f"{self.url.path.removesuffix('/v1')}/{path}")
+        """One that a server need not have."""
         with suppress(httpx.HTTPError):
-            return self._http.get(url, timeout=PAGE_S).raise_for_status().text
+            return self._http.get(self._url_of(path), timeout=PAGE_S).raise_for_status().text
         return ""
+
+    def _url_of(self, path: str) -> httpx.URL:
+        """A path that starts with a slash stands beside /v1, and any other in it."""
+        beside = self.url.path.removesuffix("/v1")
+        return self.url.copy_with(path=beside + path if path.startswith("/") else f"{self.url.path}/{path}")
 
     def close(self) -> None:
         self._http.close()

@@ -28,6 +28,8 @@ class Dialect:
     switched_off: Mapping[str, Any] = field(default_factory=dict)  # its own samplers, which we have no flags for
     no_top_k: int = 0
     no_reuse: Mapping[str, Any] | None = None  # turns its prompt cache off for a request
+    echo: bool = True  # whether it is safe to ask for an echo of ids
+    caches: bool = True  # whether it reuses prefixes unless it is told otherwise
     salted: bool = False  # whether it takes cache_salt
     token_ids: bool = False  # whether it takes return_token_ids
     template_arguments: bool = False  # whether it takes chat_template_kwargs
@@ -73,13 +75,22 @@ VLLM = Dialect(
 DIALECTS = {
     "vllm": replace(VLLM, ids_as_tokens=True),
     "sglang": replace(VLLM, name="SGLang", processed_logprobs=True),
-    # It does not say its version, and before 1.4 it takes penalties and min-p, and drops them.
+    # Before 1.4 it takes penalties and min-p, and drops them. An echo of ids can kill one of its workers.
     "tensorrt_llm": Dialect(
         "trtllm-serve",
         optional=WITH_MINIMUM | same("top_k"),
         switched_off={"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+        echo=False,
+        template_arguments=True,
     ),
-    "lmdeploy": Dialect("lmdeploy", same("repetition_penalty", "top_k"), same("top_p", "min_p")),
+    "lmdeploy": Dialect(
+        "lmdeploy",
+        same("repetition_penalty", "top_k"),
+        same("top_p", "min_p"),
+        caches=False,
+        template_arguments=True,
+        most_logprobs=20,
+    ),
     "llamacpp": Dialect(
         "llama.cpp",
         PENALTIES | TRUNCATION | {"repetition_penalty": "repeat_penalty"},

@@ -1,9 +1,11 @@
 import os
 import re
+import socket
 import time
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -32,6 +34,7 @@ class Arguments(arguments.Arguments):
     input: probe.Input | None = None
     max_length: PositiveInt | None = None
     retries: NonNegativeInt = 5
+    logprobs: bool = True  # false asks for none, for a server that fails on them
     count_tolerance: float = Field(0, ge=0, le=0.5)  # for a server whose tokenizer is not public
     budget_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     extra_body: dict[str, Any] = Field(default_factory=dict)  # a null removes one of our fields
@@ -44,12 +47,9 @@ class OpenAIEngine:
         self.settings, self.args = settings, arguments.parse(Arguments, "openai", settings.args)
         secrets.hidden_in([settings.args, settings.base_url])  # so that every rank can scrub the server's errors
         self.model = self.args.served_model or settings.model
-        url = settings.base_url or os.environ.get("OPENAI_BASE_URL")
-        if not url:
-            raise UsageError("The openai engine needs --base-url, such as http://localhost:8000/v1.")
         if taken := [name for name in OURS if name in self.args.extra_body]:
             raise UsageError(f"--engine-arg extra_body cannot set {taken[0]}.")
-        self.client = Client(url, self.args.retries)
+        self.client = Client(_base_url(settings), self.args.retries)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -58,7 +58,13 @@ class OpenAIEngine:
     @cached_property
     def server(self) -> probe.Server:
         return probe.probe(
-            self.client, self.model, self.tokenizer, self.args.input, self._body, self.settings.stall_timeout
+            self.client,
+            self.model,
+            self.tokenizer,
+            self.args.input,
+            self._body,
+            self.settings.stall_timeout,
+            self.args.logprobs,
         )
 
     def facts(self) -> Facts:
@@ -69,15 +75,18 @@ class OpenAIEngine:
         server, dialect = self.server, self.server.dialect
         if not (settings.prefix_reuse or dialect.no_reuse or dialect.salted):
             raise UsageError(f"The openai engine cannot honour --no-prefix-reuse on {dialect.name}. Turn it off there.")
-        window = self.args.max_length or server.max_length
-        if not (window or settings.tokenizer):  # --model is then a checkpoint, and no mere name on the server
-            window = configs.stated_window(settings)
+        window, of_model = self.args.max_length or server.max_length, None
+        if not settings.tokenizer:  # --model is then a checkpoint, and no mere name on the server
+            with suppress(UsageError) if window else nullcontext():
+                of_model = configs.stated_window(settings)
         supports = {"base_url", "concurrency", "temperature", *dialect.neutral, *dialect.optional}
         return Facts(
             version=", ".join([dialect.name, *server.models, f"{server.input} input"]),
-            max_length=window,
+            max_length=window or of_model,
+            model_length=of_model,
             supports=frozenset(supports | {"logprobs"} if server.echoes else supports),
             prefix_reuse=settings.prefix_reuse,
+            likely_caches=dialect.caches,
             takes_chat=server.input == "chat",
             **vars(server.stated),
         )
@@ -110,6 +119,8 @@ class OpenAIEngine:
 
     def close(self) -> None:
         self.client.close()
+        if (server := self.__dict__.get("server")) and server.client:
+            server.client.close()
 
     def _body(self, fields: dict[str, Any], budget: int) -> dict[str, Any]:
         body = {"model": self.model, self.args.budget_field: budget, **fields, **self.args.extra_body}
@@ -117,7 +128,7 @@ class OpenAIEngine:
 
     def _post(self, path: str, fields: dict[str, Any], budget: int) -> dict[str, Any]:
         try:
-            return self.client.call(path, self._body(fields, budget))
+            return (self.server.client or self.client).call(path, self._body(fields, budget))
         except Unauthorized as error:
             raise RunError(str(error).removesuffix(".")) from None
 
@@ -127,6 +138,8 @@ class OpenAIEngine:
         scored = server.logprobs and server.dialect.reports_raw_logprobs(sampling)
         top = min(request.top_logprobs, server.dialect.most_logprobs) or 1
         fields |= {"seed": request.seed if sampling.temperature else None, "logprobs": top if scored else None}
+        if scored and server.input == "chat":
+            fields |= {"logprobs": True, "top_logprobs": top}
         if request.top_logprobs and server.dialect.ids_as_tokens:
             fields["return_tokens_as_token_ids"] = True
         fields |= {"stop": list(sampling.stop_strings[:4]) or None}
@@ -173,7 +186,7 @@ class OpenAIEngine:
             budget = request.max_new_tokens
             return Completion(error=f"the server ran out of context after {made} of {budget} new tokens")
         thinking = _thinking(choice.get("message") or {}, usage)
-        if thinking is not None and not (text or request.thinking):
+        if thinking is not None and not ((text or "").strip() or request.thinking):
             return Completion(
                 error="the reply is only reasoning. Use --thinking on, or turn thinking off on the server"
             )
@@ -181,8 +194,8 @@ class OpenAIEngine:
         logprobs = probe.generated_logprobs(reply)
         pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
         ids = tuple(choice.get("token_ids") or choice.get("response_token_ids") or _ids(steps, pieces))
-        if thinking is not None:  # the ids spell the thought too, and the text does not
-            ids = ()
+        if thinking is not None:  # its tokens spell the thought too, and the text does not
+            ids, pieces, logprobs = (), (), []
         if made is not None and not ids and not _could_spell(pieces, made, text or ""):
             return Completion(error="the server's text disagrees with its tokens; it may echo the prompt")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
@@ -200,9 +213,26 @@ class OpenAIEngine:
             logprobs=tuple(logprobs) if logprobs and None not in logprobs else None,
             prompt_tokens=size if abs(counted - size) <= self.args.count_tolerance * size else counted,
             computed_tokens=None if cached is None else counted - cached,
+            generated_tokens=made,
             thinking=thinking,
             top_logprobs=top if request.top_logprobs else (),
         )
+
+
+def _base_url(settings: EngineSettings) -> str:
+    if url := settings.base_url or os.environ.get("OPENAI_BASE_URL"):
+        return url
+    raise UsageError("The openai engine needs --base-url, such as http://localhost:8000/v1.")
+
+
+def address(settings: EngineSettings) -> tuple[str, int, str]:
+    """The same for two spellings of one server's URL."""
+    url = Client(_base_url(settings), 0).url
+    host = url.host
+    with suppress(OSError):
+        host = socket.gethostbyname(host)
+    is_here = host.startswith("127.") or host in ("::1", "0.0.0.0")
+    return "localhost" if is_here else host, url.port or (443 if url.scheme == "https" else 80), url.path
 
 
 def _one_after_another(began: float, ends: Sequence[float]) -> bool:
@@ -237,7 +267,10 @@ def _top_logprobs(found: dict[str, Any], count: int) -> tuple[dict[int | str, fl
         named = [[(_id_or_text(piece), value) for piece, value in (step or {}).items()] for step in steps]
     else:
         listed = [step.get("top_logprobs") or () for step in found.get("content") or ()]
-        named = [[(one.get("id", _id_or_text(one["token"])), one["logprob"]) for one in step] for step in listed]
+        named = [
+            [(one["id"] if "id" in one else _id_or_text(one["token"]), one["logprob"]) for one in step]
+            for step in listed
+        ]
     known = [[(name, value) for name, value in step if value is not None] for step in named]
     return tuple(dict(sorted(step, key=lambda pair: -pair[1])[:count]) for step in known)
 

@@ -4,10 +4,11 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from benchrunner.cluster.group import Group
-from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.library import tensorrt_facts
 from benchrunner.errors import UsageError
@@ -17,6 +18,7 @@ from benchrunner.types import Completion, Layout, Passage, Request
 
 # The default sampler of earlier releases takes penalties and min-p, and drops them without a word.
 SAMPLES_FULLY = (1, 4)
+LISTS_ALTERNATIVES = (1, 2)  # its PyTorch backend began with the chosen token's log-probability alone
 
 
 class LlmApiEngine(Checkpoint):
@@ -34,13 +36,16 @@ class LlmApiEngine(Checkpoint):
                 raise UsageError(f"trtllm-llmapi-launch has {size} ranks, which PP {pp} x CP {cp} does not divide.")
             self.built_for = Layout(1, size // (pp * cp), pp, cp)
 
+    @cached_property
+    def _release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", tensorrt_facts(self.settings).version)[:2]))
+
     def facts(self) -> Facts:
         library = tensorrt_facts(self.settings)
         supports = SAMPLING | {"beams", "lora", "attention_window", "pp", "cp", "logprobs"}
-        release = tuple(map(int, re.findall(r"\d+", library.version)[:2]))
         if library.missing and (asked := changed_fields(self.settings.sampling).keys() & (PENALTIES | {"min_p"})):
             library = replace(library, missing=f"{library.missing} {flag_of(min(asked))} needs its 1.4 or later.")
-        if release < SAMPLES_FULLY and not library.missing:
+        if self._release < SAMPLES_FULLY and not library.missing:
             supports -= PENALTIES | {"min_p"}
         return replace(
             library,
@@ -88,9 +93,13 @@ class LlmApiEngine(Checkpoint):
         done = []
         for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
             output = result.outputs[0]
-            steps = zip(output.token_ids, output.logprobs or (), strict=False)
-            logprobs = [step[token].logprob for token, step in steps if isinstance(step, dict) and token in step]
-            done.append(completion(output.token_ids, output.finish_reason, len(result.prompt_token_ids), logprobs))
+            steps = [
+                {token: found.logprob for token, found in step.items()}
+                for step in output.logprobs or ()
+                if isinstance(step, dict)
+            ]
+            size, cached = len(result.prompt_token_ids), getattr(result, "cached_tokens", None)
+            done.append(completion_of_steps(output.token_ids, output.finish_reason, size, steps, cached))
         return done
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
@@ -115,14 +124,16 @@ class LlmApiEngine(Checkpoint):
     def _options(self, request: Request) -> Any:
         from tensorrt_llm import SamplingParams
 
-        sampling = request.sampling
+        sampling, alternatives = request.sampling, request.top_logprobs if self._release >= LISTS_ALTERNATIVES else 0
+        # With speculation, a request for log-probabilities is rejected, and in some releases it crashes the engine.
+        logprobs = None if "speculative_config" in configs.nested(self.settings.args) else alternatives or 1
         if sampling.beams > 1:
             choice: dict[str, Any] = {"use_beam_search": True, "best_of": sampling.beams}
         elif sampling.temperature:
             choice = {"temperature": sampling.temperature, "top_k": sampling.top_k or None, "top_p": sampling.top_p}
-            choice |= {"min_p": sampling.min_p or None, "seed": request.seed, "logprobs": 1}
+            choice |= {"min_p": sampling.min_p or None, "seed": request.seed, "logprobs": logprobs}
         else:
-            choice = {"top_k": 1, "logprobs": 1}
+            choice = {"top_k": 1, "logprobs": logprobs}
         return SamplingParams(
             **choice,
             **{name: getattr(sampling, name) for name in PENALTIES},

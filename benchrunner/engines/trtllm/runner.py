@@ -130,7 +130,11 @@ class RunnerEngine:
         if self.end_id is None:
             self.end_id = min(self.end_tokens)
         self.pad_id = self.end_id if backend.pad_token_id is None else backend.pad_token_id
-        first = backend.vocab_size - len(backend.special_tokens_map.get("additional_special_tokens", ()))
+        # transformers 5 has another name for these tokens.
+        extra = backend.special_tokens_map.get("additional_special_tokens") or getattr(
+            backend, "extra_special_tokens", ()
+        )
+        first = backend.vocab_size - len(extra)
         self.virtual = list(range(first, first + self.args.get("virtual_tokens", 0)))
 
     def _window(self) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class GenOut:
     finish_reason: str
     token_ids: list | None = None
     logprobs: list | None = None
+    cached_tokens: int = 0
 
 
 class AsyncEngine:
