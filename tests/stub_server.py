@@ -21,9 +21,8 @@ class Stub:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 time.sleep(behaviour.get("listing_seconds", 0))
-                self.reply(
-                    200, {"data": [{"id": "served", "owned_by": owner, "max_model_len": behaviour.get("window")}]}
-                )
+                listing = {"data": [{"id": "served", "owned_by": owner, "max_model_len": behaviour.get("window")}]}
+                self.reply(200, behaviour.get("pages", {}).get(self.path, listing))
 
             def do_POST(self):
                 stub.keys.add(self.headers.get("Authorization"))
@@ -47,7 +46,19 @@ class Stub:
         self.server.shutdown()
         self.server.server_close()
 
+    def generate(self, body):
+        """lmdeploy's /generate, whose log-probabilities are pairs of a value and an id."""
+        reply = self.complete(body, body["input_ids"], "ids")
+        self.requests.append(body)
+        text = reply["choices"][0]["text"]
+        ids = self.tokenizer(text, add_special_tokens=False).input_ids
+        pairs = [[-0.1, token] for token in ids] if body.get("return_logprob") else None
+        info = reply["usage"] | {"finish_reason": {"type": "stop"}, "output_token_logprobs": pairs}
+        return 200, {"text": text, "output_ids": ids, "meta_info": info}
+
     def handle(self, body):
+        if "input_ids" in body:
+            return self.generate(body)
         kind = "chat" if "messages" in body else "text" if isinstance(body["prompt"], str) else "ids"
         if kind not in self.takes:
             return 400, {"error": {"message": f"no {kind} here"}}

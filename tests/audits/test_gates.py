@@ -203,3 +203,22 @@ def test_a_format_1_audit_opens_whole_and_its_old_pass_is_judged_again(cli):
     replays = Path("audit-1/replays.jsonl")
     write_rows(replays, [row | {"steps": 3} for row in rows(replays)])
     assert benchrunner.load("audit-1").verdict == "inconclusive"
+
+
+def test_a_resent_request_that_ends_before_the_outliers_step_excuses_nothing():
+    audit = Rows(spike(), **ROUTED).resend(7).edit([TOGETHER.stop], lambda reply: {"ids": reply.ids[:2]})
+    assert audit.summary.verdict == "inconclusive"
+
+
+def test_many_outliers_are_no_pass_although_none_comes_back():
+    audit = Rows(spike(probes=WARM[:6]), **ROUTED)
+    for number in WARM[:6]:
+        audit.resend(number)
+    assert audit.summary.verdict in ("inconclusive", "fail")
+
+
+def test_a_best_token_that_the_engine_leaves_out_fails():
+    def without_the_best(logits, at):
+        return logits - 50 * (logits == logits.max()) * (at.probe in WARM)
+
+    assert Rows(without_the_best).is_judged("fail")

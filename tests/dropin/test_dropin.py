@@ -8,7 +8,8 @@ from benchrunner.dropin import flags
 from benchrunner.dropin.translate import translate
 from benchrunner.types import Sampling
 from tests import tiny
-from tests.support import SCRIPTED, SMOL, mpirun, rows, write_rows
+from tests.scripted import Scripted
+from tests.support import SCRIPTED, SMOL, mpirun, rows, until, write_rows
 
 PREDS = "out/LlamaForCausalLM/preds_passkey_0-4.jsonl"
 UPSTREAM_STYLE = """
@@ -153,3 +154,12 @@ def test_the_real_files_on_two_ranks(launch, shared):
 def test_a_value_out_of_range_is_refused_even_where_it_would_not_be_used(cli, tiny_model, options):
     result = cli("eval-long-context", "--task", "passkey", "--engine_dir", tiny_model, *options.split())
     assert result.refused(options.split()[0])
+
+
+def test_each_prediction_is_written_before_the_next_example_ends(dropin, monkeypatch):
+    def once_the_others_are_written(engine, requests, generate=Scripted.generate):
+        until(lambda: len(rows(PREDS)) == engine.calls, 20, "the earlier predictions")
+        return generate(engine, requests)
+
+    monkeypatch.setattr(Scripted, "generate", once_the_others_are_written)
+    assert dropin("--engine", SCRIPTED).code == 0

@@ -187,3 +187,39 @@ def test_transformers_serve_passes_by_text_and_by_chat(cli, smol, tmp_path):
         assert manifest("run")["identity"]["engine_version"].startswith("transformers serve")
         chat = cli(*flags, "--engine-arg", "input=chat", "--threshold", "none")
         assert chat.code == 0, chat
+
+
+@pytest.mark.parametrize("owner", ["vllm", "sglang", "llamacpp", "tensorrt_llm"])
+def test_a_servers_own_penalties_are_turned_off(against, stub, owner):
+    assert against(server := stub(owner=owner)).code == 0
+    assert {(sent["presence_penalty"], sent["frequency_penalty"]) for sent in server.requests} == {(0, 0)}
+
+
+def test_trtllm_serve_is_never_asked_for_an_echo(against, stub):
+    assert against(server := stub(owner="tensorrt_llm")).code == 0
+    assert not any(sent.get("echo") for sent in server.probes)
+
+
+def test_log_probabilities_can_be_left_unasked(against, stub):
+    assert against(server := stub(logprob=-0.1), "--engine-arg", "logprobs=false").code == 0
+    assert not any(sent.get("logprobs") for sent in server.probes + server.requests)
+
+
+def test_lmdeploy_gets_ids_through_generate(against, stub):
+    assert against(server := stub(owner="lmdeploy", takes=["text", "chat"])).code == 0
+    assert "ids input" in manifest("run")["identity"]["engine_version"] and "input_ids" in server.requests[-1]
+    assert all(row["output_logprobs"] == [-0.1] * len(row["output_ids"]) for row in rows("run"))
+
+
+def test_a_chat_servers_log_probabilities_are_stored(against, stub, monkeypatch):
+    server = stub(takes=["chat"])
+
+    def with_logprobs(body, ids, kind, complete=server.complete):
+        (choice,) = (reply := complete(body, ids, kind))["choices"]
+        if body.get("logprobs") is True and body["top_logprobs"]:
+            pieces = server.tokenizer.tokenize(choice["message"]["content"])
+            choice["logprobs"] = {"content": [{"token": piece.replace("▁", " "), "logprob": -0.1} for piece in pieces]}
+        return reply
+
+    monkeypatch.setattr(server, "complete", with_logprobs)
+    assert against(server).code == 0 and all(row["output_logprobs"] for row in rows("run"))

@@ -87,3 +87,17 @@ def test_ordinary_text_and_settings_stay_as_they_are():
     assert list(map(secrets.scrub, texts)) == texts
     settings = {"max_tokens": 5, "tokenizer": "a", "keyframes": [1, 2], "stop": json.dumps({"a": 1}, indent=1)}
     assert secrets.hidden_in(settings) == settings
+
+
+@pytest.mark.parametrize("kept", [None, 14])
+def test_a_key_that_a_server_writes_into_its_reply_reaches_no_file(cli, stub, tiny_model, monkeypatch, kept):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-test-" + "Zq7xW" * 4)
+
+    def complain(reply):
+        reply["choices"][0]["text"] = f"Bad key {key[:kept]}"
+        del reply["usage"]["completion_tokens"]
+
+    engine = ("--engine", "openai", "--base-url", stub(always=complain).url, "--model", tiny_model)
+    result = cli("passkey", *engine, "--lengths", 300, "--max-new-tokens", 48, "--out", "run")
+    assert result.code == 3 and cli("report", "run", "--out", "scores.csv").code == 0
+    assert "Zq7xW" not in everything_stored() + result.out + result.err

@@ -149,3 +149,8 @@ def test_yarn_is_not_offered_where_it_cannot_help(cli, scripted):
     without_config = scripted("--lengths", "2k", window=1024)
     for result in (scaled, without_config):
         assert result.refused("does not fit this model's 1024") and "YaRN" not in result.err
+
+
+def test_a_field_of_the_checkpoint_that_the_model_never_reads_is_refused(cli, smol):
+    result = cli("passkey", "--model", smol, "--lengths", 256, "--config", "rope_interleaved=true", "--dry-run")
+    assert result.refused("nothing in a llama model reads rope_interleaved")

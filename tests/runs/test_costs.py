@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 from transformers import LlamaConfig
 
+from benchrunner.session import memory
+from benchrunner.settings.engine import EngineSettings
 from tests import tiny, zoo
-from tests.support import manifest
+from tests.support import ROOT, manifest
 
 pytestmark = pytest.mark.usefixtures("little_memory")
 GIB = 2**30
@@ -70,3 +72,15 @@ def test_nvidias_fp8_checkpoints_take_a_byte_for_each_weight(cli, seventy):
     Path("fp8/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     cost = cli(*seventy, "--model", "fp8", "--dry-run", "--gpu-memory", "140g", "--json").json["cost"]
     assert cost["weights"] == pytest.approx(68.45e9 + 2 * 2.1e9, rel=0.01)
+
+
+def test_slurm_sizes_the_reference_of_an_audit(cli, seventy):
+    job = ("slurm", "--gpus-per-node", 2, "--gpu-memory", "80g", "--")
+    assert cli(*job, "audit", ROOT / "tests/fixtures/audit-1", "--reference-model", seventy[2]).refused("80.0 GiB")
+
+
+def test_a_reference_that_does_not_fit_beside_a_server_is_refused(seventy, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda index: (8 * GIB, 80 * GIB))
+    with pytest.raises(memory.DoesNotFit, match=r"has 8\.0 GiB free"):
+        memory.check_free(EngineSettings(model=str(seventy[2]), device="cuda", dtype="float32"), 1024)

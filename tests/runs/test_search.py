@@ -84,3 +84,9 @@ def test_a_fresh_search_that_breaks_resumes_none_of_the_earlier_engines_lengths(
     monkeypatch.setenv("SCRIPTED_FAULT", "raise 0 2")
     assert benchrunner.search("passkey", **flags, fresh=True).verdict == "invalid"
     assert [path.parent.name for path in Path("run").glob("*/manifest.json")] == ["2048"]
+
+
+def test_no_length_is_stated_above_a_failure():
+    assert search.bracket(searched(lambda cell: cell.length > 6000))[0] is None
+    low, high = search.bracket(searched(lambda cell: not 1500 < cell.length < 3000))
+    assert low <= 1500 < high <= 1.03 * low

@@ -117,3 +117,9 @@ def test_questions_that_cannot_share_a_cache_go_one_at_a_time():
     assert most_held(items, None, reusing, 1) == 131050 + 9 * 100
     assert most_held(items, None, replace(reusing, prefix_reuse=False), 1) == 131050
     assert at_once(items[0], 20, None, reusing) == 1 and most_held(items, 3, Facts("", None), 1) > 131050
+
+
+def test_a_contexts_answers_are_kept_one_by_one(scripted, smol, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_FAULT", "raise 0 10")
+    flags = ("--model", smol, "--lengths", "2k", "--samples", 1, "--shared-context")
+    assert scripted(*flags, task="kv_retrieval").code == 3 and len(rows("run/preds_kv_retrieval.jsonl")) == 9

@@ -260,3 +260,19 @@ def test_the_api_takes_the_same_settings(tiny_model):
 )
 def test_a_setting_that_could_not_take_effect_is_refused(scripted, args, message):
     assert scripted(*args).refused(message)
+
+
+def test_an_answer_cannot_spend_the_thinking_budget(served):
+    result = served(["<think>Hm.</think>" + "Let me see now. " * 4 + "KEY"], *ON, "--max-new-tokens", 16)
+    assert result.code == 4 and "what was left of the thinking budget" in result.out
+    assert summary("run")["tasks"]["passkey"]["score"] == 100
+
+
+@pytest.mark.parametrize("thinking", [[], ON])
+def test_an_answer_that_lands_in_the_reasoning_is_no_miss(served, thinking):
+    result = served([("KEY", "")], *thinking, source=SWITCHED, takes="chat", ids=False)
+    assert result.code == 3 and "reasoning" in result.err and "below" not in result.out
+
+
+def test_a_thought_whose_marks_a_chat_server_dropped_earns_nothing(served):
+    assert served([f"{ANALYSIS}Maybe KEY? No.{FINAL}It is 0."], source=CHANNELS, takes="chat", ids=False).code == 3
