@@ -168,6 +168,7 @@ class Record:
     reply: str | None = None  # the whole text, where it has thinking
     loops: bool | None = None  # true if it earned a score and then looped until its budget ended
     overran: bool | None = None  # true if its score rests on tokens beyond the answer's own budget
+    hides_tokens: bool | None = None  # true if it spent the rest of its budget on tokens that have no text
     error: str | None = None
     context: int | None = None  # if it shares one: its number among the contexts of its length
 

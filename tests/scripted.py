@@ -106,7 +106,9 @@ class Scripted:
             case "freeze":
                 os.kill(os.getpid(), signal.SIGSTOP)
             case "hang":
-                self.released.wait(3600)
+                released = self.released
+                while not released.is_set():
+                    time.sleep(0.05)
             case "print":
                 print("engine noise")
                 os.write(1, b"noise from C\n")

@@ -28,7 +28,7 @@ LM_EVAL_NAMES = {
     "ruler_qa_squad": "qa_1",
     "ruler_qa_hotpot": "qa_2",
 }
-TELLING_CHARACTERS, TELLING_REPLY = 5, 40  # of an answer, and of a reply
+TELLING_CHARACTERS = 5  # of an answer
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,10 @@ def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
 
 
 def content_hash(row: Row) -> str:
-    """For a row that has nothing else to tell it by. Short answers repeat by chance, so they get none."""
-    is_telling = len(str(read_label(row))) >= TELLING_CHARACTERS or len(read_prediction(row)) >= TELLING_REPLY
-    is_nameless = not row.get("input") and row.get("id", "doc_id") is None
-    return digests.of_value(row.fields) if is_nameless and is_telling else ""
+    """For a row without its prompt, if its answer is a key. Words and small numbers repeat by chance."""
+    label = str(read_label(row))
+    is_a_key = sum(map(str.isdigit, label)) >= TELLING_CHARACTERS
+    return digests.of_value([label, read_prediction(row)]) if is_a_key and not row.get("input") else ""
 
 
 def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:

@@ -15,6 +15,7 @@ HIDDEN = "***"
 SHORTEST = 6  # hiding a shorter secret wherever it stands would hide ordinary words and numbers
 TELLING = 16
 CUT_OFF = 10  # so many of a key's first characters at the end of a reply are no chance
+LONGEST_PLAIN_NUMBER = 10  # as number_string asks for
 VARIABLE = "BENCHRUNNER_HIDDEN_"
 
 _NAME = re.compile(
@@ -84,10 +85,12 @@ def shows_one(reply: str) -> bool:
     A server that needs no key is often given a plain word or number for one, which a model may well write.
     """
     for secret in _secrets() if reply else ():
-        if len(secret) < TELLING and (secret.isalpha() or secret.isdigit()):
+        is_word = secret.isalpha() and secret in (secret.lower(), secret.upper(), secret.title())
+        if (is_word and len(secret) < TELLING) or (secret.isdigit() and len(secret) <= LONGEST_PLAIN_NUMBER):
             continue
+        parts = [own[at : at + TELLING] for own in _spellings(secret) for at in range(max(len(own) - TELLING, 0) + 1)]
         is_cut_off = any(reply.endswith(secret[:size]) for size in range(CUT_OFF, TELLING))
-        if any(spelling[:TELLING] in reply for spelling in _spellings(secret)) or is_cut_off:
+        if any(part in reply for part in parts) or is_cut_off:
             return True
     return False
 

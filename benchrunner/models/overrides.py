@@ -83,14 +83,24 @@ def _set_fields(config: Any, changes: Fields, written: Mapping[str, Any]) -> Non
     flags = f"--config {', '.join(changes)}"
     try:
         following = _consequences(config, asked, written)
-        if not following and (unread := [name for name in asked if not _is_read(config, name)]):
-            raise ValueError(f"nothing in a {config.model_type} model reads {unread[0]}, so it would stay as it is.")
+        unread = [name for name in asked if asked[name] != before.get(name) and not _is_read(config, name)]
+        idle = [name for name in unread if not _leads_to(following, name, config, asked, written)]
         for field, value in (asked | following).items():
             setattr(config, field, value)
     except Exception as error:
         raise UsageError(f"{flags}: {' '.join(str(error).split())}") from error
     if why := _window_fault(before, _described(config), asked):
         raise UsageError(f"{flags}: {why}")
+    if idle:
+        raise UsageError(f"{flags}: nothing in a {config.model_type} model reads {idle[0]}, so it would stay as it is.")
+
+
+def _leads_to(following: Fields, name: str, config: Any, asked: Fields, written: Mapping[str, Any]) -> bool:
+    """Whether the other fields that are asked for would have another effect without this one."""
+    try:
+        return following != _consequences(config, {other: asked[other] for other in asked if other != name}, written)
+    except ValueError:
+        return True
 
 
 def _is_read(config: Any, name: str) -> bool:

@@ -61,7 +61,7 @@ def refresh(folder: Path) -> None:
 def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
     """The candidate, with the comparison as its only gate."""
     shown = _read(standing(Path(result.candidate)))
-    own = f"the candidate's own verdict is {shown.summary.verdict}, and is no part of this comparison"
+    own = f"the candidate's own verdict is {shown.summary.verdict}"
     findings = [*result.findings, Finding(Verdict.MEASURED, own, "own verdict")]
     summary = shown.summary.changed(**dict(gates.conclude(findings)), plan=None)
     if not parts:

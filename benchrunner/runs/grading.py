@@ -7,9 +7,10 @@ from itertools import accumulate
 
 from benchrunner.engines.protocol import ScoringEngine
 from benchrunner.files.secrets import scrub
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.plans.items import Item, TaskPlan
 from benchrunner.runs import thinking
-from benchrunner.scoring.outcomes import Grade, grade
+from benchrunner.scoring.outcomes import COLLAPSE_TO_THE_END, Grade, grade
 from benchrunner.scoring.scorers import SCORERS
 from benchrunner.session.replies import LEAKED, before_stop, fault, text_fault
 from benchrunner.types import Completion, Outcome, Passage, Prompt, Record, Request, impossible_logprobs
@@ -57,9 +58,22 @@ def to_record(plan: TaskPlan, item: Item, prompt: Prompt, completion: Completion
         reply=None if result.thinking is None and result.prediction == text else text,
         loops=result.loops or None,
         overran=result.overran or None,
+        hides_tokens=(result.score > 0 and _ends_in_hidden_tokens(tokenizer, completion)) or None,
         context=item.context,
         error=error and scrub(error),
     )
+
+
+def _ends_in_hidden_tokens(tokenizer: Tokenizer, completion: Completion) -> bool:
+    """Such as padding, which is often the token 0 that NaN logits give."""
+    if completion.finish != "length":
+        return False
+    if completion.ids:
+        last = list(completion.ids[-COLLAPSE_TO_THE_END:])
+        return len(last) == COLLAPSE_TO_THE_END and all(token in tokenizer.special_ids for token in last)
+    # A server may count with another tokenizer, so the text must fall far short.
+    shown, made = tokenizer.count(completion.text or ""), completion.generated_tokens or 0
+    return completion.thinking is None and made >= max(shown + COLLAPSE_TO_THE_END, 1.5 * shown)
 
 
 def _grade(plan: TaskPlan, prompt: Prompt, completion: Completion, text: str, *, out_of_budget: bool) -> Grade:

@@ -23,6 +23,7 @@ from benchrunner.store.summary import Summary
 from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
 from benchrunner.verdicts import accounting, gates, judging, summary
 from benchrunner.verdicts.baseline import Baseline
+from benchrunner.verdicts.standing import beside_failures
 
 
 def score(path: Path, asked: ScoreSettings) -> Summary:
@@ -64,7 +65,7 @@ def _of_run(stored: StoredRun, only: str | None, asked: ScoreSettings) -> Summar
     )
     result = summary.summarize(run, baseline, stopped)
     scored = {task: own.changed(**_per_example(run.records[task])) for task, own in result.tasks.items()}
-    return result.changed(tasks=scored, rules=asked.rules)
+    return beside_failures(result.changed(tasks=scored, rules=asked.rules))
 
 
 def _rescored(run: StoredRun, only: str | None, asked: ScoreSettings) -> StoredRun:

@@ -33,6 +33,8 @@ def resumable(folder: RunFolder, manifest: Manifest, plans: Sequence[TaskPlan], 
     complete = kept == sum(task.examples for task in stored.tasks.values())
     if (changed and settings.fresh_if_changed) or (unvouched and complete):
         return False
+    if changed and not differences(_identity(stored, manifest, is_vouched=True), manifest.identity):
+        raise _refusal(folder.path, f"it does not state its {changed[0].split(' (')[0]}. --resume vouches for that")
     if changed:
         raise _refusal(folder.path, f"its records differ in {', '.join(changed[:4])}")
     if unvouched:

@@ -17,10 +17,9 @@ from benchrunner.session.session import Session
 from benchrunner.settings.run import LATEST, RunSettings
 from benchrunner.store.folder import RunFolder
 from benchrunner.store.manifest import FORMAT, Manifest
-from benchrunner.store.records import reply_hash
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.store.summary import Examples, Summary, Timing
-from benchrunner.types import Finding, Outcome, Record, Verdict
+from benchrunner.types import Finding, Record, Verdict
 from benchrunner.verdicts import drift, gates
 from benchrunner.verdicts.baseline import Baseline
 from benchrunner.verdicts.judging import certain_failures
@@ -101,7 +100,7 @@ class Run:
         if self._resumes is False:
             self.folder.move_aside()
         self.loop = Loop(self.settings, self.session, self.plans, self.folder)
-        self._note_records()
+        self._note_prompts()
         self.folder.begin(self.manifest)
         # Finished examples count too: an engine may choose its RoPE factors by this size.
         self.session.reserve(self._longest)
@@ -164,12 +163,10 @@ class Run:
             self.cut_short = bool(certain_failures(stored, pairing))
         return self.cut_short
 
-    def _note_records(self) -> None:
-        """The manifest vouches for each record, so that no other run's records can take their place."""
+    def _note_prompts(self) -> None:
+        """The manifest vouches for each record's prompt, so that no other run's records can take their place."""
         for task, records in self.stored.records.items():
             self.manifest.tasks[task].prompt_hashes = {record.id: record.prompt_sha256 for record in records}
-            answered = [record for record in records if record.outcome != Outcome.ERROR]
-            self.manifest.tasks[task].reply_hashes = {record.id: reply_hash(record) for record in answered}
 
     def _end_early(self, ending: Finding) -> None:
         self.cut_short = True
@@ -188,7 +185,7 @@ class Run:
     def _write(self, *findings: Finding) -> None:
         summary = self._summarize(*findings)
         if self.loop:
-            self._note_records()
+            self._note_prompts()
             self.folder.write_manifest(self.manifest)
         self.folder.write_summary(summary)
         files.write_page(summary)

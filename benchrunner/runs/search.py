@@ -25,6 +25,7 @@ from benchrunner.store.summary import Examples, SearchResult, Summary, Tried
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import accounting, gates, judging
 from benchrunner.verdicts.diagnosis import RULER_BAR
+from benchrunner.verdicts.standing import beside_failures
 
 SHORTEST = 512
 CONFIRMED_AT_ONCE = 5  # examples for each replica. After each such wave, a length that must fail is given up
@@ -38,6 +39,9 @@ def search(settings: SearchSettings, session: Session) -> Summary:
         folder = stack.enter_context(RunFolder(path))
         attempt = Search(settings, path, session, stack)
         summary = attempt.summarize(session.attempt(attempt.carry_out, folder))
+        if attempt.asked.fresh:
+            folder.move_failures_aside()
+        summary = beside_failures(summary)
         folder.write_summary(summary)
         files.write_page(summary)
     log.say(f"\n{searches.results(summary)}\nRun folder: {path}")

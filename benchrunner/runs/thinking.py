@@ -50,11 +50,7 @@ def grade_answer(
         and _holds_answer(scorer, prompt, completion.thinking)
     ):
         raise UnclearError("the server put all of the reply in its reasoning", "Check its reasoning parser")
-    if (
-        parts.thinking is None
-        and _may_hide_marks(builder, completion, text)
-        and score(text) > score(_last_sentence(text))
-    ):
+    if parts.thinking is None and score(text) > score(_surely_no_thought(builder, completion, text)):
         why = f"the server may have dropped {_marks(builder).closing} from the reply"
         raise UnclearError(why, "Have the server keep special tokens, or give it a reasoning parser")
 
@@ -96,19 +92,19 @@ def _check_marks_kept(builder: Builder, completion: Completion, text: str) -> No
         raise UnclearError(why, "Have the server keep special tokens, or give it a reasoning parser")
 
 
-def _may_hide_marks(builder: Builder, completion: Completion, text: str) -> bool:
+def _surely_no_thought(builder: Builder, completion: Completion, text: str) -> str:
     """A chat server starts the reply itself, so the model may think. Its count shows whether it hid any token."""
     closing, tokenizer = _marks(builder).closing, builder.tokenizer
     if completion.ids or not builder.takes_chat or tokenizer.without_special(closing) == closing:
-        return False
+        return text
     if builder.template.closes_thought:
-        return False
-    count = completion.generated_tokens
-    return count is None or count > tokenizer.count(text) + (completion.finish == "stop")
-
-
-def _last_sentence(text: str) -> str:
-    return re.split(r"[.!?\n]\s*(?=\w)", text.strip())[-1]
+        return text
+    has_stopped = completion.finish == "stop"
+    if completion.generated_tokens is None:  # a finished reply's last sentence comes after any thought
+        sentences = [part for part in re.split(r"[.!?\n]", text) if re.search(r"\w", part)]
+        return sentences[-1] if sentences and has_stopped else ""
+    hidden = completion.generated_tokens - tokenizer.count(text) - has_stopped
+    return "" if hidden > 0 else text
 
 
 def _holds_answer(scorer: Scorer, prompt: Prompt, thought: str) -> bool:

@@ -10,9 +10,9 @@ from benchrunner.types import Answer, Outcome, Record
 # One short fragment, four times or more, up to the reply's end.
 _LOOP = re.compile(r"(.{1,40}?)\1{3,}", re.DOTALL)
 _LOOP_WINDOW = 400
-COLLAPSE = 8  # repeats
-# Rules and dotted lines are drawn with one character, and a number may end in zeros.
-_COLLAPSED = re.compile(rf"( ?[^\W\d_]+|[^\s\d_=*#.~-])\1{{{COLLAPSE - 1},}}\Z")
+# Repeats of one token: fewer if they last until the budget ends, since a short budget leaves little room for them.
+COLLAPSE, COLLAPSE_TO_THE_END = 8, 4
+_TOKEN = r" ?(?:[^\W\d_]+|<[^<>\s]+>|\S)"
 # A full stop after a digit may be a decimal point.
 _SENTENCE_END = re.compile(r"([^\d.]\.|[!?\u3002])[\"')\]]*\s*\Z")
 
@@ -48,13 +48,12 @@ def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) ->
 
 
 def collapses(record: Record) -> bool:
-    """Whether a reply ends in one token, or else one character, that comes over and over."""
-    text = record.prediction.rstrip()
-    if text in str(record.ground_truth):
-        return False
-    # The last token may be the end token. Blanks are padding.
-    repeats_token = len(set(record.output_ids[-COLLAPSE - 1 : -1])) == 1 and len(record.output_ids) > COLLAPSE
-    return (repeats_token and text == record.prediction) or bool(_COLLAPSED.search(text[-_LOOP_WINDOW:]))
+    """Whether one token comes over and over after a reply's answer, to its end. Blanks are only padding."""
+    answers = record.ground_truth if isinstance(record.ground_truth, list) else [record.ground_truth]
+    rest = min((record.prediction.rpartition(str(answer) or " ")[2] for answer in answers), key=len, default="")
+    repeats = COLLAPSE_TO_THE_END if record.loops else COLLAPSE
+    ends_in_repeats = re.search(rf"({_TOKEN})\1{{{repeats - 1},}}\Z", rest.rstrip()[-_LOOP_WINDOW:])
+    return bool(record.hides_tokens or (ends_in_repeats and rest.strip() not in str(record.ground_truth)))
 
 
 def _without_thinking(reply: str) -> tuple[str, str | None, bool]:

@@ -93,7 +93,7 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
     )
     if flags.get("model", top.get("model")) != top.get("model"):
         top.pop("revision", None)
-        top = _without_served_name(top)
+        top = _without_served_name(top) if "model" in top else top
     top |= flags
     if "model" not in top:
         raise UsageError(f"{path} must name its `model`, or be given --model: a sign-off is never a smoke test.")

@@ -9,6 +9,7 @@ from benchrunner import log
 from benchrunner.audits import probes
 from benchrunner.checks.suite import Suite
 from benchrunner.engines.openai.engine import address
+from benchrunner.engines.openai.stated import UNLISTED
 from benchrunner.errors import UsageError
 from benchrunner.runs import dry_run, request
 from benchrunner.session import memory
@@ -75,7 +76,9 @@ def _what_runs(session: Session, is_dry: bool) -> Any:
     """It is the same for two spellings of one engine."""
     engine = replace(session.settings, scoring=False, gpu_memory=None, tokenizer=None, revision=None, model="")
     if session.facts.server:  # what it runs does not depend on the name that is sent: some answer to any
-        return address(engine), session.facts.server, engine.concurrency, engine.args.get("extra_body")
+        stated = {label: line for label, line in session.facts.server.items() if not line.endswith(UNLISTED)}
+        requests = replace(engine, base_url=None, args={}), engine.args.get("extra_body") or None
+        return address(engine), stated, session.facts.version, requests
     model = session.settings.model
     # A dry run fetches no weights.
     weights = (os.path.realpath(model), session.settings.revision) if is_dry else session.identity.get("weights", model)

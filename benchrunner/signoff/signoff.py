@@ -30,6 +30,7 @@ from benchrunner.store.manifest import FORMAT
 from benchrunner.store.summary import Subject, Summary
 from benchrunner.types import Finding, Verdict
 from benchrunner.verdicts import gates
+from benchrunner.verdicts.standing import beside_failures
 
 CHECKS = "checks.json"
 
@@ -40,8 +41,8 @@ def sign_off(plan: SignoffPlan, session: Session) -> Summary:
         refuse_own_baseline(settings, [path / name for name in plan.runs])
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder(path))
-        attempt = Signoff(plan, path, session, stack)
-        result = attempt.summarize(session.attempt(attempt.carry_out, folder))
+        attempt = Signoff(plan, folder, session, stack)
+        result = beside_failures(attempt.summarize(session.attempt(attempt.carry_out, folder)))
         folder.write_summary(result)
         files.write_page(result)
     shown = Shown(result)
@@ -51,8 +52,8 @@ def sign_off(plan: SignoffPlan, session: Session) -> Summary:
 
 
 class Signoff:
-    def __init__(self, plan: SignoffPlan, path: Path, session: Session, stack: ExitStack) -> None:
-        self.plan, self.path, self.session, self.stack = plan, path, session, stack
+    def __init__(self, plan: SignoffPlan, folder: RunFolder, session: Session, stack: ExitStack) -> None:
+        self.plan, self.folder, self.path, self.session, self.stack = plan, folder, folder.path, session, stack
         self.suite = Suite(session)
         self.runs = {name: Run(self._paired(name), self._folder(name), session) for name in plan.runs}
         self.audit = Audit(plan.audit, self._folder(AUDIT), session) if plan.audit else None
@@ -77,7 +78,9 @@ class Signoff:
             part.begin()
         self.judged = subjects.judged(session.settings, session.identity, session.stamp.started)
         keys = _check_keys(plan, session)
-        if not shared.fresh:
+        if shared.fresh:
+            self.folder.move_failures_aside(plan.runs)
+        else:
             _recall(self.suite, self.path / CHECKS, keys)
         # The checks are quick, so they go first.
         with session.scoring():

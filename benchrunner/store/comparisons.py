@@ -8,7 +8,7 @@ from benchrunner import log
 from benchrunner.files import digests
 from benchrunner.files.atomic import write_json
 from benchrunner.settings.run import ComparisonSettings
-from benchrunner.store.stored import StoredRun
+from benchrunner.store.stored import StoredRun, read_manifest
 from benchrunner.store.summary import Compared
 from benchrunner.types import Verdict
 
@@ -17,13 +17,13 @@ FOLDER = "comparisons"
 
 def keep(run: StoredRun, result: Compared, baseline: StoredRun, asked: ComparisonSettings) -> None:
     """It replaces only a comparison with the same baseline and limits, so a looser one cannot erase a failure."""
-    limits = [asked.margin, asked.tolerance, asked.confidence, asked.noise_floor is not None]
+    floor = asked.noise_floor is not None and read_manifest(asked.noise_floor).origin
+    limits = [asked.margin, asked.tolerance, asked.confidence, floor]
     name = f"{'same' if asked.same else 'margin'}-{digests.of_value([baseline.manifest.origin, *limits])[:8]}.json"
     path = run.path / FOLDER / name
     bound = {
         "candidate_sha256": run.sha256,
         "candidate_origin": run.manifest.origin,
-        "baseline_origin": baseline.manifest.origin,
     }
     try:
         path.parent.mkdir(exist_ok=True)
@@ -47,6 +47,6 @@ def read(run: StoredRun) -> Iterator[Compared]:
 
 
 def is_against(result: Compared, baseline: StoredRun) -> bool:
-    if origin := getattr(result, "baseline_origin", None):
-        return origin == baseline.manifest.origin
+    if result.baseline_origin:
+        return result.baseline_origin == baseline.manifest.origin
     return Path(result.baseline).resolve() == baseline.path.resolve()

@@ -1,6 +1,7 @@
 """The failures that a folder's records have had. Judging them again in another way does not undo one."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,12 +15,16 @@ FOLDER = "failures"
 
 
 def keep(folder: Path, summary: Summary | None) -> None:
-    """For a summary that is about to be replaced. The parts of a sign-off or a search keep their own."""
-    if summary and summary.verdict == Verdict.FAIL and (summary.tasks or summary.audit):
+    """For a summary that is about to be replaced. A sign-off keeps its checks, and its runs keep their own."""
+    if summary and summary.checks:
+        checks = [gate for gate in summary.gates if gate.gate.removeprefix("check ") in summary.checks]
+        summary = summary.changed(gates=checks, runs={})
+    elif summary and not (summary.tasks or summary.audit or summary.search):
+        return
+    if summary and summary.verdict == Verdict.FAIL and (failed := _questions(summary, Verdict.FAIL)):
         with suppress(OSError):  # a folder that cannot be written cannot get another verdict either
             (folder / FOLDER).mkdir(exist_ok=True)
-            name = digests.of_value(sorted(_questions(summary, Verdict.FAIL)))[:8]
-            write_json(folder / FOLDER / f"{name}.json", summary.as_json())
+            write_json(folder / FOLDER / f"{digests.of_value(sorted(failed))[:8]}.json", summary.as_json())
 
 
 def drop_answered(folder: Path, summary: Summary) -> None:
@@ -39,10 +44,26 @@ def read(folder: Path) -> Iterator[tuple[Path, Summary]]:
             yield path, failure
 
 
+def standing_beside(summary: Summary) -> Iterator[tuple[Path, Summary]]:
+    """Those that it does not answer. For a sign-off, also those of a part that has since left the plan."""
+    folder = Path(summary)
+    yield from ((path, failure) for path, failure in read(folder) if not is_answered(failure, summary))
+    for part in other_parts(folder, summary.runs) if summary.plan and not summary.verdict.exit_code else ():
+        yield from read(part)
+
+
+def other_parts(folder: Path, planned: Collection[str]) -> list[Path]:
+    parts = (path.parent for path in sorted(folder.glob(f"*/{FOLDER}")))
+    return [part for part in parts if part.name not in planned and not re.fullmatch(r"old-\d+", part.name)]
+
+
 def _questions(summary: Summary, *verdicts: Verdict) -> set[str]:
     """What the gates with these verdicts asked. An audit's own tolerance is measured, so it is no part of that."""
+    if search := summary.search:  # one that finds a length has answered it
+        verdict = Verdict.PASS if summary.verdict == Verdict.MEASURED else summary.verdict
+        return {repr([search.threshold, min(search.by_length, default=0)])} if verdict in verdicts else set()
     gates = [gate for gate in summary.gates if gate.verdict in verdicts]
     if audit := summary.audit:
         return {repr([gate.gate, audit.reference, audit.reference_config, audit.max_kl]) for gate in gates}
-    baseline = summary.comparison and summary.comparison.baseline
+    baseline = summary.comparison and (summary.comparison.baseline_origin or summary.comparison.baseline)
     return {repr([gate.gate, gate.limit, None if gate.gate.endswith("threshold") else baseline]) for gate in gates}

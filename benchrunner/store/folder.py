@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -13,7 +13,7 @@ from benchrunner import log
 from benchrunner.cluster import launchers
 from benchrunner.errors import DISK_FULL, UsageError
 from benchrunner.files import digests
-from benchrunner.files.atomic import append_rows, write_json
+from benchrunner.files.atomic import append_rows, write_json, write_rows
 from benchrunner.files.secrets import scrub
 from benchrunner.store import audit, failures, records
 from benchrunner.store.lock import Lock
@@ -61,6 +61,12 @@ def _set_aside(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
+def _new_aside(folder: Path) -> Path:
+    aside = next(path for number in count(1) if not (path := folder / f"old-{number}").exists())
+    aside.mkdir()
+    return aside
+
+
 class RunFolder:
     def __init__(self, path: Path, keeps_verdict: bool = False) -> None:
         """`keeps_verdict` is for work that only adds to a verdict, which must then outlive a refusal or a kill."""
@@ -101,7 +107,7 @@ class RunFolder:
         return False
 
     def move_aside(self) -> None:
-        names = (MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
+        names = (records.ANSWERED, MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")
         # The records go first: without its manifest, a folder that still had some could not be told from a foreign one.
         old = [
             *self.path.glob("preds_*.jsonl"),
@@ -109,11 +115,16 @@ class RunFolder:
         ]
         old = [path for path in old if path.exists()]
         if old:
-            aside = next(path for number in count(1) if not (path := self.path / f"old-{number}").exists())
-            aside.mkdir()
+            aside = _new_aside(self.path)
             for path in old:
                 path.replace(aside / path.name.removeprefix("previous-"))
             log.say(f"Moved the earlier run to {aside}")
+
+    def move_failures_aside(self, planned: Collection[str] = ()) -> None:
+        """For --fresh on a sign-off or a search: its own, and those of the parts that are no longer `planned`."""
+        for folder in (self.path, *failures.other_parts(self.path, planned)):
+            if (folder / failures.FOLDER).exists():
+                (folder / failures.FOLDER).replace(_new_aside(folder) / failures.FOLDER)
 
     def read_records(self, task: str) -> dict[int, Record]:
         """The records that need not run again. Where two of one example disagree, neither does."""
@@ -134,6 +145,8 @@ class RunFolder:
             log.say(f"The last attempt was killed while running:\n{(self.path / RUNNING).read_text().rstrip()}")
         self.write_manifest(manifest)
         self.tidy()
+        kept = (record for stored in self.records.values() for record in stored.values())
+        write_rows(self.path / records.ANSWERED, map(records.reply_hash, kept))
 
     def write_manifest(self, manifest: Stamp) -> None:
         self._lock.check()
@@ -141,6 +154,7 @@ class RunFolder:
 
     def append(self, task: str, record: Record) -> None:
         self._lock.check()
+        append_rows(self.path / records.ANSWERED, [records.reply_hash(record)])  # first, so that no record lacks one
         records.append(records.path_in(self.path, task), record)
         self.records[task][record.id] = record
 

@@ -54,7 +54,6 @@ class PlannedTask(Stored):
     contexts: dict[int, list[list[int]]] = {}  # by length: the ids on each shared context
     cut_lengths: dict[int, int] = {}  # asked for -> tested
     prompt_hashes: dict[int, str] = {}  # by id, of the examples that have records
-    reply_hashes: dict[int, str] = {}  # the same, of their replies
     source: str = ""
     suite: str = ""
     files: list[dict[str, str]] = []

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import fields
 from functools import cache
@@ -15,6 +16,7 @@ from benchrunner.files import digests
 from benchrunner.files.atomic import append_rows, write_rows
 from benchrunner.types import Record
 
+ANSWERED = "answered.jsonl"
 # Written only when they have a value.
 _OPTIONAL = {field.name for field in fields(Record) if field.default is None}
 
@@ -43,7 +45,13 @@ def read(path: Path) -> tuple[list[Record], list[str]]:
 
 
 def reply_hash(record: Record) -> str:
-    return digests.of_value([record.text, record.output_ids, record.output_logprobs])[:16]
+    return digests.of_value([record.prompt_sha256, record.text, record.output_ids, record.output_logprobs])[:16]
+
+
+def noted_replies(folder: Path) -> set[str] | None:
+    """The hashes of the replies that this folder's own run gave, if it has kept them."""
+    path = folder / ANSWERED
+    return set(re.findall(r"[0-9a-f]{16}", path.read_text(errors="replace"))) if path.exists() else None
 
 
 def append(path: Path, record: Record) -> None:

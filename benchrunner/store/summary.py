@@ -141,6 +141,7 @@ class TaskComparison(Change):
 
 class Comparison(Stored):
     baseline: str
+    baseline_origin: str | None = None  # which run that folder held
     described: str = ""  # the baseline's model, engine and layout
     settings_changed: list[str]
     tasks: dict[str, TaskComparison]

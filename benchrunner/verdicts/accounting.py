@@ -8,7 +8,7 @@ from statistics import fmean
 from benchrunner.errors import UsageError
 from benchrunner.scoring import outcomes
 from benchrunner.store.manifest import PlannedTask
-from benchrunner.store.records import reply_hash
+from benchrunner.store.records import noted_replies, reply_hash
 from benchrunner.store.stored import StoredRun
 from benchrunner.types import ROUNDING, Outcome, Record
 
@@ -60,8 +60,8 @@ def overran(records: Sequence[Record]) -> str | None:
 def repeated(records: Sequence[Record], threshold: float | None) -> str | None:
     """An example that comes again is no new evidence. A few do by chance, and then they must not decide the gate."""
     distinct = {
-        (record.prompt_sha256, record.prediction, str(record.ground_truth)): record.score
-        for record in records
+        (record.prompt_sha256, str(record.ground_truth)): record.score
+        for record in sorted(records, key=lambda record: -record.score)  # so that each keeps its worst
         if record.prompt_sha256
     }
     if not (repeats := sum(bool(record.prompt_sha256) for record in records) - len(distinct)):
@@ -90,10 +90,11 @@ def first_gap(run: StoredRun) -> str | None:
 
 
 def foreign(run: StoredRun) -> str | None:
-    """Another build's records answer the same prompts, so only the replies that the manifest noted tell them apart."""
-    for task, planned in run.manifest.tasks.items():
-        noted = [record for record in run.records[task] if record.id in planned.reply_hashes]
-        if ids := [record.id for record in noted if reply_hash(record) != planned.reply_hashes[record.id]]:
+    """Another build's records answer the same prompts, so only the replies that the run noted tell them apart."""
+    if (noted := noted_replies(run.path)) is None:
+        return None
+    for task, records in run.records.items():
+        if ids := [record.id for record in records if reply_hash(record) not in noted]:
             return f"{task}: the replies to example {_some(ids)} are not those that this run recorded"
     return None
 

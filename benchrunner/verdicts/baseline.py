@@ -20,6 +20,10 @@ from benchrunner.verdicts.tolerance import Tolerance
 class Changed(UsageError):
     """The folder of a run's baseline now holds other records."""
 
+    def __init__(self, message: str, origins: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.origins = origins  # of the runs that are there now
+
 
 class Baseline:
     def __init__(self, asked: ComparisonSettings, part: StoredRun | None = None) -> None:
@@ -164,7 +168,10 @@ def _find_again(run: StoredRun, name: str, typed: Path | None) -> Path | None:
             return typed if each.path.resolve() == typed.resolve() else each.path.resolve()
     what = f"The {name.replace('_', ' ')} {typed} of {run.path}"
     if found:
-        raise Changed(f"{what} has changed since it was used. `benchrunner compare` takes it as it is now.")
+        origins = [
+            each.manifest.origin for each in found if not (accounting.first_gap(each) or accounting.foreign(each))
+        ]
+        raise Changed(f"{what} has changed since it was used. `benchrunner compare` takes it as it is now.", origins)
     raise UsageError(f"{what} is no longer there. `benchrunner compare` takes it from any place.")
 
 

@@ -48,6 +48,7 @@ class Pairing:
     def describe(self) -> Comparison:
         return Comparison(
             baseline=str(self.baseline.path),
+            baseline_origin=self.baseline.manifest.origin,
             described=subjects.briefly(self.baseline.manifest),
             settings_changed=settings_changed(self.baseline, self.candidate),
             tasks={task: self._describe(task) for task in self.drifts},

@@ -23,6 +23,8 @@ SELECTORS = {"dtype": "auto"} | dict.fromkeys(("quant_algo", "kv_cache_quant_alg
 # The suite keeps these in its code, for the files of this name.
 PASSKEY_FILES, PASSKEY_DEFAULTS = "passkey_retrieval", {"sigma": 0, "alpha": 0.5, "num_samples": 20}
 
+LONGEST_NAMED = 16 << 20
+
 
 class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
@@ -94,9 +96,19 @@ def _by_name(path: Path, entry: Entry, suite: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if suite and suite in words and not entry.task:
         found["suite"] = suite
-    if (sizes := [word for word in words if re.fullmatch(r"\d{1,4}[km]", word)]) and not entry.length:
-        found["made_for"] = int(sizes[0][:-1]) * UNITS[sizes[0][-1]]
+    if not entry.length and (length := _named_length(path)):
+        found["made_for"] = length
     return found
+
+
+def _named_length(path: Path) -> int | None:
+    """Many millions, as in 135m, are a model's size. A plain number counts only if it is a power of two."""
+    folder = path.parent.name if re.fullmatch(r"\d+[km]?", path.parent.name, re.IGNORECASE) else ""
+    for digits, unit in re.findall(r"(?<![\d.])(\d{1,8})([km]?)(?![a-z\d])", f"{path.stem} {folder}".lower()):
+        length = int(digits) * UNITS.get(unit, 1)
+        if 1024 <= length <= LONGEST_NAMED and (unit or length.bit_count() == 1):
+            return length
+    return None
 
 
 def _checked(entry: Entry, where: str) -> Entry:

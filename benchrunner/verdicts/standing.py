@@ -37,10 +37,10 @@ def overall(summary: Summary, newer: Collection[StoredRun] = ()) -> Summary:
 
 
 def beside_failures(summary: Summary) -> Summary:
-    """A new pass, whose line names the failures that its folder still holds."""
-    kept = [path for path, failure in failures.read(Path(summary)) if not failures.is_answered(failure, summary)]
+    """A new verdict that exits 0 names the failures that its folder still holds."""
+    kept = [] if summary.verdict.exit_code else [path for path, _ in failures.standing_beside(summary)]
     lines = [Finding(Verdict.MEASURED, f"by these gates only: the failure in {path} stands") for path in kept]
-    return with_findings(summary, lines) if lines and summary.verdict == Verdict.PASS else summary
+    return with_findings(summary, lines) if lines else summary
 
 
 def _with_others(summary: Summary, newer: Collection[StoredRun]) -> tuple[Summary, list[Finding]]:
@@ -48,7 +48,7 @@ def _with_others(summary: Summary, newer: Collection[StoredRun]) -> tuple[Summar
     for name, part in summary.runs.items():
         parts[name], found = _with_others(part, newer) if part.folder else (part, [])
         others += [] if summary.search else gates.conclude(found).findings_under(name)
-    for path, failure in failures.read(folder):
+    for path, failure in failures.standing_beside(summary):
         label = f"earlier, in {path.relative_to(folder)}"
         others += [finding for finding in failure.findings_under(label) if finding.verdict == Verdict.FAIL]
     if summary.tasks and (folder / MANIFEST).exists():
@@ -71,7 +71,8 @@ def with_findings(summary: Summary, more: Collection[Finding]) -> Summary:
 
 def _comparisons(run: StoredRun, newer: Collection[StoredRun]) -> Iterator[Compared]:
     for result in comparisons.read(run):
-        if result.verdict != Verdict.MEASURED and not any(comparisons.is_against(result, other) for other in newer):
+        is_decided = result.verdict in (Verdict.PASS, Verdict.FAIL)
+        if is_decided and not any(comparisons.is_against(result, other) for other in newer):
             yield result
 
 
@@ -119,7 +120,9 @@ def _of_run(run: StoredRun, written: Summary | None) -> Summary:
         if run.manifest.gates.baseline:
             Baseline.used_by(run)
     except Changed as error:
-        return _voided(written, str(error))
+        if not (written.comparison and written.comparison.baseline_origin in error.origins):
+            return _voided(written, str(error))
+        return with_findings(written, [Finding(Verdict.MEASURED, "its baseline has had examples added since")])
     except UsageError:  # old baselines are cleared away, and the summary says what this one was
         return with_findings(written, [Finding(Verdict.MEASURED, "its baseline is no longer there")])
     return written

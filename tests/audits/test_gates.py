@@ -130,8 +130,9 @@ def spike(size=3, comes_back=False, probes=(7,)):
     return noisy(size, lambda at: at.probe in probes and at.step == 4 and (comes_back or not at.is_resent))
 
 
-def test_one_outlier_fails_a_dense_model():
-    assert Rows(spike()).is_judged("fail", "request 7")
+def test_one_outlier_fails_a_dense_model_at_once_if_it_is_twice_over_its_limit():
+    assert Rows(spike(6)).is_judged("fail", "request 7")
+    assert Rows(spike()).is_judged("inconclusive") and Rows(spike(comes_back=True)).resend(7).is_judged("fail")
 
 
 def test_an_outlier_of_an_expert_model_is_a_fault_only_if_it_comes_back():

@@ -141,7 +141,7 @@ def test_perplexity_is_weighted_by_token_and_gated_on_one_side(check, tiny_model
     assert (found["tokens"], found["chunks"], found["max_length"]) == (len(ids), len(chunks), 1023) and len(chunks) > 1
     assert [found["perplexity"], found["reference"]] == pytest.approx([expected] * 2, rel=1e-4)
     codes = [check(*flags, "--reference-ppl", expected * ratio).code for ratio in (0.98, 0.995, 2)]
-    assert codes == [1, 0, 0]
+    assert codes == [1, 0, 4]
     assert check(*flags, "--max-chunks", 1).json["checks"]["perplexity"]["scored_tokens"] == 1022
     assert check(*flags, "--expect-architecture", "GPT2LMHeadModel").refused("LlamaForCausalLM")
 

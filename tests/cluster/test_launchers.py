@@ -93,7 +93,7 @@ def test_a_dry_run_needs_no_ranks_no_gpu_and_no_weights(cli, tiny_model, tmp_pat
         "60 examples",
         "<|assistant|>The pass key is\n",
         "fits the window",
-        "takes 299",
+        "as low as 86.1%",
     ):
         assert phrase in result.out
     assert cli(*flags, "--json").json["tasks"]["passkey"]["by_length"] == {"256": 20, "512": 20, "1024": 20}

@@ -16,6 +16,7 @@ def everything_stored():
     return "".join(path.read_text() for path in Path().rglob("*") if path.is_file())
 
 
+LONG_KEY = "sk-test-" + "Zq7xW" * 4
 ARGUMENTS = [
     "accessToken=SECRET",
     "hf_token=SECR",
@@ -89,15 +90,18 @@ def test_ordinary_text_and_settings_stay_as_they_are():
     assert secrets.hidden_in(settings) == settings
 
 
-@pytest.mark.parametrize("kept", [None, 14])
-def test_a_key_that_a_server_writes_into_its_reply_reaches_no_file(cli, stub, tiny_model, monkeypatch, kept):
-    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-test-" + "Zq7xW" * 4)
+@pytest.mark.parametrize(
+    ("key", "kept"),
+    [(LONG_KEY, slice(None)), (LONG_KEY, slice(14)), (LONG_KEY, slice(8, None)), ("ZqxWvsecretQz", slice(None))],
+)
+def test_a_key_that_a_server_writes_into_its_reply_reaches_no_file(cli, stub, tiny_model, monkeypatch, key, kept):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
 
     def complain(reply):
-        reply["choices"][0]["text"] = f"Bad key {key[:kept]}"
+        reply["choices"][0]["text"] = f"Bad key {key[kept]}"
         del reply["usage"]["completion_tokens"]
 
     engine = ("--engine", "openai", "--base-url", stub(always=complain).url, "--model", tiny_model)
     result = cli("passkey", *engine, "--lengths", 300, "--max-new-tokens", 48, "--out", "run")
     assert result.code == 3 and cli("report", "run", "--out", "scores.csv").code == 0
-    assert "Zq7xW" not in everything_stored() + result.out + result.err
+    assert key[kept] not in everything_stored() + result.out + result.err

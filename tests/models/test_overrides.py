@@ -96,6 +96,12 @@ def test_a_window_that_the_file_states_and_turns_off_can_be_turned_on():
         ("qwen3", {}, {"use_sliding_window": True, "sliding_window": 4}, "depends on .*max_window_layers"),
         ("qwen3", {}, {"layer_types": [FULL, SLIDING]}, "without a sliding_window"),
         ("qwen3", MIXED | {"use_sliding_window": True}, {"max_window_layers": 0}, "states its own layer_types"),
+        (
+            "qwen3",
+            {},
+            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 0, "initializer_range": 0.5},
+            "reads initializer_range",
+        ),
         ("llama", {}, {"rope_parameters.factor": 4}, "ignores it"),
         ("llama", {}, YARN | {"rope_parameters.facter": 4}, "facter"),
         ("llama", {}, {"rope_parameters.rope_type": "yarn"}, "needs a factor"),

@@ -96,7 +96,7 @@ def test_a_cut_file_passes_only_while_it_keeps_its_needles(scripted):
     write_rows(Path("d.jsonl"), [row(before=90, after=2), row(before=2, after=90)])
     flags = ("--data", "d.jsonl", "--max-input-length", 300, "--fresh", "--json")
     kept = scripted(*flags, "--truncate", "middle")
-    assert kept.code == 0 and "passkey: truncation cut 2 of 2 prompts" in kept.json["reasons"]
+    assert kept.code == 0 and "passkey: truncation cut 2 of 2 prompts" in kept.json["scope"]
     assert scripted(*flags, "--truncate", "left").code == 3
 
 

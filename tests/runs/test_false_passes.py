@@ -203,14 +203,25 @@ def test_text_may_leave_out_the_end_token_and_differ_in_spaces(passkey):
     assert passkey("run", change=change).code == 0
 
 
-@pytest.mark.parametrize("tail", ["!", "\n", " and so on"])
-def test_a_right_key_and_then_a_loop_keeps_its_score_and_is_said(passkey, tail):
+@pytest.mark.parametrize(("tail", "code"), [("!", 4), (".", 4), (" !", 4), ("\n", 0), (" and so on", 0)])
+def test_a_right_key_and_then_a_loop_keeps_its_score_but_a_collapse_is_no_pass(passkey, tail, code):
     def looping(engine, request, done):
         ids = saying(engine, engine.tokenizer.decode(done.ids) + tail * 99).ids[: request.max_new_tokens]
         return Completion(ids, "length")
 
     result = passkey("run", "--max-new-tokens", 64, change=seventh(looping))
-    assert (result.code, summary("run")["tasks"]["passkey"]["looping"]) == (0, 1) and "1 of 20 replies" in result.out
+    assert (result.code, summary("run")["tasks"]["passkey"]["looping"]) == (code, 1)
+
+
+@pytest.mark.parametrize("token", ["!", "<unk>"])
+def test_a_collapse_is_seen_within_the_default_budget(passkey, token):
+    def collapsing(engine, request, done):
+        key = saying(engine, engine.tokenizer.decode(done.ids).rstrip(".")).ids
+        return Completion(
+            (*key, *[engine.tokenizer.token_to_id(token)] * (request.max_new_tokens - len(key))), "length"
+        )
+
+    assert passkey("run", change=seventh(collapsing)).code == 4
 
 
 def test_a_budget_cannot_stand_in_for_the_length(passkey, scripted, cli, tiny_model):
@@ -219,7 +230,7 @@ def test_a_budget_cannot_stand_in_for_the_length(passkey, scripted, cli, tiny_mo
     write_rows(Path("claimed.jsonl"), [row | {"length": 1024, "max_new_tokens": 850} for row in rows("short.jsonl")])
     assert scripted("--data", "claimed.jsonl").refused("says 1024")
     write_rows(Path("silent.jsonl"), [row | {"length": None} for row in rows("short.jsonl")])
-    assert "includes the reply's budget" in scripted("--data", "silent.jsonl", "--max-new-tokens", 850).out
+    assert "tokens have at most" in scripted("--data", "silent.jsonl", "--max-new-tokens", 850).out
 
 
 def without(records, at, _):

@@ -120,7 +120,8 @@ def test_a_newer_format_is_refused(scripted):
 def test_a_format_1_folder_still_resumes(cli):
     shutil.copytree(ROOT / "tests/fixtures/format-1", "run")
     stored = rows("run")
-    result = cli(*manifest("run")["command"][1:], "--json")
+    assert cli(*manifest("run")["command"][1:]).refused("engine_code", "--resume")
+    result = cli(*manifest("run")["command"][1:], "--resume", "--json")
     assert result.json["examples"] == {"generated": 0, "resumed": len(stored)}
     then = summary(ROOT / "tests/fixtures/format-1")["tasks"]["passkey"]["by_length"]
     assert result.json["tasks"]["passkey"]["by_length"] == {

@@ -70,7 +70,7 @@ def test_a_dip_is_called_out_and_nothing_found_is_a_fail(tiny_model, monkeypatch
 
     monkeypatch.setattr(Scripted, "answer", with_dip)
     result = benchrunner.search("passkey", **flags)
-    assert (result.effective_length, result.search.monotonic) == (2048, False) and "1024" in result.reasons[1]
+    assert 512 < result.effective_length < 1024 and not result.search.monotonic and "2048" in " ".join(result.reasons)
 
 
 def test_what_cannot_be_searched_is_refused(cli, script_flags):

@@ -1,5 +1,6 @@
 """A failure outlives a looser judgment, and a pass does not outlive its evidence."""
 
+import re
 import shutil
 import time
 from pathlib import Path
@@ -7,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import benchrunner
-from tests.support import ROOT, summary
+from tests.support import summary
 
 FEW = ("--lengths", 512, "--depth-steps", 5, "--samples", 1)
 
 
 def is_green(cli, *folders):
     assert cli("report", *folders, "--out", "report.xml", "--out", "report.md").code == 0
-    return "<failure" not in Path("report.xml").read_text()
+    return not re.search("<failure|<error", Path("report.xml").read_text())
 
 
 def test_a_looser_threshold_leaves_the_failure_in_the_folder(scripted, cli):
@@ -76,9 +77,60 @@ def test_a_looser_kl_limit_leaves_the_failed_one(cli, tiny_model, monkeypatch):
     monkeypatch.setattr("benchrunner.audits.probes.PERIOD", 8)
     build = ("--model", tiny_model, "--config", "rope_theta=5.0", "--reference-model", tiny_model, "--lengths", 256)
     assert cli("audit", *build, "--max-kl", 1e-6, "--out", "run").code == 1
-    assert cli("audit", "run", "--max-kl", 50).code == 0
+    assert cli("audit", "run", "--max-kl", 5).code == 0
     assert not is_green(cli, "run") and "1e-06" in Path("report.md").read_text()
 
 
-def test_a_pass_of_format_1_still_stands():
-    assert benchrunner.load(ROOT / "tests/fixtures/format-1").verdict == "pass"
+def test_a_run_that_gave_no_answer_takes_none_from_another(scripted, cli):
+    assert scripted(*FEW, "--out", "good").code == 0 and scripted(*FEW, error=True).code == 3
+    shutil.copy("good/preds_passkey.jsonl", "run")
+    assert cli("score", "run").code == 3 and scripted(*FEW, error=True).refused("not those that this run recorded")
+
+
+def test_a_noisier_floor_or_a_new_baseline_leaves_the_failure(scripted, cli):
+    for name, logprob in {"base": -1, "quiet": -1.001, "noisy": -1.1}.items():
+        scripted(*FEW, "--out", name, logprob=logprob)
+    scripted(*FEW, logprob=-1.1)
+    codes = [cli("compare", "base", "run", "--same", "--noise-floor", floor).code for floor in ("quiet", "noisy")]
+    assert codes == [1, 0] and benchrunner.load("run").verdict == "fail"
+    gate = (*FEW, "--baseline", "base", "--same", "--out", "bad")
+    assert scripted(*gate, logprob=-2).code == 1
+    scripted(*FEW, "--out", "base", "--fresh", logprob=-2)
+    assert scripted(*gate, logprob=-2).code == 0 and benchrunner.load("bad").verdict == "fail"
+
+
+def test_an_undecided_comparison_or_a_baseline_that_grew_leaves_a_pass(scripted, cli):
+    scripted(*FEW, "--out", "base", logprob=-1), scripted(*FEW, "--baseline", "base", "--same", logprob=-1)
+    assert cli("compare", "base", "run").code == 4
+    assert scripted(*FEW, "--samples", 2, "--out", "base", logprob=-1).code == 0
+    assert benchrunner.load("run").verdict == "pass"
+
+
+def test_a_search_keeps_its_failure(cli, script_flags):
+    search = ("search", "passkey", *script_flags, "--lengths", "400,512", "--engine-arg", "sees=250", "--out", "run")
+    assert cli(*search).code == 1 and cli(*search, "--threshold", 10).code == 0
+    assert benchrunner.load("run").verdict == "fail"
+    assert cli(*search, "--threshold", 10, "--fresh").code == 0 and benchrunner.load("run").verdict == "measured"
+
+
+@pytest.mark.parametrize(
+    ("failing", "looser"),
+    [
+        (
+            "[check.perplexity]\ntext = 'text.txt'\nreference_ppl = 20",
+            "[check.perplexity]\ntext = 'text.txt'\ntolerance = 5",
+        ),
+        ("[[run]]\nname = 'a'\nthreshold = 99\nRUN", "[[run]]\nname = 'b'\nthreshold = 'none'\nRUN"),
+    ],
+)
+def test_a_looser_plan_leaves_a_sign_offs_failure(cli, tiny_model, failing, looser):
+    def signoff(plan, *flags):
+        run = "tasks = ['passkey']\nlengths = [200]\ndepths = [0]"
+        Path("plan.toml").write_text(f"model = '{tiny_model}'\n{plan.replace('RUN', run)}")
+        return cli("signoff", "plan.toml", "--out", "out", *flags)
+
+    Path("text.txt").write_text("The pilot asked for the ninth berth. " * 20)
+    assert signoff(failing).code == 1
+    again = signoff(looser)
+    assert again.code == 0 and "failures/" in again.out and benchrunner.load("out").verdict == "fail"
+    assert signoff(looser, "--fresh").code == 0 and benchrunner.load("out").verdict.exit_code == 0

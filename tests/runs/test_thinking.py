@@ -10,7 +10,7 @@ import benchrunner
 from benchrunner.models.tokenizer import Tokenizer
 from tests import tiny
 from tests.support import manifest, rows, summary
-from tests.templates import ALWAYS_OPENS, CHANNELS, PLAIN, SWITCHED, template
+from tests.templates import ALWAYS_OPENS, CHANNELS, PLAIN, SWITCHED, template, with_thought
 
 ON = ["--thinking", "on", "--thinking-budget", 100]
 ENDLESS = "<think>It may be KEY." + " But wait." * 200
@@ -274,5 +274,9 @@ def test_an_answer_that_lands_in_the_reasoning_is_no_miss(served, thinking):
     assert result.code == 3 and "reasoning" in result.err and "below" not in result.out
 
 
-def test_a_thought_whose_marks_a_chat_server_dropped_earns_nothing(served):
-    assert served([f"{ANALYSIS}Maybe KEY? No.{FINAL}It is 0."], source=CHANNELS, takes="chat", ids=False).code == 3
+@pytest.mark.parametrize("reply", ["Maybe KEY? No.</think>It is 0.", "KEY or not</think>I forget", "KEY" + " hm" * 99])
+def test_a_thought_whose_marks_a_chat_server_dropped_earns_nothing(served, reply):
+    special = template(with_thought("<unk>", "<|system|>"), "")
+    assert (
+        served(["<unk>" + reply.replace("</think>", "<|system|>")], source=special, takes="chat", ids=False).code == 3
+    )

@@ -35,7 +35,10 @@ def test_every_published_prediction_scores_as_upstream_and_as_the_docs_say(cli, 
 
 
 def test_a_file_is_scored_by_its_name_or_by_the_task_given(cli):
-    put("preds_passkey_0-4.jsonl", [RIGHT, RIGHT, WRONG, RIGHT | {"prediction": None}])
+    put(
+        "preds_passkey_0-4.jsonl",
+        [RIGHT, {"prediction": "55555", "ground_truth": "55555"}, WRONG, RIGHT | {"prediction": None}],
+    )
     result = cli("score", "preds_passkey_0-4.jsonl", "--json")
     task = result.json["tasks"]["passkey"]
     assert (result.code, result.json["verdict"], task["score"], task["nulls"]) == (0, "measured", 50, 1)

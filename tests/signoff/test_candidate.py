@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from benchrunner.engines import sources
 from tests.support import manifest, rows, summary
 
 RUN = '[[run]]\nname = "keys"\ntasks = ["passkey"]\nlengths = [300]\ndepth_steps = 5\nsamples = 1\n'
@@ -92,3 +93,18 @@ def test_two_sign_offs_are_compared_on_all_that_the_baseline_tested(signoff, stu
     signoff(server, f"{RUN}{MORE}[audit]\nlengths = [256]", out="audited")
     assert summary("audited")["runs"]["audit"]["verdict"] != "pass"
     assert "[audit]" in (audited := cli("compare", "whole", "audited", "--same")).out and audited.code in (1, 3)
+
+
+def test_an_installed_engine_behind_a_plug_in_counts_as_its_code(tmp_path, monkeypatch):
+    (package := tmp_path / "site-packages/their_engine").mkdir(parents=True)
+    for name in ("__init__.py", "kernels.py"):
+        (package / name).write_text("")
+    Path("thin.py").write_text("import importlib\nengine = importlib.import_module('their_engine')")
+    monkeypatch.syspath_prepend(tmp_path), monkeypatch.syspath_prepend(package.parent)
+    before = sources.identity("thin")
+    (package / "kernels.py").write_text("TILE = 32")
+    assert sources.identity("thin") != before
+
+
+def test_one_server_can_be_its_own_baseline_with_its_cache_off(signoff, stub):
+    assert signoff(stub(logprob=-0.1), f"{RUN}[baseline]\nprefix_reuse = false\nsame = true").code == 0

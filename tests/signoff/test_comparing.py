@@ -23,7 +23,7 @@ def real(cli, tiny_model):
 
 
 def test_20_of_20_passes_but_does_not_demonstrate_99(scripted):
-    assert "takes 299" in scripted().out
+    assert "as low as 86.1%" in scripted().out
     result = scripted("--confidence", 0.95, "--json")
     assert (result.code, result.json["examples"]["generated"]) == (4, 0) and "299" in result.json["reasons"][0]
     assert scripted("--confidence", 95, "--threshold", 80).code == 0
@@ -41,10 +41,10 @@ def test_compare_lists_flips_recovery_and_settings(scripted, cli):
     assert cli("compare", "run", "good", "--margin", 20).code == 0
 
 
-def test_identical_runs_are_inconclusive_until_there_are_enough_and_flagged_as_saturated(scripted, cli):
+def test_identical_runs_are_inconclusive_until_there_are_enough(scripted, cli):
     scripted(), scripted("--out", "base")
     result = cli("compare", "base", "run", "--json")
-    assert result.code == 4 and "cannot show gradual damage" in result.json["reasons"][-1]
+    assert result.code == 4 and "would take 149" in result.json["reasons"][-1]
     for out in ("base", "run"):
         scripted("--lengths", 256, "--samples", 20, "--fresh", "--out", out)
     assert cli("compare", "base", "run").code == 0
@@ -184,15 +184,15 @@ def test_a_recorded_reference_gates_each_length(scripted, cli):
 
 def test_selectors_are_not_wildcards_and_passkey_files_keep_the_suites_strictness(scripted, tiny_model):
     entries = {"org/model": [{"quant_algo": "FP8", "accuracy": 10}, {"accuracy": 99}]}
-    for name in ("passkey_retrieval_64k.yaml", "other.yaml"):
+    for name in ("passkey_retrieval_512.yaml", "other.yaml"):
         Path(name).write_text(yaml.safe_dump(entries))
 
     def gate(name, *spec):
         flags = [f"--reference-spec={item}" for item in ("model=org/model", *spec)]
-        return scripted("--lengths", 512, "--threshold", "none", "--reference", name, *flags, sees=390)
+        return scripted("--lengths", 512, "--threshold", "none", "--reference", name, *flags, sees=450)
 
-    assert gate("passkey_retrieval_64k.yaml").code == 1
-    assert gate("other.yaml").code == gate("passkey_retrieval_64k.yaml", "quant_algo=FP8").code == 0
+    assert gate("passkey_retrieval_512.yaml").code == 1
+    assert gate("other.yaml").code == gate("passkey_retrieval_512.yaml", "quant_algo=FP8").code == 0
     assert gate("other.yaml", "kv_cache_quant_algo=FP8").refused("no entry")
     Path("other.yaml").write_text("org/model: !!python/object/apply:os.getcwd []")
     assert gate("other.yaml").refused("Cannot parse")
@@ -206,7 +206,7 @@ def test_a_quick_run_pairs_with_its_part_of_a_larger_baseline(scripted, cli):
     result = cli("compare", "base", "run", "--same", "--json")
     assert (result.code, result.json["tasks"]["passkey"]["n"]) == (0, 10)
     for left_out in ("20 of 20 number_string examples at 256", "20 of 20 passkey examples at 256", "10 of 20 passkey"):
-        assert left_out in result.json["reasons"][-1]
+        assert left_out in result.json["scope"][0]
     assert cli("compare", "run", "base", "--same").refused("passkey has 10 examples in one and 40")
 
 

@@ -34,10 +34,16 @@ def test_repeated_predictions_without_ids_are_no_pass(cli):
         ("refs", "- accuracy: 100", 4),
         ("refs", "- {accuracy: 60, threshold: 20}\n- {task: passkey, length: 512, accuracy: 100, threshold: 95}", 1),
         ("refs", "- {accuracy: 60, threshold: 20}", 0),
-        ("refs_128k", "- {accuracy: 60, threshold: 20}", 4),
+        *((name, "- {accuracy: 60, threshold: 20}", 4) for name in ("refs_128k", "passkey128K", "refs-131072")),
+        ("smol_135m_2026", "- {accuracy: 60, threshold: 20}", 0),
     ],
 )
 def test_a_reference_passes_only_what_it_can_tell_apart(scripted, tiny_model, name, entries, code):
     Path(f"{name}.yaml").write_text(f"{tiny_model}:\n{entries}\n")
-    assert scripted(*FIVE, "--threshold", "none", "--reference", f"{name}.yaml", sees=350).code == code
+    assert scripted(*FIVE, "--threshold", "none", "--reference", f"{name}.yaml", sees=300).code == code
     assert sum(row["score"] for row in rows("run")) == 3
+
+
+def test_labels_that_repeat_by_nature_pass(cli):
+    labels = [{"prediction": f"The review is {word}.", "ground_truth": word} for word in ("positive", "negative") * 15]
+    assert cli("score", write_rows(Path("mine.jsonl"), labels), "--scorer", "whole_word", "--threshold", 90).code == 0

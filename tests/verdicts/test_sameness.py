@@ -72,7 +72,7 @@ def test_an_end_token_or_a_leading_space_that_only_one_engine_reports_is_no_part
 
 def test_stopping_early_and_running_on_have_parted():
     whole, unsure, short = said("a|b|c|", *[0.99] * 4), said("a|b|c|", 0.99, 0.45, 0.9, 0.9), said("a", 0.99)
-    assert [verdict(whole, short), verdict(short, whole), verdict(unsure, short)] == ["fail", "fail", "pass"]
+    assert [verdict(whole, short), verdict(short, whole), verdict(unsure, short)] == ["fail", "fail", "inconclusive"]
     assert verdict(unsure, short, WITH_END_TOKENS) == "fail"
     assert verdict(said("a|", 0.9, 0.9), said("a||x", 0.9, 0.9, 0.1), WITH_END_TOKENS) == "fail"
     assert verdict(said("a|", 0.9, 0.45), said("a|x|y", 0.9, 0.45, 0.99), WITH_END_TOKENS) == "pass"

@@ -9,6 +9,7 @@ from typing import Any
 
 from benchrunner.engines.openai.client import Client
 
+UNLISTED = ", which the server does not list"
 DTYPES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "float": "float32", "float32": "float32"}
 VLLM_SETTINGS = ("block_size", "cache_dtype", "enable_prefix_caching", "sliding_window")
 SGLANG_SETTINGS = (
@@ -33,7 +34,7 @@ class Stated:
 
 def stated_by(client: Client, model: Mapping[str, Any], name: str, window: int | None) -> Stated:
     """`model` is its entry in /v1/models, and `name` what the requests call it."""
-    listed = {"Model": model.get("id") or f"{name}, which the server does not list", "Files": model.get("root")}
+    listed = {"Model": model.get("id") or name + UNLISTED, "Files": model.get("root")}
     readers = {"vllm": _of_vllm, "sglang": _of_sglang, "llamacpp": _of_llama_cpp, "tensorrt_llm": _of_trtllm}
     stated = Stated()
     # A page may be missing, or of another release's shape.
