@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from safetensors.torch import load_file, save_file
 
 import benchrunner
@@ -38,6 +39,22 @@ EXPERTS_AND_FP8 = (
     "minimax_m2", "minimax_m3", "kimi_k25", "kimi_linear", *zoo.QUANTIZED,
 )  # fmt: skip
 RESULTS = ROOT / "results/audits.json"
+
+
+class SumsInFloat32(torch.overrides.TorchFunctionMode):
+    """As a GPU does. A CPU without bfloat16 instructions is five times as fast at a prefill this way."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.nn.functional.linear and args[0].shape[:-1].numel() > 4:
+            return function(*(None if each is None else each.float() for each in args)).to(args[0].dtype)
+        return function(*args, **kwargs or {})
+
+
+class QuickServer(PlainServer):
+    def generate(self, body: Row, together: bool) -> Any:
+        self.model.set_experts_implementation("eager")  # which calls `linear`
+        with SumsInFloat32():
+            return super().generate(body, together)
 
 
 def audited(name: str, folder: Path, seed: int, **flags: Any) -> Row:
@@ -131,7 +148,7 @@ def on_both(name: str, model: Path, folder: Path, seed: int, only: str) -> Itera
     if re.search(only, f"{name}, built in"):
         yield audited(f"{name}, built in", folder, seed, model=model, dtype="bfloat16")
     if re.search(only, f"{name}, served"):
-        server = PlainServer(model, "bfloat16")
+        server = QuickServer(model, "bfloat16")
         with (server.with_fp8_activations() if "+fp8" in name else server).serving() as pointing:
             yield audited(f"{name}, served", folder, seed, **pointing)
 
