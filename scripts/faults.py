@@ -16,11 +16,12 @@ from unittest import mock
 
 from benchrunner.cli import streams
 from benchrunner.cli.main import main as benchrunner
-from benchrunner.verdicts.sameness import TOLERANCES
+from benchrunner.verdicts.limits import PRECISIONS
 from scripts.faulty_engine import FAULTS
 from tests.support import BIN, ROOT, SMOL, Launched, mpirun, summary
 
 REPORTED_SEED = 0
+TOLERANCES = {dtype: precision.tolerance for dtype, precision in PRECISIONS.items()}
 # name: (ranks, flags)
 HARMLESS = {
     "TP 2": (2, []),
