@@ -12,10 +12,14 @@ from typing import Any, Literal, overload
 from benchrunner.audits import folders
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
-from benchrunner.runs import comparing, request, rescoring
-from benchrunner.session.launch import launched
-from benchrunner.session.local import local_session
-from benchrunner.session.session import Session
+from benchrunner.gates import standing
+from benchrunner.gates.findings import conclude
+from benchrunner.jobs import request
+from benchrunner.jobs.compare import compare as compare_folders
+from benchrunner.jobs.score import score as score_again
+from benchrunner.runtime.launch import launched
+from benchrunner.runtime.local import local_session
+from benchrunner.runtime.session import Session
 from benchrunner.settings import values
 from benchrunner.settings.audit import AUDIT_SETTINGS, AuditSettings, audit_settings
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, check_settings
@@ -26,7 +30,6 @@ from benchrunner.store.folder import retire_verdict
 from benchrunner.store.manifest import FORMAT
 from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts import gates, standing
 
 Place = str | os.PathLike[str]
 Work = RunSettings | CheckSettings | AuditSettings | SearchSettings
@@ -120,7 +123,7 @@ def compare(baseline: Place, candidate: Place, *, out: Place | Sequence[Place] =
     given = _given(flags, [ComparisonSettings]) | {"baseline": values.path(baseline, "The baseline")}
     with _checked(given, [ComparisonSettings]):
         files.check_names(paths)
-        result, parts = comparing.compare(read(ComparisonSettings, given), values.path(candidate, "The candidate"))
+        result, parts = compare_folders(read(ComparisonSettings, given), values.path(candidate, "The candidate"))
         for part in parts.values() or [result]:
             files.refresh(Path(part.candidate))
         if paths:
@@ -131,7 +134,7 @@ def compare(baseline: Place, candidate: Place, *, out: Place | Sequence[Place] =
 def score(path: Place, **flags: Any) -> Summary:
     """Scores a run again, or another tool's file or folder of predictions."""
     with _checked(given := _given(flags, [ScoreSettings]), [ScoreSettings]):
-        return rescoring.score(values.path(path, "The path"), read(ScoreSettings, given))
+        return score_again(values.path(path, "The path"), read(ScoreSettings, given))
 
 
 def load(folder: Place) -> Summary:
@@ -146,19 +149,19 @@ def work_of(settings: Work, dry_run: bool = False) -> Callable[[Session], Any]:
 
 def _work(settings: Work, dry_run: bool, session: Session) -> Any:
     if isinstance(settings, CheckSettings):
-        from benchrunner.checks.suite import run_checks
+        from benchrunner.jobs.check import run_checks
 
         return run_checks(settings, session)
     if isinstance(settings, AuditSettings):
-        from benchrunner.audits import auditing, explaining
+        from benchrunner.jobs import audit, explain
 
-        return (explaining.explain if settings.explain else auditing.audit)(settings, session)
+        return (explain.explain if settings.explain else audit.audit)(settings, session)
     if isinstance(settings, SearchSettings):
-        from benchrunner.runs.search import search
+        from benchrunner.jobs.search import search
 
         return search(settings, session)
-    from benchrunner.runs.dry_run import preview
-    from benchrunner.runs.run import run
+    from benchrunner.jobs.run import run
+    from benchrunner.jobs.running.dry_run import preview
 
     return preview(settings, session) if dry_run else run(settings, session)
 
@@ -206,4 +209,4 @@ def _as_flags(given: Given, groups: Sequence[Any]) -> Iterator[str]:
 
 
 def _invalid(error: Exception) -> dict[str, Any]:
-    return dict(gates.conclude([Finding(Verdict.INVALID, scrub(str(error)))]))
+    return dict(conclude([Finding(Verdict.INVALID, scrub(str(error)))]))

@@ -25,7 +25,7 @@ import httpx
 import torch
 from transformers import AutoConfig
 
-from benchrunner.engines.builtin import products
+from benchrunner.engines.builtin import gemm
 from benchrunner.models import hub
 from scripts import random_models
 from tests import gguf_file
@@ -99,7 +99,7 @@ class Bench:
         """Operations a second of the best of twenty large matrix products, on the faster of a CPU's two libraries."""
         size = 2048 if self.device == "cpu" else 8192
         square, times = torch.randn(size, size, dtype=getattr(torch, self.dtype), device=self.device), []
-        for product in [torch.matmul, products.linear if self.device == "cpu" else torch.matmul] * 10:
+        for product in [torch.matmul, gemm.linear if self.device == "cpu" else torch.matmul] * 10:
             started = time.perf_counter()
             product(square, square)[0, 0].item()
             times.append(time.perf_counter() - started)

@@ -16,7 +16,7 @@ from unittest import mock
 
 from benchrunner.cli import streams
 from benchrunner.cli.main import main as benchrunner
-from benchrunner.verdicts.limits import PRECISIONS
+from benchrunner.gates.limits import PRECISIONS
 from scripts.faulty_engine import FAULTS
 from tests.support import BIN, ROOT, SMOL, Launched, mpirun, summary
 

@@ -28,10 +28,10 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import transformers
 
-from benchrunner.cluster.launchers import Launcher
-from benchrunner.cluster.world import World
 from benchrunner.engines.builtin.engine import TransformersEngine
 from benchrunner.engines.protocol import EngineSettings
+from benchrunner.runtime.mpi.launchers import Launcher
+from benchrunner.runtime.mpi.world import World
 from benchrunner.types import Request
 from tests import tiny
 from tests.support import ROOT, Launched

@@ -13,16 +13,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchrunner.data import tasks
-from benchrunner.data.grid import Cell
-from benchrunner.data.haystacks import haystack
 from benchrunner.models.tokenizer import Tokenizer
-from benchrunner.prompts import fitting
-from benchrunner.prompts.builder import Builder
+from benchrunner.tasks import catalog
+from benchrunner.tasks.generators.haystacks import haystack
+from benchrunner.tasks.grid import Cell
+from benchrunner.tasks.prompts import fitting
+from benchrunner.tasks.prompts.builder import Builder
 from tests import tiny
 from tests.support import BIN, ROOT, SCRIPTED, SMOL, write_rows
 
-PASSKEY = tasks.load("passkey")
+PASSKEY = catalog.load("passkey")
 ONE_EXAMPLE = ("--depths", 50, "--samples", 1, "--threshold", "none")
 
 

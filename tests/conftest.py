@@ -11,11 +11,11 @@ from hypothesis import settings
 
 from benchrunner.cli import streams
 from benchrunner.cli.main import main
-from benchrunner.cluster.messages import Exit
-from benchrunner.cluster.world import Channel, World
 from benchrunner.errors import explain
 from benchrunner.models import hub
 from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.runtime.mpi.messages import Exit
+from benchrunner.runtime.mpi.world import Channel, World
 from tests import tiny
 from tests.scripted import Scripted
 from tests.stub_server import Stub
@@ -95,7 +95,7 @@ def cli(capsys, monkeypatch):
             patch.setattr(sys, "stdout", sys.stdout)
             patch.setattr(streams, "_results", None)
             patch.setattr(World, "abort", end_the_command)
-            patch.setattr("benchrunner.session.worker.explain", unless_from_pytest)
+            patch.setattr("benchrunner.runtime.worker.explain", unless_from_pytest)
             code = main([str(arg) for arg in args])
         return Result(code, *capsys.readouterr())
 

@@ -6,8 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from benchrunner.data import tasks
 from benchrunner.models.architectures import auto_class
+from benchrunner.tasks import catalog
 
 VOCABULARY = 509  # a prime, so that no rank count divides it
 CHAT = (
@@ -37,7 +37,7 @@ def save_tokenizer(folder, chat=CHAT):
     backend.decoder = decoders.Metaspace(prepend_scheme="never")
     special = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>"]
     alphabet = [chr(code) for code in range(32, 127)] + ["\n"]
-    specs = [tasks.load(name).generator for name in ("passkey", "number_string")]
+    specs = [catalog.load(name).generator for name in ("passkey", "number_string")]
     corpus = [spec.filler * 3 + spec.needle + spec.question for spec in specs] + [f"{n * 7919:x}" for n in range(3000)]
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY, special_tokens=special, initial_alphabet=alphabet, show_progress=False

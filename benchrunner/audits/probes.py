@@ -10,9 +10,9 @@ from benchrunner.audits import texts
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.models.tokenizer import Tokenizer
-from benchrunner.prompts.builder import Builder
 from benchrunner.settings.audit import ProbeSettings
 from benchrunner.store.audit import LONG_REPLY, SHORT, Abilities, Probe, Role
+from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.types import Example, Prompt, Span
 
 DEFAULT_LENGTH, SHORTEST_LENGTH, SMALLEST_WINDOW = 1024, 256, 448

@@ -11,7 +11,7 @@ from typing import Any
 from benchrunner.errors import RunError, UsageError
 from benchrunner.models import configs, hub
 from benchrunner.models.tokenizer import PARTIAL, Tokenizer
-from benchrunner.session.replies import spelling_fault
+from benchrunner.runtime.replies import spelling_fault
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.audit import Reply
 from benchrunner.types import ROUNDED_ZERO, Completion, impossible_logprobs

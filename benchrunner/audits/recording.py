@@ -13,14 +13,16 @@ from pydantic import TypeAdapter
 
 from benchrunner.audits import probes, texts
 from benchrunner.audits.reading import TOP_LOGPROBS, Reader
-from benchrunner.audits.reference import spelling
 from benchrunner.engines import registry
 from benchrunner.engines.protocol import Launch
 from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import replacing, write_rows
-from benchrunner.plans.tasks import planned_again, rebuilt
-from benchrunner.session.session import Session
+from benchrunner.gates import accounting, limits
+from benchrunner.gates.baseline import Baseline
+from benchrunner.gates.logprobs import drift
+from benchrunner.references.builtin import spelling
+from benchrunner.runtime.session import Session
 from benchrunner.settings.audit import AuditSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Sampling
 from benchrunner.store import comparisons
@@ -37,9 +39,8 @@ from benchrunner.store.audit import (
 )
 from benchrunner.store.manifest import Attempt, Limits
 from benchrunner.store.stored import MANIFEST, StoredRun
+from benchrunner.tasks.planning.planner import planned_again, rebuilt
 from benchrunner.types import Completion, Record, Request, Verdict
-from benchrunner.verdicts import accounting, drift, limits
-from benchrunner.verdicts.baseline import Baseline
 
 WIDTH = 8  # of a batch, unless the user gives one
 TRIAL_TOKENS = 300

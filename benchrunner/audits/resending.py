@@ -5,11 +5,12 @@ from itertools import count
 from benchrunner.audits.probes import Planner
 from benchrunner.audits.recording import write_context
 from benchrunner.files import digests
+from benchrunner.gates import limits
+from benchrunner.gates.audit import audit_accounting
+from benchrunner.gates.audit.audit_summary import Evidence
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.settings.audit import ProbeSettings
 from benchrunner.store.audit import Probe, StoredAudit
-from benchrunner.verdicts import audit_accounting, limits
-from benchrunner.verdicts.audit_summary import Evidence
 
 
 def suspects(audit: StoredAudit) -> list[Probe]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from string import Formatter
 
-from benchrunner.data.generators.base import word_list
 from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.tasks.generators.base import word_list
 
 VERBS = "carried mended painted counted borrowed weighed buried sold sketched followed wrapped traded hid found".split()  # noqa: SIM905
 FORMS = (

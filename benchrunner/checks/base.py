@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.errors import UsageError
-from benchrunner.session.session import Session
+from benchrunner.gates.findings import conclude
+from benchrunner.references.plain import ReferenceModel
+from benchrunner.runtime.session import Session
 from benchrunner.types import Finding
-from benchrunner.verdicts.gates import conclude
 
 
 class Unsupported(UsageError):

@@ -8,9 +8,9 @@ import numpy as np
 
 from benchrunner.checks import base, golden_file
 from benchrunner.checks.golden_file import Generated, Golden, Sentence
-from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.errors import UsageError
-from benchrunner.session.session import Session
+from benchrunner.references.plain import ReferenceModel
+from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import GoldenSettings
 from benchrunner.store.identity import differences
 from benchrunner.types import Finding, Passage, Request, Sampling, Verdict

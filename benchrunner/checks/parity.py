@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchrunner.checks import base, texts
-from benchrunner.checks.reference_model import Continuation, ReferenceModel
 from benchrunner.errors import UsageError
+from benchrunner.gates import limits
+from benchrunner.gates.logprobs.token_diff import TokenDiff, by_position
+from benchrunner.references.plain import Continuation, ReferenceModel
 from benchrunner.reports.terminal import table
-from benchrunner.session.session import Session
+from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import ParitySettings
 from benchrunner.types import Completion, Finding, Passage, Request, Verdict
-from benchrunner.verdicts import limits
-from benchrunner.verdicts.token_diff import TokenDiff, by_position
 
 DECODE_STEPS, DEFAULT_LENGTH, BATCH, SHOWN = 12, 1024, 16, 10
 FEWEST_FOR_A_MEAN = 32

@@ -8,16 +8,16 @@ import numpy as np
 
 from benchrunner import log
 from benchrunner.checks import base, texts
-from benchrunner.checks.reference_model import ReferenceModel
 from benchrunner.engines.trtllm import built
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
+from benchrunner.gates.logprobs.token_diff import position_range
 from benchrunner.models import configs, hub
+from benchrunner.references.plain import ReferenceModel
 from benchrunner.reports.terminal import table
-from benchrunner.session.session import Session
+from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import PerplexitySettings
 from benchrunner.types import Finding, Passage, Verdict
-from benchrunner.verdicts.token_diff import position_range
 
 LARGEST_LOSS = 700.0  # its exponential is still a float
 MOST_BELOW = 10.0  # percent by which rounding could ever improve on the same weights

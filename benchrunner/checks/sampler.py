@@ -9,13 +9,13 @@ import numpy as np
 
 from benchrunner.checks import base, histograms
 from benchrunner.checks.histograms import BIN_TOLERANCE
-from benchrunner.checks.reference_model import Continuation, ReferenceModel
 from benchrunner.files import digests
+from benchrunner.gates.limits import coarsest
+from benchrunner.references.plain import Continuation, ReferenceModel
 from benchrunner.reports.terminal import table
-from benchrunner.session.session import Session
+from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import SamplerSettings
 from benchrunner.types import Finding, Request, Sampling, Verdict
-from benchrunner.verdicts.limits import coarsest
 
 # Of unequal length, and each with many likely next words.
 PROMPTS = (

@@ -3,14 +3,14 @@
 import random
 from pathlib import Path
 
-from benchrunner.data import tasks
-from benchrunner.data.rows import read_rows
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
 from benchrunner.models import hub
 from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.tasks import catalog
+from benchrunner.tasks.readers.rows import read_rows
 
-PROSE = tasks.FOLDER / "prose.txt"
+PROSE = catalog.FOLDER / "prose.txt"
 WIKITEXT = ("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")
 
 

@@ -14,7 +14,7 @@ from benchrunner.cli.flags import Action, Command
 from benchrunner.cli.slurm import slurm
 from benchrunner.cli.tasks import tasks
 from benchrunner.errors import UsageError
-from benchrunner.session.session import Session
+from benchrunner.runtime.session import Session
 from benchrunner.store.manifest import Stored
 from benchrunner.types import Verdict
 from benchrunner.version import __version__

@@ -13,7 +13,7 @@ from benchrunner.audits.folders import intended_folder as intended_audit_folder
 from benchrunner.cli import app
 from benchrunner.errors import UsageError
 from benchrunner.files import secrets
-from benchrunner.runs import request
+from benchrunner.jobs import request
 from benchrunner.settings import values
 from benchrunner.settings.audit import AUDIT_SETTINGS
 from benchrunner.settings.fields import declared, flag_of
@@ -42,7 +42,7 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
         model = [f"{flag}={value}" for flag in ("--model", "--base-url") if (value := _value(rest, flag)) is not None]
         if settings := app.parse([command, *(plans[:1] + model if plans else rest)]).writes:
             return [request.folder_of(settings, ranks)]
-    from benchrunner.signoff.plan_file import name_of
+    from benchrunner.jobs.signoff.plan_file import name_of
 
     # Whichever model a plan that cannot be read had named, its folder is named after the plan's file too.
     return [folder for plan in plans for folder in RESULTS.glob(f"*{name_of(Path(plan))[-5:]}-????????")]

@@ -2,12 +2,12 @@ from dataclasses import asdict
 
 from benchrunner import log
 from benchrunner.cli.flags import Action, Json
-from benchrunner.cluster.messages import Order
+from benchrunner.gates.findings import conclude
 from benchrunner.reports import terminal
-from benchrunner.session.session import Session
+from benchrunner.runtime.mpi.messages import Order
+from benchrunner.runtime.session import Session
 from benchrunner.store.summary import Conclusion
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts.gates import conclude
 
 STALL_S = 60.0
 
@@ -18,7 +18,7 @@ def doctor(as_json: Json = False) -> Action:
 
 
 def _examine(session: Session) -> Conclusion:
-    from benchrunner.session.doctor import PROBE_FLOATS, advise, examine
+    from benchrunner.runtime.doctor import PROBE_FLOATS, advise, examine
 
     session.ranks.stall_s, world = STALL_S, session.ranks.world
     launcher, library = world.launcher.name, " ".join(world.library.split())

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from benchrunner.session.session import Session
+from benchrunner.runtime.session import Session
 from benchrunner.settings import values
 from benchrunner.settings.fields import declared, flag_of
 from benchrunner.settings.run import RunSettings

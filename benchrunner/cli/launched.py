@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchrunner.cli import process
 from benchrunner.errors import BenchrunnerError
-from benchrunner.session.ranks import Ranks
+from benchrunner.runtime.ranks import Ranks
 
 
 def command(ranks: Ranks) -> int:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from benchrunner.cli import process
 from benchrunner.files import secrets
-from benchrunner.session.ranks import Ranks
+from benchrunner.runtime.ranks import Ranks
 from benchrunner.store.folder import retire_verdict
 
 

@@ -14,16 +14,16 @@ import psutil
 
 from benchrunner import log
 from benchrunner.cli import streams
-from benchrunner.cluster import launchers
-from benchrunner.cluster.messages import Exit
-from benchrunner.cluster.sentry import Sentry
-from benchrunner.cluster.signals import Signals
-from benchrunner.cluster.world import Channel, World
 from benchrunner.errors import BenchrunnerError, UsageError, explain
 from benchrunner.files.secrets import scrub
-from benchrunner.session.ranks import Ranks
-from benchrunner.session.session import Session
-from benchrunner.session.worker import Worker
+from benchrunner.runtime.mpi import launchers
+from benchrunner.runtime.mpi.messages import Exit
+from benchrunner.runtime.mpi.signals import Signals
+from benchrunner.runtime.mpi.watchdog import Watchdog
+from benchrunner.runtime.mpi.world import Channel, World
+from benchrunner.runtime.ranks import Ranks
+from benchrunner.runtime.session import Session
+from benchrunner.runtime.worker import Worker
 
 # Launchers rewrite the exit code after an abort, so a job script can name a file that gets the true one.
 EXIT_FILE = "BENCHRUNNER_EXIT_FILE"
@@ -60,14 +60,16 @@ def _run(command: Callable[[Ranks], int], first: Callable[[int], None]) -> int:
             _note_exit(report(error))
             world.abort(error.exit_code)
 
-        sentry = Sentry(world, signals, give_up)
-        sentry.start()
+        watchdog = Watchdog(world, signals, give_up)
+        watchdog.start()
         if world.rank == 0:
-            threading.Thread(target=_coordinate, args=(command, world, sentry), name="coordinator", daemon=True).start()
+            threading.Thread(
+                target=_coordinate, args=(command, world, watchdog), name="coordinator", daemon=True
+            ).start()
         else:
             streams.keep_stdout_for_results()
-        code = Worker(world, sentry).serve()
-        sentry.stop()
+        code = Worker(world, watchdog).serve()
+        watchdog.stop()
         world.leave()
         return code
 
@@ -77,8 +79,8 @@ def report(error: BenchrunnerError) -> int:
     return error.exit_code
 
 
-def _coordinate(command: Callable[[Ranks], int], world: World, sentry: Sentry) -> None:
-    ranks, code, in_step = Ranks(world, sentry), BenchrunnerError.exit_code, False
+def _coordinate(command: Callable[[Ranks], int], world: World, watchdog: Watchdog) -> None:
+    ranks, code, in_step = Ranks(world, watchdog), BenchrunnerError.exit_code, False
     try:
         try:
             code = command(ranks)

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from benchrunner.cli.flags import Action, with_flags
-from benchrunner.data import tasks
-from benchrunner.runs import request
+from benchrunner.jobs import request
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared
 from benchrunner.settings.run import DataSettings
 from benchrunner.store.stored import StoredRun
+from benchrunner.tasks import catalog
 
 BEYOND_THE_MODEL = declared(EngineSettings).keys() - {"model", "tokenizer", "revision", "trust_remote_code", "config"}
 
@@ -23,10 +23,10 @@ def prepare(
     given: Given,
 ) -> Action:
     """Write the exact prompts that a run would send. `--data FILE` reads them back."""
-    from benchrunner.runs import prompt_export
+    from benchrunner.jobs import prepare
 
-    settings = request.run_settings([tasks.load(name).source], given)
-    return Action(lambda session: prompt_export.prepare(settings, out, session.ranks.check))
+    settings = request.run_settings([catalog.load(name).source], given)
+    return Action(lambda session: prepare.prepare(settings, out, session.ranks.check))
 
 
 def export(
@@ -39,8 +39,8 @@ def export(
     ] = None,
 ) -> Action:
     """Write one example's exact request, with what came back, for a bug report."""
-    from benchrunner.runs import prompt_export
+    from benchrunner.jobs import prepare
 
     return Action(
-        lambda session: prompt_export.export(StoredRun.read(run), out, task, example, baseline, session.ranks.check)
+        lambda session: prepare.export(StoredRun.read(run), out, task, example, baseline, session.ranks.check)
     )

@@ -8,7 +8,7 @@ import typer
 from benchrunner import api, log
 from benchrunner.cli.flags import Action, Json, with_flags
 from benchrunner.reports import terminal
-from benchrunner.session.session import Session
+from benchrunner.runtime.session import Session
 from benchrunner.settings.fields import Given, read
 from benchrunner.settings.run import ComparisonSettings, Gates, ScoreSettings
 from benchrunner.store.stored import StoredRun
@@ -61,7 +61,7 @@ def record_reference(
     ] = None,
 ) -> Action:
     """Record a run's scores as references for --reference."""
-    from benchrunner.verdicts import reference_file
+    from benchrunner.gates.accuracy import reference_file
 
     spec = read(Gates, {"reference": out, "reference_spec": reference_spec or ()}).reference_spec
 

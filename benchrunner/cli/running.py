@@ -9,8 +9,8 @@ import typer
 
 from benchrunner import api, log
 from benchrunner.cli.flags import Action, Command, Json, with_flags
-from benchrunner.runs import request
-from benchrunner.session.session import Session
+from benchrunner.jobs import request
+from benchrunner.runtime.session import Session
 from benchrunner.settings import values
 from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, GoldenSettings, check_settings
@@ -76,13 +76,13 @@ def signoff(
     as_json: Json = False,
 ) -> Action:
     """Run a checked-in plan of tasks, checks and gates to one verdict. These flags go before the plan's own."""
-    from benchrunner.signoff.plan_file import read_plan
+    from benchrunner.jobs.signoff.plan_file import read_plan
 
     plan = read_plan(file, given, None if baseline_model is None else values.filled(baseline_model, "--baseline-model"))
 
     def execute(session: Session) -> Summary | DryRun:
-        from benchrunner.signoff.preview import preview
-        from benchrunner.signoff.signoff import sign_off
+        from benchrunner.jobs.signoff.preview import preview
+        from benchrunner.jobs.signoff.signoff import sign_off
 
         return preview(plan, session) if dry_run else sign_off(plan, session)
 
@@ -91,9 +91,9 @@ def signoff(
 
 def eval_long_context(ctx: typer.Context) -> Action:
     """A drop-in for TensorRT-LLM's eval_long_context.py, with its flags and its output files."""
-    from benchrunner.dropin import flags
-    from benchrunner.dropin.evaluate import evaluate
-    from benchrunner.dropin.translate import translate
+    from benchrunner.jobs.dropin import flags
+    from benchrunner.jobs.dropin.evaluate import evaluate
+    from benchrunner.jobs.dropin.translate import translate
 
     if {"-h", "--help"} & set(ctx.args):
         return Action(lambda _: log.say(flags.parser().format_help()))

@@ -7,12 +7,13 @@ import typer
 from benchrunner import log
 from benchrunner.cli import streams
 from benchrunner.cli.flags import Action, with_flags
-from benchrunner.cluster import slurm as scheduler
 from benchrunner.errors import UsageError
 from benchrunner.files import secrets
 from benchrunner.files.atomic import replacing
-from benchrunner.session import batch_job, memory
-from benchrunner.session.session import Session
+from benchrunner.runtime import memory
+from benchrunner.runtime.session import Session
+from benchrunner.runtime.slurm import batch_job
+from benchrunner.runtime.slurm import submit as scheduler
 from benchrunner.settings.audit import AuditSettings
 from benchrunner.settings.fields import Given, read
 from benchrunner.settings.slurm import SlurmSettings
@@ -62,7 +63,7 @@ def slurm(
 
 def _costs(started: Sequence[Any], asked: SlurmSettings) -> Iterator[str]:
     """Of the candidate, and of an audit's reference, which takes its place on the GPUs."""
-    from benchrunner.runs.dry_run import of_batch_job
+    from benchrunner.jobs.running.dry_run import of_batch_job
 
     job = (asked.nodes * asked.tasks_per_node, bool(asked.gpus_per_node), asked.gpu_memory)
     audits = [each for each in started if isinstance(each, AuditSettings) and not each.record_only]
@@ -70,7 +71,7 @@ def _costs(started: Sequence[Any], asked: SlurmSettings) -> Iterator[str]:
     if not has_no_candidate and (cost := of_batch_job(started, *job)):
         yield from memory.sentences(cost)
     for audit in audits:
-        from benchrunner.audits.reference import as_a_job
+        from benchrunner.references.builtin import as_a_job
 
         if audit.stored and not (audit.stored / MANIFEST).exists():  # an earlier job may yet record it
             yield f"The reference cannot be sized, since {audit.stored} holds no run yet."

@@ -1,9 +1,9 @@
 from benchrunner import log
 from benchrunner.cli.flags import Action, Json
-from benchrunner.data.definitions import Task
-from benchrunner.data.tasks import catalogue
 from benchrunner.reports import terminal
 from benchrunner.store.manifest import Stored
+from benchrunner.tasks.catalog import catalogue
+from benchrunner.tasks.definitions import Task
 
 
 def tasks(as_json: Json = False) -> Action:
@@ -26,7 +26,7 @@ def _list() -> Stored:
 
 
 def _needs(task: Task) -> str:
-    from benchrunner.data.materials import flag_for
+    from benchrunner.tasks.generators.materials import flag_for
 
     if task.generator is None:
         return "--data"

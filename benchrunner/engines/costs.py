@@ -11,7 +11,7 @@ import torch
 
 from benchrunner.engines import hardware
 from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
-from benchrunner.engines.builtin.parallel import pipeline, shares
+from benchrunner.engines.builtin.parallel import pipeline, shards
 from benchrunner.models import quantization, sizes
 from benchrunner.settings.engine import EngineSettings, Layout
 
@@ -76,7 +76,7 @@ class Costs:
 
     def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Memory:
         layers, tp, hidden = self.layers[stage.start : stage.stop], layout.tp, self.config.get_text_config().hidden_size
-        has_our_split = self.is_ours and shares.applies(self.config)
+        has_our_split = self.is_ours and shards.applies(self.config)
         is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
         ends = (stage.start == 0) + (stage.stop == len(self.layers))
         tables = min(ends, 1) if is_tied else ends

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from benchrunner.cluster.group import Group
-from benchrunner.cluster.places import assign_gpus
+from benchrunner.engines.group import Group
+from benchrunner.engines.places import assign_gpus
 from benchrunner.errors import UsageError
 
 

@@ -5,8 +5,8 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion_of_steps, library_facts
+from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub

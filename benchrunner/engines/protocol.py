@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
-from benchrunner.cluster.group import Group
+from benchrunner.engines.group import Group
 from benchrunner.settings.engine import EngineSettings as EngineSettings
 from benchrunner.types import Completion, Passage, Request
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, completion_of_steps, library_facts
+from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub

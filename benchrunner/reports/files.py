@@ -7,6 +7,8 @@ from pathlib import Path
 
 from benchrunner import log
 from benchrunner.errors import UsageError
+from benchrunner.gates.findings import conclude
+from benchrunner.gates.standing import overall, standing, with_findings
 from benchrunner.reports import exports, html, picture
 from benchrunner.reports.cells import Shown
 from benchrunner.store import audit, comparisons
@@ -15,8 +17,6 @@ from benchrunner.store.manifest import FORMAT
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
 from benchrunner.store.summary import Compared, Comparison, Subject, Summary
 from benchrunner.types import Finding, Verdict
-from benchrunner.verdicts import gates
-from benchrunner.verdicts.standing import overall, standing, with_findings
 
 WRITERS = {
     ".html": html.write,
@@ -63,7 +63,7 @@ def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
     shown = _read(standing(Path(result.candidate)))
     own = f"the candidate's own verdict is {shown.summary.verdict}"
     findings = [*result.findings, Finding(Verdict.MEASURED, own, "own verdict")]
-    summary = shown.summary.changed(**dict(gates.conclude(findings)), plan=None)
+    summary = shown.summary.changed(**dict(conclude(findings)), plan=None)
     if not parts:
         return replace(shown, summary=summary.changed(comparison=_comparison(result)), is_comparison=True)
     judged, against = shown.subject.judged, {"Baseline": f"the sign-off {result.baseline}"}
@@ -94,7 +94,7 @@ def _standing_or_invalid(folder: Path) -> Summary:
     except UsageError as error:
         if not folder.is_dir():
             raise
-        conclusion = gates.conclude([Finding(Verdict.INVALID, str(error))])
+        conclusion = conclude([Finding(Verdict.INVALID, str(error))])
         return Summary(format=FORMAT, **dict(conclusion), folder=folder.absolute())
 
 

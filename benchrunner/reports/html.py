@@ -10,13 +10,13 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from benchrunner.files.atomic import replacing
+from benchrunner.gates.accuracy import ruler
+from benchrunner.gates.accuracy.diagnosis import sentences
 from benchrunner.reports import charts, history, sections, terminal
 from benchrunner.reports.cells import Shown, by_cell, named, shade
 from benchrunner.reports.charts import Chart
 from benchrunner.store.summary import TaskSummary
 from benchrunner.types import Record
-from benchrunner.verdicts import ruler
-from benchrunner.verdicts.diagnosis import sentences
 
 MOST_FAILURES, MOST_CHARACTERS = 50, 400
 MOST_SIDE_BY_SIDE = 5  # as many as there are line styles

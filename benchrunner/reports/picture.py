@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchrunner.errors import UsageError
+from benchrunner.gates.findings import by_length
 from benchrunner.reports.cells import Shown, by_cell, shade, with_parts
-from benchrunner.verdicts.gates import by_length
 
 
 def write(path: Path, runs: Sequence[Shown]) -> None:

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner.engines.protocol import EngineSettings
-from benchrunner.plans.items import TaskPlan
+from benchrunner.gates.accuracy import ruler
+from benchrunner.gates.accuracy.diagnosis import sentences
+from benchrunner.gates.logprobs.sameness import describe_step
 from benchrunner.reports.cells import by_cell
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.subjects import counted, layout
 from benchrunner.store.summary import Change, Comparison, Conclusion, Score, Summary, TaskSummary
+from benchrunner.tasks.planning.items import TaskPlan
 from benchrunner.types import Record
-from benchrunner.verdicts import ruler
-from benchrunner.verdicts.diagnosis import sentences
-from benchrunner.verdicts.sameness import describe_step
 
 MOST_FLIPS = 20
 COMPARED = {

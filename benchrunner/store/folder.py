@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchrunner import log
-from benchrunner.cluster import launchers
 from benchrunner.errors import DISK_FULL, UsageError
 from benchrunner.files import digests
 from benchrunner.files.atomic import append_rows, write_json, write_rows
 from benchrunner.files.secrets import scrub
+from benchrunner.runtime.mpi import launchers
 from benchrunner.store import audit, failures, records
 from benchrunner.store.lock import Lock
 from benchrunner.store.manifest import Manifest, Stamp, Stored

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from scipy.special import log_softmax
 
+from benchrunner.gates.audit.audit_summary import summarize
 from benchrunner.settings.audit import ReplaySettings
 from benchrunner.store.audit import EXACT, Probe, Replay, Reply, Role, StoredAudit, read_manifest
-from benchrunner.verdicts.audit_summary import summarize
 from tests.support import ROOT
 
 VOCABULARY, ROUNDING = 200, 0.05

@@ -154,7 +154,9 @@ def test_a_refused_or_stopped_explain_leaves_the_verdict(cli, audit, monkeypatch
     monkeypatch.setenv("PLANTED", QUICK[0])
     assert audit(*FAULTY).code == 1
     assert cli("explain", "run", "--reference-model", "./nowhere").code == 2 and summary("run")["verdict"] == "fail"
-    monkeypatch.setattr("benchrunner.audits.fitting.Fitter.fit", Mock(side_effect=Interrupted("stopped by SIGTERM")))
+    monkeypatch.setattr(
+        "benchrunner.audits.explain.fitting.Fitter.fit", Mock(side_effect=Interrupted("stopped by SIGTERM"))
+    )
     assert cli("explain", "run").code == 75 and summary("run")["verdict"] == "fail"
 
 

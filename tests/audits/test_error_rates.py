@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
+from benchrunner.gates import limits
+from benchrunner.gates.audit.audit_gates import same_gate
+from benchrunner.gates.audit.fidelity import Replayed
+from benchrunner.gates.audit.noise_floor import NoiseFloor
+from benchrunner.gates.audit.outliers import outliers
+from benchrunner.gates.logprobs import divergence
+from benchrunner.gates.logprobs.token_diff import TokenDiff
 from benchrunner.store.audit import Probe, Reply, Role
-from benchrunner.verdicts import divergence, limits
-from benchrunner.verdicts.audit_gates import same_gate
-from benchrunner.verdicts.fidelity import Replayed
-from benchrunner.verdicts.noise_floor import NoiseFloor
-from benchrunner.verdicts.outliers import outliers
-from benchrunner.verdicts.token_diff import TokenDiff
 
 # The steps of each request of a default audit, by length.
 SHAPES = {0: [256, *[6] * 14, *[12] * 4, *[2] * 256], 1024: [24] * 4 + [10] * 28, 8192: [24] * 4 + [10] * 112}

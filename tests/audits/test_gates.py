@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import benchrunner
+from benchrunner.gates import limits
+from benchrunner.gates.audit.audit_summary import summarize
 from benchrunner.reports.terminal import headline
 from benchrunner.store.audit import EXACT, Probe, Role, StoredAudit
 from benchrunner.store.manifest import Limits
-from benchrunner.verdicts import limits
-from benchrunner.verdicts.audit_summary import summarize
 from tests.audits.stored import COLD, ROUNDING, TOGETHER, VOCABULARY, WARM, Rows
 from tests.support import ROOT, rows, write_rows
 

@@ -6,10 +6,10 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from benchrunner.cluster import launchers
-from benchrunner.cluster.world import World
 from benchrunner.engines import registry
 from benchrunner.errors import UsageError
+from benchrunner.runtime.mpi import launchers
+from benchrunner.runtime.mpi.world import World
 from benchrunner.settings.engine import EngineSettings, Layout
 from benchrunner.types import Request, Sampling
 

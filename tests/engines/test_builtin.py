@@ -6,14 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from benchrunner.cluster.launchers import Launcher
-from benchrunner.cluster.world import World
 from benchrunner.engines import hardware, registry
 from benchrunner.engines.builtin import decoding, kernels, sampler
 from benchrunner.engines.builtin.decoding import Ending
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import RunError, UsageError
 from benchrunner.models import configs
+from benchrunner.runtime.mpi.launchers import Launcher
+from benchrunner.runtime.mpi.world import World
 from benchrunner.types import Layout, Passage, Request, Sampling
 from tests import tiny
 

@@ -13,11 +13,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchrunner.cluster.launchers import Launcher
-from benchrunner.cluster.world import World
 from benchrunner.engines import registry
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.runtime.mpi.launchers import Launcher
+from benchrunner.runtime.mpi.world import World
 from benchrunner.types import Passage
 from tests import tiny
 from tests.support import ROOT, manifest, rows

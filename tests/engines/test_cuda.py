@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from benchrunner.cluster.launchers import Launcher
-from benchrunner.cluster.world import World
 from benchrunner.engines import hardware
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.parallel import axes
+from benchrunner.runtime.mpi.launchers import Launcher
+from benchrunner.runtime.mpi.world import World
 from benchrunner.types import Request, Sampling
 from tests import tiny, zoo
 from tests.engines.test_builtin import OTHER_MODELS, PROMPTS, assert_like_plain, load, one_by_one

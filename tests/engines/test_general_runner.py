@@ -15,7 +15,7 @@ from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.parallel import pipeline
 from benchrunner.errors import UsageError
 from benchrunner.models import architectures, configs, sizes
-from benchrunner.session import layouts
+from benchrunner.runtime import layouts
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.types import Passage
 from tests import tiny, zoo

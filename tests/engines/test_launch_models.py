@@ -8,7 +8,7 @@ import pytest
 
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
-from benchrunner.session import layouts
+from benchrunner.runtime import layouts
 from benchrunner.settings.engine import Parallelism
 from benchrunner.types import Layout
 from tests import tiny

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.data import tasks
-from benchrunner.data.grid import Cell
-from benchrunner.data.haystacks import haystack
-from benchrunner.engines.builtin.parallel.shares import shares
-from benchrunner.prompts.builder import Builder
+from benchrunner.engines.builtin.parallel.shards import shares
+from benchrunner.tasks import catalog
+from benchrunner.tasks.generators.haystacks import haystack
+from benchrunner.tasks.grid import Cell
+from benchrunner.tasks.prompts.builder import Builder
 from tests import tiny
 from tests.support import ROOT, Launched, mpirun, rows, summary
 
@@ -27,7 +27,7 @@ def sharded(tmp_path_factory, smol, tokenizers):
     prompts = [[rng.randrange(6, tiny.VOCABULARY) for _ in range(size)] for size in (90, 1, 33)]
     prompts.append(prompts[0][:50] + prompts[2])
     models = {name: (tiny.save_model(folder / name, name, shard="100KB"), prompts) for name in tiny.FAMILIES}
-    example = haystack(tasks.load("passkey"), 0, Cell(256, 50, 0)).example(6)
+    example = haystack(catalog.load("passkey"), 0, Cell(256, 50, 0)).example(6)
     models["default"] = (smol, [Builder(tokenizers["smol"], True, 10).build(example).ids.tolist()])
 
     def case(name, tp, sampling=None, dtype="float32", **args):

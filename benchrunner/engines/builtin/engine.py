@@ -7,14 +7,14 @@ import torch
 import transformers
 from pydantic import PositiveFloat, PositiveInt
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments, hardware
-from benchrunner.engines.builtin import decoding, products
-from benchrunner.engines.builtin.parallel import axes, shares
+from benchrunner.engines.builtin import decoding, gemm
+from benchrunner.engines.builtin.parallel import axes, shards
 from benchrunner.engines.builtin.parallel.choice import Choice
 from benchrunner.engines.builtin.rope import LENGTH_DEPENDENT
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
+from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
 from benchrunner.models import architectures, configs, hub
@@ -63,7 +63,7 @@ class TransformersEngine(Checkpoint):
     @property
     def _is_our_tp_alone(self) -> bool:
         """Only then can prompts share a batch, and MPI carry the sums."""
-        return shares.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
+        return shards.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
 
     def facts(self) -> Facts:
         config, layout = self.config, self.settings.layout
@@ -90,7 +90,7 @@ class TransformersEngine(Checkpoint):
 
     def _batch_tokens(self, dtype: str) -> int:
         config = self.config
-        kv_heads = max(len(share.kv_heads) for share in shares.shares(config, self.settings.layout.tp))
+        kv_heads = max(len(share.kv_heads) for share in shards.shares(config, self.settings.layout.tp))
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * getattr(torch, dtype).itemsize
         return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS)
@@ -120,7 +120,7 @@ class TransformersEngine(Checkpoint):
             for name, value in list(head.named_parameters()):  # new tensors: the old may be the embedding's too
                 setattr(head, name, torch.nn.Parameter(value.float(), requires_grad=False))
             head.register_forward_pre_hook(lambda module, args: (args[0].float(),))
-        products.speed_up(model, packs=shares.applies(config))
+        gemm.speed_up(model, packs=shards.applies(config))
         local = [value.to_local() if hasattr(value, "to_local") else value for value in model.parameters()]
         held = {value.data_ptr(): value.nbytes for value in local}
         return Loaded(None, str(device), sum(held.values()), self.runner.kv_bytes_per_token)

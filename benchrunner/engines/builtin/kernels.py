@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from benchrunner.engines.builtin import products
+from benchrunner.engines.builtin import gemm
 
 CPU_BLOCK = 256  # the CPU's kernel also computes the masked half of a causal block, so blocks are kept small
 KEY_BLOCK = 512  # keys whose scores are held at once, where no fused kernel applies
@@ -81,7 +81,7 @@ def _rows_at_once(query: torch.Tensor, key: torch.Tensor) -> int:
     heads, new, width = query.shape
     rows = min(MOST_SCORES * len(key) // (heads * key.shape[1]), CPU_BLOCK // 2)
     is_large = min(rows, width) >= 32 and new >= 8
-    return rows if query.is_cpu and is_large and products.OUTRUNS_FUSED_ATTENTION else 0
+    return rows if query.is_cpu and is_large and gemm.OUTRUNS_FUSED_ATTENTION else 0
 
 
 def in_rows(
@@ -101,12 +101,12 @@ def in_rows(
         for start in range(0, new, rows):
             own, count = slice(start, start + rows), min(rows, new - start)
             visible = slice(seen + start + count if mask is None else None)
-            scores = products.linear(queries[:, own], keys[visible])
+            scores = gemm.linear(queries[:, own], keys[visible])
             if mask is None:
                 scores[..., -count:] += bias[:count, :count]
             else:
                 scores += bias[own]
-            result[:, own] = products.linear(torch.softmax(scores, -1, out=scores), values[visible].T)
+            result[:, own] = gemm.linear(torch.softmax(scores, -1, out=scores), values[visible].T)
     return output.flatten(0, 1)
 
 

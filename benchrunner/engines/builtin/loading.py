@@ -9,15 +9,15 @@ from typing import Any
 import torch
 import transformers
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines.builtin import weights
 from benchrunner.engines.builtin.attention import Attention
 from benchrunner.engines.builtin.general_runner import GeneralRunner
-from benchrunner.engines.builtin.parallel import pipeline, plans, shares, sums
+from benchrunner.engines.builtin.parallel import all_reduce, pipeline, plans, shards
 from benchrunner.engines.builtin.parallel.axes import Axes
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.builtin.self_check import SelfCheck
 from benchrunner.engines.builtin.split_runner import SplitRunner
+from benchrunner.engines.group import Group
 from benchrunner.errors import UsageError
 from benchrunner.models import architectures, hub, sizes
 from benchrunner.settings.engine import EngineSettings
@@ -38,17 +38,17 @@ class Loader:
 
     def runner(self) -> Runner:
         with torch.no_grad():
-            return self._with_our_split() if shares.applies(self.config) else self._with_transformers_loader()
+            return self._with_our_split() if shards.applies(self.config) else self._with_transformers_loader()
 
     def _with_our_split(self) -> Runner:
         axes, beat = self.axes, self.group.beat
-        share = shares.shares(self.config, axes.tp.size)[axes.tp.rank]
+        share = shards.shares(self.config, axes.tp.size)[axes.tp.rank]
         model = architectures.skeleton(self.config, trust_remote_code=False)
         if stage := self._stage(model):
             stage.cut(model)
         weights.load_share(model, self.folder, share, self.like, beat)
         if axes.tp.size > 1:
-            sums.hook(model, share, axes.tp.all_reduce)
+            all_reduce.hook(model, share, axes.tp.all_reduce)
         if axes.size == axes.tp.size:
             return SplitRunner(model, share, self.chunk, self.reuse, beat)
         attention = Attention(model, model.model.layers, axes.cp, share.runs())

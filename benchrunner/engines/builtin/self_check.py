@@ -9,10 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines.builtin import snapshots
 from benchrunner.engines.builtin.decoding import NOT_FINITE
 from benchrunner.engines.builtin.general_runner import GeneralRunner
+from benchrunner.engines.group import Group
 from benchrunner.errors import RunError
 from benchrunner.types import Passage
 

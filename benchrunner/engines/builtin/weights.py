@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from benchrunner.engines.builtin.parallel.shares import Share
+from benchrunner.engines.builtin.parallel.shards import Share
 from benchrunner.errors import UsageError
 from benchrunner.models import hub
 

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines import arguments
+from benchrunner.engines.group import Group
 from benchrunner.engines.openai import probe
 from benchrunner.engines.openai.client import Client, Refused, Unauthorized
 from benchrunner.engines.openai.turns import Turns

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps
+from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.library import tensorrt_facts
 from benchrunner.errors import UsageError

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchrunner.cluster.group import Group
 from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion
+from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.built import Built
 from benchrunner.engines.trtllm.library import tensorrt_facts

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from benchrunner.cluster.group import Group
+from benchrunner.engines.group import Group
 
 NEVER = timedelta(days=7)  # a hang is the stall watch's to report, with the rank and example
 

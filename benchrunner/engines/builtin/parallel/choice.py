@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Any
 
-from benchrunner.engines.builtin.parallel import plans, shares
+from benchrunner.engines.builtin.parallel import plans, shards
 from benchrunner.errors import UsageError
 from benchrunner.models import architectures
 from benchrunner.settings.engine import Layout, Parallelism
@@ -48,7 +48,7 @@ class Choice:
         return None
 
     def _why_not_tp(self, tp: int, combined: bool) -> str | None:
-        if shares.applies(self.config):
+        if shards.applies(self.config):
             heads = self.config.num_attention_heads
             return f"{heads} attention heads cannot be split {tp} ways" if tp > heads else None
         return plans.why_not(self.skeleton, getattr(self.config, "quantization_config", None) or {}, tp, combined)

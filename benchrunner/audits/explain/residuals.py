@@ -1,0 +1,65 @@
+"""The candidate's log-odds minus the reference's, over every token that it reported. They show more than one token."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from benchrunner.gates import limits
+from benchrunner.gates.audit import outliers
+from benchrunner.gates.audit.audit_gates import decoding_fault
+from benchrunner.gates.audit.audit_summary import Evidence
+from benchrunner.gates.audit.fidelity import Replayed, by_length, rows_of
+from benchrunner.gates.logprobs.token_diff import mean
+from benchrunner.store.audit import StoredAudit
+
+Logprobs = Mapping[int, Sequence[Sequence[float]]]  # by request, then by step
+
+
+def size(residual: np.ndarray) -> float:
+    return float(np.abs(residual).mean()) if len(residual) else 0.0
+
+
+def cosine(one: np.ndarray, other: np.ndarray) -> float:
+    return float(one @ other / (np.linalg.norm(one) * np.linalg.norm(other) or 1))
+
+
+class Residuals:
+    def __init__(self, audit: StoredAudit) -> None:
+        evidence = Evidence(audit)
+        self.lengths, self.floors = evidence.lengths, evidence.floors
+        self.requests = [request for request in evidence.requests if request.probe.repeats is None]
+        self.least = min(floor.mean for floor in self.floors.values())
+
+    def of(self, requests: Sequence[Replayed], other: Logprobs | None = None) -> np.ndarray:
+        """The candidate's, or those of another account of the same tokens."""
+        return np.array(
+            [
+                residual
+                for request in requests
+                for row in request.rows
+                if row.drift is not None
+                for residual in row.residuals(row.engine if other is None else other[request.probe.id][row.step])
+            ]
+        )
+
+    def rounding(self, requests: Sequence[Replayed]) -> float:
+        rows = [row for row in rows_of(requests) if row.drift is not None]
+        scale = min(floor.scale for floor in self.floors.values())
+        return scale * size(np.array([residual for row in rows for residual in row.residuals(row.rounded)]))
+
+    def ratio(self, requests: Sequence[Replayed]) -> float:
+        """Their residual, in units of the rounding. Some steps are noisier than is usual at their length."""
+        usual = mean(self.floors[request.probe.length].mean for request in requests) or self.least
+        return size(self.of(requests)) / max(usual, self.rounding(requests))
+
+    def fault(self, request: Replayed) -> str | None:
+        stretch = self.floors[request.probe.length].outlier(request)
+        return decoding_fault(request) or (outliers.describe(request, stretch) if stretch else None)
+
+    def is_off(self, request: Replayed) -> bool:
+        return bool(self.fault(request)) or self.ratio([request]) > limits.OFF
+
+    def would_pass(self, requests: Sequence[Replayed]) -> bool:
+        if any(map(self.fault, requests)):
+            return False
+        return not any(any(self.floors[length].group_faults(group)) for length, group in by_length(requests).items())

@@ -1,0 +1,123 @@
+"""What the ranks do as an audit's reference. Each function takes the built-in engine first."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from benchrunner.engines.builtin import faults
+from benchrunner.engines.builtin.decoding import NOT_FINITE
+from benchrunner.engines.builtin.faults import InjectedFault
+from benchrunner.engines.logits import logprobs_of_each
+from benchrunner.errors import RunError
+from benchrunner.models import architectures
+from benchrunner.types import Passage
+
+BEST = 5
+AT_ONCE = 32  # continuations whose ids are spelt out together. Each is as long as its context
+NEVER = -1e3  # stands for the minus infinity of a token that the model masks
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """A reply to a prompt that starts with some of a context."""
+
+    shared: int
+    tail: list[int]
+    asked: list[list[int]]  # for each step: the token that was taken, then others whose log-probabilities are wanted
+    distributions: Any = field(default=None, repr=False)  # the engine's log-probabilities [steps, vocabulary]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.shared + len(self.tail)
+
+
+@dataclass(frozen=True)
+class Scores:
+    asked: list[list[float]]
+    best: list[dict[int, float]]
+    kl: list[float] = field(default_factory=list)  # from the engine's distributions
+
+
+def replay(
+    engine: Any, context: list[int], replies: Sequence[Continuation], change: InjectedFault | None
+) -> list[Scores]:
+    engine.check_vocabulary(max(context + [token for own in replies for step in own.asked for token in step]))
+    results = [Scores([], []) for _ in replies]
+    # Longest first, so that the cache holds each one's start, and never a position that counts as decoded in it.
+    order = sorted(range(len(replies)), key=lambda index: -replies[index].prompt_tokens)
+    size, batch = 1 if change and change.decode_shift else AT_ONCE, order[:1]
+    with torch.inference_mode(), ExitStack() as stack:
+        if change:
+            stack.enter_context(faults.applied(engine, change, lambda: replies[batch[0]].prompt_tokens))
+        for start in range(0, len(order), size):
+            batch = order[start : start + size]
+            passages = [_passage(context, replies[index]) for index in batch]
+            for place, logits in _logits(engine.runner, passages):
+                _add(results[batch[place]], replies[batch[place]], logits)
+    return results
+
+
+def _logits(runner: Any, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
+    """Where the rotation depends on the length so far, only decoding step by step gives what an engine would."""
+    if not runner.rope.modules:
+        yield from runner.score(passages)
+        return
+    for place, passage in enumerate(passages):
+        sequence, _ = runner.open(passage.ids[: passage.start], len(passage.ids) - passage.start)
+        for token in passage.ids[passage.start - 1 : -1]:
+            yield place, runner.step([sequence], torch.tensor([token], device=runner.model.device))
+        runner.release(sequence)
+
+
+def _passage(context: list[int], reply: Continuation) -> Passage:
+    return Passage(context[: reply.shared] + reply.tail + [step[0] for step in reply.asked], reply.prompt_tokens)
+
+
+def _add(scores: Scores, reply: Continuation, logits: torch.Tensor) -> None:
+    steps = reply.asked[len(scores.asked) :][: len(logits)]
+    width, best = max(map(len, steps)), logits.topk(BEST).indices
+    asked = torch.tensor([step + step[:1] * (width - len(step)) for step in steps], device=logits.device)
+    values = logprobs_of_each(logits, torch.cat([best, asked], dim=1)).clamp(min=NEVER)
+    if values.isnan().any():
+        raise RunError(f"in the reference, {NOT_FINITE}")
+    if reply.distributions is not None:
+        scores.kl.extend(_kl(logits, reply.distributions[len(scores.asked) :][: len(logits)]))
+    for step, tokens, row in zip(steps, best.tolist(), values.tolist(), strict=True):
+        scores.best.append(dict(zip(tokens, row, strict=False)))
+        scores.asked.append(row[BEST : BEST + len(step)])
+
+
+def _kl(logits: torch.Tensor, distributions: Any) -> list[float]:
+    """KL(reference || engine) at each step. Either side may have padded its vocabulary."""
+    width = min(logits.shape[1], distributions.shape[1])
+    exact, reported = (
+        torch.as_tensor(part[: len(distributions), :width], device=logits.device)
+        .double()
+        .log_softmax(-1)
+        .clamp(min=NEVER)
+        for part in (logits, distributions)
+    )
+    return (exact.exp() * (exact - reported)).sum(-1).clamp(min=0).tolist()
+
+
+def hidden_states(engine: Any, ids: list[int]) -> dict[int, Any]:
+    """By layer, for those that this rank runs: what it puts out, as an array [tokens, width]."""
+    runner = engine.runner
+    found: dict[int, list[torch.Tensor]] = {}
+    stage = getattr(runner, "stage", None)
+    layers = stage.layers if stage else architectures.decoder_layers(runner.model) or ()
+
+    def keep(number: int, output: Any) -> None:
+        state = output[0] if isinstance(output, tuple) else output
+        found.setdefault(number, []).append(state.float().reshape(-1, state.shape[-1]).cpu())
+
+    with torch.inference_mode(), ExitStack() as stack:
+        runner.forget()
+        for number, layer in enumerate(layers):
+            if stage is None or number in stage.own:
+                stack.callback(layer.register_forward_hook(lambda _, __, out, at=number: keep(at, out)).remove)
+        list(runner.score([Passage(ids)]))
+    return {number: torch.cat(parts).numpy() for number, parts in found.items()}

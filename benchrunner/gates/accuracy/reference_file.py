@@ -1,0 +1,140 @@
+"""Accuracy references, in the YAML of TensorRT-LLM's accuracy suite."""
+
+import re
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+
+from benchrunner.errors import UsageError, first_problem
+from benchrunner.files.atomic import replacing
+from benchrunner.files.text import read_text
+from benchrunner.gates import accounting
+from benchrunner.gates.accuracy.reference_gate import spread
+from benchrunner.gates.findings import by_length
+from benchrunner.settings.values import UNITS
+from benchrunner.store.stored import StoredRun
+
+# An omitted selector has this value. It is not a wildcard.
+SELECTORS = {"dtype": "auto"} | dict.fromkeys(("quant_algo", "kv_cache_quant_algo", "spec_dec_algo", "extra_acc_spec"))
+# The suite keeps these in its code, for the files of this name.
+PASSKEY_FILES, PASSKEY_DEFAULTS = "passkey_retrieval", {"sigma": 0, "alpha": 0.5, "num_samples": 20}
+
+LONGEST_NAMED = 16 << 20
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    accuracy: float = Field(ge=0)
+    alpha: float = Field(0.05, gt=0, le=0.5)
+    beta: float = Field(0.2, gt=0, lt=1)
+    sigma: float = Field(50, ge=0)
+    num_samples: PositiveInt | None = None
+    higher_is_better: bool = True
+    threshold: float | None = None
+    reference_note: str | None = None
+    # Ours. An entry without them applies to every task and length.
+    task: str | None = None
+    length: PositiveInt | None = None
+
+
+def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int, suite: str = "") -> dict[str, Any]:
+    """The most specific entry whose selectors all equal the run's, with what the file's name says of it."""
+    if unknown := spec.keys() - {"model", *SELECTORS}:
+        raise UsageError(f"--reference-spec {min(unknown)}: use model, {', '.join(SELECTORS)}.")
+    content, model = _read(path), spec.get("model", model)
+    wanted = {name: spec.get(name, default) for name, default in SELECTORS.items()}
+    if model not in content:
+        raise UsageError(
+            f"{path} has no entry for {model}. "
+            f"Name one of {', '.join(content) or 'none'} with --reference-spec model=NAME."
+        )
+    defaults = PASSKEY_DEFAULTS if path.stem.lower().startswith(PASSKEY_FILES) else {}
+    for raw in sorted(content[model], key=lambda raw: (raw.get("task") is None) + (raw.get("length") is None)):
+        try:
+            entry = Entry.model_validate(defaults | {key: value for key, value in raw.items() if key not in SELECTORS})
+        except ValidationError as error:
+            raise UsageError(f"{path}, {model}: {': '.join(first_problem(error))}.") from None
+        if _selectors(raw) == wanted and entry.task in (None, task) and entry.length in (None, length):
+            assumed = {} if "sigma" in entry.model_fields_set else {"sigma_assumed": True}
+            return _checked(entry, f"{path}, {model}").model_dump() | _by_name(path, entry, suite) | assumed
+    shown = ", ".join(f"{name}={value}" for name, value in wanted.items() if value)
+    raise UsageError(
+        f"{path} has no entry for {model} with {shown}, for {task} at {length}. Set selectors with --reference-spec."
+    )
+
+
+def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
+    """Adds an entry for each task and length, in place of any that it would hide. Returns how many."""
+    content = _read(path) if path.exists() else {}
+    chosen = {"model": run.manifest.settings.engine.model, "dtype": run.manifest.asked_dtype, **spec}
+    selectors = {name: chosen[name] for name in SELECTORS if chosen.get(name, SELECTORS[name]) != SELECTORS[name]}
+    entries = []
+    for task, stored in accounting.whole(run).records.items():
+        for length, group in by_length(stored).items():
+            scores = [100 * record.score for record in group]
+            figures = {"accuracy": statistics.fmean(scores), "sigma": round(spread(scores), 4)}
+            entries.append({**selectors, "task": task, "length": length, **figures, "num_samples": len(scores)})
+
+    def key(entry: dict[str, Any]) -> tuple[Any, ...]:
+        return _selectors(entry), entry.get("task"), entry.get("length")
+
+    kept = [old for old in content.get(chosen["model"], ()) if key(old) not in map(key, entries)]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        yaml.safe_dump(content | {chosen["model"]: entries + kept}, file, sort_keys=False)
+    return len(entries)
+
+
+def _by_name(path: Path, entry: Entry, suite: str) -> dict[str, Any]:
+    """As in TensorRT-LLM: ruler.yaml has one figure for all of that suite's tasks, and passkey_128k.yaml one length."""
+    words = re.split(r"[\W_]+", path.stem.lower())
+    found: dict[str, Any] = {}
+    if suite and suite in words and not entry.task:
+        found["suite"] = suite
+    if not entry.length and (length := _named_length(path)):
+        found["made_for"] = length
+    return found
+
+
+def _named_length(path: Path) -> int | None:
+    """Many millions, as in 135m, are a model's size. A plain number counts only if it is a power of two."""
+    folder = path.parent.name if re.fullmatch(r"\d+[km]?", path.parent.name, re.IGNORECASE) else ""
+    for digits, unit in re.findall(r"(?<![\d.])(\d{1,8})([km]?)(?![a-z\d])", f"{path.stem} {folder}".lower()):
+        length = int(digits) * UNITS.get(unit, 1)
+        if 1024 <= length <= LONGEST_NAMED and (unit or length.bit_count() == 1):
+            return length
+    return None
+
+
+def _checked(entry: Entry, where: str) -> Entry:
+    recorded = entry.task and entry.length and entry.num_samples  # by `record-reference`
+    for name, value in (("accuracy", None if recorded else entry.accuracy), ("threshold", entry.threshold)):
+        if value is not None and 0 < value <= 1:
+            raise UsageError(f"{where}: {name} {value:g} is ambiguous. The scale is 0 to 100.")
+    if entry.threshold is not None and (entry.threshold <= 0 if entry.higher_is_better else entry.threshold >= 100):
+        raise UsageError(f"{where}: no score can miss the threshold {entry.threshold:g}. The scale is 0 to 100.")
+    if recorded and entry.sigma == 0:  # earlier releases recorded no spread for equal scores
+        return entry.model_copy(update={"sigma": spread([entry.accuracy] * (entry.num_samples or 1))})
+    return entry
+
+
+def _selectors(entry: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: entry.get(name, default) for name, default in SELECTORS.items()}
+
+
+def _read(path: Path) -> dict[str, list[dict[str, Any]]]:
+    try:
+        content = yaml.safe_load(read_text(path)) or {}
+        return {
+            str(model): [{str(k).lower(): v for k, v in entry.items()} for entry in entries]
+            for model, entries in content.items()
+        }
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"Cannot parse {path}: {' '.join(str(error).split())}") from None
+    except (AttributeError, TypeError):
+        raise UsageError(f"{path} must map each model's name to a list of entries.") from None

@@ -1,0 +1,220 @@
+"""Where gates are assembled and judged, for a run, a dry run, `score` and `compare` alike."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+from benchrunner.gates import accounting
+from benchrunner.gates.accuracy import contexts, paired
+from benchrunner.gates.accuracy.reference_gate import reference_gate, too_short
+from benchrunner.gates.findings import Levels, conclude, describe_misses, narrowings, threshold_gate
+from benchrunner.gates.logprobs import sameness
+from benchrunner.gates.pairing import Pairing, Pairs
+from benchrunner.settings.run import Gates
+from benchrunner.store.manifest import CountedGates, PlannedTask
+from benchrunner.store.stored import StoredRun
+from benchrunner.store.summary import Conclusion
+from benchrunner.types import Finding, Record, Verdict
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One task at one length. An example that has no answer yet counts as right, so a failure is certain."""
+
+    where: str
+    length: int
+    due: int
+    records: Sequence[Record] = ()
+    pairs: Pairs | None = None  # with the baseline's records, once it has been read
+    contexts: Sequence[Sequence[int]] = ()  # the ids on each, if they are shared
+
+    @property
+    def scores(self) -> list[float]:
+        return [record.score for record in self.records] + [1.0] * (self.due - len(self.records))
+
+    @property
+    def units(self) -> str:
+        return "contexts" if self.contexts else "examples"
+
+    @property
+    def independent_scores(self) -> list[float]:
+        known = {record.id: record.score for record in self.records}
+        return contexts.means(defaultdict(lambda: 1.0, known), self.contexts) or self.scores
+
+    @property
+    def independent_changes(self) -> Sequence[float]:
+        changes = self.pairs.changes if self.pairs else [0.0] * self.due
+        by_id = dict(zip(sorted(chain.from_iterable(self.contexts)), changes, strict=False))
+        return contexts.means(by_id, self.contexts) or changes
+
+
+@dataclass(frozen=True)
+class Gate:
+    judge: Callable[[Levels], Finding]
+    statistical: bool  # whether it can fail by bad luck
+    doubt: str | None = None  # why it cannot pass
+
+
+def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Gate]:
+    where, pairs = seen.where, seen.pairs or Pairs([0.0] * seen.due)
+    if planned.threshold is not None:
+        misses = describe_misses(seen.records)
+        shared = seen.independent_scores if seen.contexts else None
+        judge = partial(threshold_gate, where, seen.scores, planned.threshold, misses=misses, contexts=shared)
+        yield Gate(judge, statistical=asked.confidence is not None)
+    if (entry := planned.references.get(seen.length)) and not entry.get("suite"):
+        judge = partial(reference_gate, where, seen.scores, entry, contexts=len(seen.contexts))
+        yield Gate(judge, statistical=True, doubt=too_short(seen.length, entry))
+    if asked.same:
+        yield Gate(lambda _: sameness.same_gate(where, pairs.drifts, seen.due, pairs.tolerance), statistical=False)
+    elif asked.baseline:
+        judge = partial(paired.margin_gate, where, seen.independent_changes, asked.margin, units=seen.units)
+        yield Gate(judge, statistical=True)
+
+
+def counted(asked: Gates, tasks: Collection[PlannedTask]) -> CountedGates:
+    every = (gate for own in tasks for n in own.lengths for gate in gates_for(asked, own, Evidence("", n, 0)))
+    pooled = {(entry["suite"], n) for own in tasks for n, entry in own.references.items() if entry.get("suite")}
+    return CountedGates(**vars(asked), tests=sum(gate.statistical for gate in every) + len(pooled))
+
+
+def judge_suites(
+    tasks: Mapping[str, PlannedTask], asked: CountedGates, records: Mapping[str, Sequence[Record]]
+) -> Iterator[Finding]:
+    """A reference for a whole suite is met by all of its tasks' examples together, at each length."""
+    pools: dict[tuple[str, int], dict[str, PlannedTask]] = defaultdict(dict)
+    for task, planned in tasks.items():
+        for length, entry in planned.references.items():
+            if entry.get("suite"):
+                pools[entry["suite"], length][task] = planned
+    for (suite, length), members in pools.items():
+        seen = [_evidence(task, planned, length, records.get(task, ())) for task, planned in members.items()]
+        scores, where = [score for own in seen for score in own.scores], f"{suite} at {length} tokens"
+        entry, levels = next(iter(members.values())).references[length], Levels(asked.confidence, asked.tests)
+        there = [record for task in members for record in records.get(task, ()) if record.length == length]
+        shared = sum(len(own.independent_scores) for own in seen) if any(own.contexts for own in seen) else 0
+        doubts = [too_short(length, entry), *map(_no_evidence, seen, members.values())]
+        finding = reference_gate(where, scores, entry, levels, shared)
+        yield _in_doubt(finding, accounting.unanswered(there), next(filter(None, doubts), None))
+        yield Finding(Verdict.MEASURED, f"{suite}: the suite's reference was held to {', '.join(members)}")
+
+
+def _evidence(task: str, planned: PlannedTask, length: int, records: Sequence[Record]) -> Evidence:
+    where = f"{task} at {length} tokens" if length else task
+    counting = [record for record in records if record.length == length and record.outcome.counts]
+    return Evidence(where, length, planned.by_length.get(length, 0), counting, None, planned.contexts.get(length, ()))
+
+
+def judge_task(
+    task: str, planned: PlannedTask, asked: CountedGates, records: Sequence[Record] = (), pairing: Pairing | None = None
+) -> list[Finding]:
+    """The findings of the task's gates at each length. A task without gates has none."""
+    findings, levels = [], Levels(asked.confidence, asked.tests)
+    for length in planned.lengths:
+        seen = _evidence(task, planned, length, records)
+        where, due = seen.where, seen.due
+        seen = replace(seen, pairs=pairing.at(task, length)) if pairing and due else seen
+        own = list(gates_for(asked, planned, seen))
+        if own and not due:
+            reason = f"{where} has no example and needs at least 1. Widen --start and --stop"
+            findings.append(Finding(Verdict.INCONCLUSIVE, reason, where))
+        else:
+            unanswered = _unanswered([record for record in records if record.length == length], seen.pairs)
+            findings += [
+                _in_doubt(gate.judge(levels), unanswered, gate.doubt or _no_evidence(seen, planned)) for gate in own
+            ]
+    # A gate at a requested length cannot be met by shorter prompts.
+    untested = [
+        Finding(Verdict.INVALID, f"{task} at {length} tokens was not tested: its prompts were cut to {got}")
+        for length, got in planned.cut_lengths.items()
+    ]
+    return untested + findings if findings or planned.references else []
+
+
+def _unanswered(records: Sequence[Record], pairs: Pairs | None) -> str | None:
+    of_baseline = f"in the baseline, {pairs.unanswered}" if pairs and pairs.unanswered else None
+    return accounting.unanswered(records) or of_baseline
+
+
+def _no_evidence(seen: Evidence, planned: PlannedTask) -> str | None:
+    """Why some of its scores cannot support a pass."""
+    records = seen.records
+    return (
+        accounting.collapsed(records) or accounting.overran(records) or accounting.repeated(records, planned.threshold)
+    )
+
+
+def _in_doubt(finding: Finding, unanswered: str | None, doubt: str | None) -> Finding:
+    """A gate has taken each missing answer at its best, so its failure stands and its pass does not."""
+    if unanswered and finding.verdict == Verdict.FAIL:
+        return replace(finding, reason=f"{finding.reason}, even with the unanswered examples in its favour")
+    if (why := unanswered or doubt) and finding.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE):
+        return replace(finding, verdict=Verdict.INCONCLUSIVE, reason=f"{finding.gate} is undecided: {why}")
+    return finding
+
+
+def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding] = ()) -> Conclusion:
+    """The one way from a run's records to a verdict: gates can pass only once every planned example is accounted for.
+
+    `findings` are what the records cannot show, such as the fault that ended an attempt.
+    """
+    tasks, findings, accounts = run.manifest.tasks, list(findings), accounting.accounts(run)
+    stopped = any(finding.verdict in (Verdict.INVALID, Verdict.INTERRUPTED) for finding in findings)
+    findings += problems(accounts)
+    progress = [
+        f"{task}: {tasks[task].examples - len(own.missing)} of {tasks[task].examples} examples are done"
+        for task, own in accounts.items()
+        if own.missing
+    ]
+    if not progress:
+        findings += _judge_run(run, pairing)
+    elif not stopped and run.manifest.gates.fail_fast and (failures := certain_failures(run, pairing)):
+        findings += [*failures, *(Finding(Verdict.MEASURED, f"{line}; --fail-fast left the rest") for line in progress)]
+    else:
+        findings += [Finding(Verdict.INTERRUPTED if stopped else Verdict.INVALID, line) for line in progress]
+    if not conclude(findings).verdict.exit_code and (why := accounting.foreign(run)):
+        findings.append(Finding(Verdict.INVALID, why))
+    return conclude(findings)
+
+
+def problems(accounts: Mapping[str, accounting.Account]) -> list[Finding]:
+    findings = []
+    for task, own in accounts.items():
+        findings += [Finding(Verdict.INVALID, f"{task}: {why}") for why in own.problems]
+        if own.unanswered:
+            cure = "Use --thinking on with a larger --thinking-budget"
+            findings.append(Finding(Verdict.INCONCLUSIVE, f"{task}: {own.unanswered}. {cure}"))
+    return findings
+
+
+def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
+    """The gates that fail even if every remaining example is right."""
+    findings = list(_judge_run(run, pairing))
+    failures = [
+        replace(finding, reason=f"{finding.reason}, counting any examples still to run as right")
+        for finding in findings
+        if finding.verdict == Verdict.FAIL
+    ]
+    return failures + [finding for finding in findings if finding.verdict == Verdict.INVALID] if failures else []
+
+
+def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
+    asked, identity = run.manifest.gates, run.manifest.identity
+    yield from judge_suites(run.manifest.tasks, asked, run.records)
+    asks_for_max = "max" in (run.manifest.settings.data.lengths or ("max",))
+    if asks_for_max and not run.manifest.smoke and (line := run.manifest.limits.narrower_window):
+        yield Finding(Verdict.MEASURED, line)
+    if left_out := run.manifest.settings.without_file:
+        yield Finding(Verdict.MEASURED, f"left out: {', '.join(left_out)}, for lack of a file")
+    for task, planned in run.manifest.tasks.items():
+        yield from narrowings(task, run.records[task])
+        findings = judge_task(task, planned, asked, run.records[task], pairing)
+        has_gate = bool(findings or planned.references)
+        yield from findings if has_gate else [Finding(Verdict.MEASURED, f"{task} has no gate")]
+        # Planning refuses a generated length that is mostly the reply's budget, but earlier releases ran it.
+        for length in identity.get(f"{task}.lengths", ()) if has_gate else ():
+            if 2 * identity[f"{task}.max_new_tokens"] > length:
+                reason = f"{task} at {length} tokens was not tested: most of them were kept for the reply"
+                yield Finding(Verdict.INVALID, reason)

@@ -1,0 +1,94 @@
+"""One token as an engine and its reference see it: the row that `--same`, audits, parity and `explain` all judge."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Self
+
+from benchrunner.gates.limits import CLAMP, RAREST, SOFTMAX_ERROR
+
+FIRST_POSITIONS = 64
+SUREST = math.log1p(-CLAMP)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenDiff:
+    position: int
+    step: int  # in its reply or passage
+    token: int | None = None
+    # Log-probabilities of the token, and then of the alternatives that the engine reported. It may have reported none.
+    engine: Sequence[float] = ()
+    reference: Sequence[float] = ()
+    drift: float | None = None
+
+    # The rest is known only where the reference has replayed the engine's tokens.
+    situation: int = 0  # a hash of the prompt and the two tokens before. A reply that loops meets the same one again
+    rounded: Sequence[float] = ()  # the same log-probabilities, from the reference at the engine's precision
+    floor: float = 0.0  # their drift, or the `top2_error` of a token that has none
+    is_greedy: bool = True
+    margin: float = 0.0  # how far a greedy token is below the reference's best, in nats
+    floor_margin: float = 0.0  # the same for the token that the rounded reference would take
+    top2_margin: float = math.inf  # of the reference's best over its second
+    top2_error: float = 0.0  # by how much rounding moves that
+    agrees: bool | None = None  # whether both have the same likeliest token
+    kl_bound: float | None = None  # a lower bound, from the tokens that the engine reported
+    kl: float | None = None  # the true value, or an unbiased estimate of it
+    is_rare: bool = False  # whether a sampled token is none of the likeliest
+    rare_chance: float = 0.0  # how often it should be none of them
+
+    @classmethod
+    def of(cls, position: int, step: int, engine: Sequence[float], reference: Sequence[float], **more: Any) -> Self:
+        return cls(position, step, engine=engine, reference=reference, drift=drift(engine, reference), **more)
+
+    @property
+    def error(self) -> float:
+        """In the token's log-probability."""
+        return abs(self.engine[0] - self.reference[0])
+
+    @property
+    def probability_error(self) -> float:
+        return abs(math.exp(self.engine[0]) - math.exp(self.reference[0]))
+
+    def residuals(self, logprobs: Sequence[float]) -> list[float]:
+        """The signed errors in log-odds, of the engine's or of another account of the same tokens."""
+        return [log_odds(value) - log_odds(exact) for value, exact in zip(logprobs, self.reference, strict=True)]
+
+
+def log_odds(logprob: float) -> float:
+    held = min(max(logprob, RAREST), SUREST)
+    return held - math.log(-math.expm1(held))
+
+
+def gap(one: float, other: float) -> float:
+    """Between two log-probabilities of one token, in log-odds, beyond what a softmax's own error explains."""
+    low, high = sorted((one, other))
+    return max(log_odds(high) - log_odds(low + SOFTMAX_ERROR), 0.0)
+
+
+def drift(logprobs: Sequence[float], reference: Sequence[float]) -> float | None:
+    """Half is the token's gap, and half the mean gap of its alternatives, which move even if the token is certain."""
+    if not logprobs:
+        return None
+    chosen, *others = map(gap, logprobs, reference)
+    return (chosen + fmean(others)) / 2 if others else chosen
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def position_range(position: int) -> range:
+    """Ranges double in width, so that a fault which starts late is not averaged away."""
+    if position < FIRST_POSITIONS:
+        return range(FIRST_POSITIONS)
+    start = 1 << (position.bit_length() - 1)
+    return range(start, 2 * start)
+
+
+def by_position(rows: Iterable[TokenDiff]) -> dict[range, list[TokenDiff]]:
+    groups: dict[range, list[TokenDiff]] = {}
+    for row in sorted(rows, key=lambda row: row.position):
+        groups.setdefault(position_range(row.position), []).append(row)
+    return groups

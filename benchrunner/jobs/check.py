@@ -1,0 +1,107 @@
+"""Running checks: the reference model first, alone in memory, and then the engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from benchrunner import log
+from benchrunner.checks import base, texts
+from benchrunner.checks.golden import GoldenCheck
+from benchrunner.checks.parity import Parity
+from benchrunner.checks.perplexity import Perplexity
+from benchrunner.checks.sampler import SamplerCheck
+from benchrunner.errors import UsageError
+from benchrunner.gates.findings import conclude
+from benchrunner.references.plain import ReferenceModel
+from benchrunner.reports import terminal
+from benchrunner.runtime.session import Session
+from benchrunner.settings.checks import (
+    CheckSettings,
+    OneCheck,
+    ParitySettings,
+    PerplexitySettings,
+    ReferenceModelSettings,
+    SamplerSettings,
+)
+from benchrunner.store.summary import CheckResult, CheckSummary
+from benchrunner.types import Finding, Verdict
+
+KINDS: dict[str, Callable[..., base.Check]] = {
+    "parity": Parity,
+    "golden": GoldenCheck,
+    "perplexity": Perplexity,
+    "sampler": SamplerCheck,
+}
+NEED_NO_FILE = (ParitySettings(), PerplexitySettings(text=texts.PROSE), SamplerSettings())
+
+
+class Suite:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.checks: dict[str, base.Check] = {}
+        self.results: dict[str, base.Result] = {}
+
+    def prepare(self, wanted: Sequence[OneCheck], reference: ReferenceModelSettings, strict: bool) -> None:
+        """Unless `strict`, a check that the engine cannot take is left undecided instead of refused."""
+        self.reference, window = reference, self.session.facts.max_length
+        for settings in wanted:
+            try:
+                self.checks[settings.name] = KINDS[settings.name](settings, self.session, reference.dtype)
+            except base.Unsupported as error:
+                if strict:
+                    raise
+                self.results[settings.name] = base.Result([Finding(Verdict.INCONCLUSIVE, str(error).rstrip("."))])
+        longest = max((check.longest for check in self.checks.values()), default=0)
+        if window and longest > window:
+            cure = "Shorten its text or --lengths."
+            raise UsageError(f"A check needs {longest} tokens, and this model has {window}. {cure}")
+        self.session.reserve(longest)
+
+    def run(self) -> Iterator[str]:
+        """Runs the checks that have no result yet, and yields each one's name as it ends."""
+        waiting = {name: check for name, check in self.checks.items() if name not in self.results}
+        ranks = self.session.ranks
+        # The other ranks sleep meanwhile, so their cores are free.
+        threads = len(ranks.world.place.process.cores)
+        reference = ReferenceModel(self.reference, self.session.settings, threads, ranks.check)
+        try:
+            for check in waiting.values():
+                check.consult(reference)
+        finally:
+            reference.close()
+        for name, check in waiting.items():
+            self.session.doing = f"check {name}"
+            self.results[name] = result = check.run()
+            if result.text:
+                log.say(f"\n{result.text}")
+            yield name
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [replace(own, gate=f"check {name}") for name, result in self.results.items() for own in result.findings]
+
+    def details(self) -> dict[str, CheckResult]:
+        concluded = {name: (conclude(result.findings), result) for name, result in self.results.items()}
+        return {
+            name: CheckResult(verdict=own.verdict, reasons=own.reasons, **result.details, text=result.text)
+            for name, (own, result) in concluded.items()
+        }
+
+
+def run_checks(settings: CheckSettings, session: Session) -> CheckSummary:
+    suite, wanted = Suite(session), settings.checks or NEED_NO_FILE
+
+    def work() -> None:
+        session.open(replace(settings.engine, scoring=True), settings.parallelism, settings.stall_timeout)
+        log.say(terminal.plan(False, session.settings, ()))
+        suite.prepare(wanted, settings.reference, strict=len(wanted) == 1)
+        list(suite.run())
+
+    ending, checks = session.attempt(work), suite.details()
+    conclusion = conclude([ending] if ending else suite.findings)
+    result = CheckSummary(**dict(conclusion), layout=session.layout, checks=checks)
+    table = [[name, own.verdict, own.reasons[0]] for name, own in checks.items()] if len(checks) > 1 else []
+    if table:
+        log.say("\n" + terminal.table(table, left=3))
+    unsaid = [reason for reason in result.reasons if reason not in (row[2] for row in table)]
+    log.say("\n" + terminal.verdict(result.changed(reasons=unsaid)))
+    return result

@@ -1,0 +1,116 @@
+"""--dry-run: all that can be known on a login node."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchrunner import log
+from benchrunner.engines import registry
+from benchrunner.engines.protocol import Facts, Launch
+from benchrunner.errors import UsageError
+from benchrunner.gates import judging
+from benchrunner.gates.findings import conclude
+from benchrunner.jobs import request
+from benchrunner.jobs.running import manifest
+from benchrunner.models import configs
+from benchrunner.reports import terminal
+from benchrunner.runtime import layouts, memory
+from benchrunner.runtime.session import Session
+from benchrunner.settings.audit import AuditSettings
+from benchrunner.settings.engine import EngineSettings
+from benchrunner.settings.run import RunSettings
+from benchrunner.store.summary import Cost, DryRun, TaskPreview
+from benchrunner.tasks import catalog
+from benchrunner.tasks.planning.batches import most_held
+from benchrunner.tasks.planning.items import TaskPlan
+from benchrunner.tasks.planning.planner import plan_tasks
+
+SHOWN_TOKENS, EXCERPT_TOKENS = 4096, 200
+CHECKED_TOKENS = 1024  # what the checks use by default
+
+
+def preview(settings: RunSettings, session: Session) -> DryRun:
+    session.open(settings.engine, settings.parallelism, settings.stall_timeout, dry_run=True)
+    return describe(settings, session, request.folder_of(settings, session.settings.layout.ranks))
+
+
+def describe(settings: RunSettings, session: Session, out: Path, alone: bool = True) -> DryRun:
+    """On a session that is open. A run that is not `alone` is one of a sign-off's."""
+    plans = plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)
+    planned = {plan.task.name: manifest.planned_task(settings, plan) for plan in plans}
+    longest, window = max(item.tokens + item.budget for plan in plans for item in plan.items), session.facts.max_length
+    log.say(terminal.plan(settings.smoke, session.settings, plans))
+    if alone:
+        log.say(_prompt(plans[0]))
+    cost = cost_of(plans, session.settings, session.facts)
+    fit = f"it fits the window of {window}" if window else "the engine states no limit"
+    log.say(f"The longest prompt with its reply takes {longest} tokens: {fit}.")
+    for line in memory.sentences(cost) if cost else ():
+        log.say(line)
+    previews, asked = {}, judging.counted(settings.gates, planned.values())
+    for plan, (name, own) in zip(plans, planned.items(), strict=True):
+        pooled = judging.judge_suites(planned, asked, {}) if own.references else ()
+        best = conclude([*judging.judge_task(name, own, asked), *pooled])
+        log.say("\n  ".join([f"If every {name} example were right, it would be: {best.verdict}", *best.reasons]))
+        previews[name] = TaskPreview(
+            examples=own.examples,
+            prompt_tokens=sum(item.tokens for item in plan.items),
+            by_length={length: own.by_length.get(length, 0) for length in own.lengths},
+            best_verdict=best.verdict,
+            gates=best.reasons,
+        )
+    if alone:
+        log.say(f"Dry run: no weights were loaded. A real run writes to {out}")
+    layout = session.settings.layout
+    return DryRun(dry_run=True, layout=layout, out=str(out), longest=longest, window=window, tasks=previews, cost=cost)
+
+
+def cost_of(plans: Sequence[TaskPlan], engine: EngineSettings, facts: Facts, job: memory.Job = None) -> Cost | None:
+    items = [item for plan in plans for item in plan.items]
+    held = max(most_held(plan.items, engine.batch_size, facts, engine.layout.dp) for plan in plans)
+    requests = [(item.tokens, item.tokens - item.shared * facts.prefix_reuse, item.budget) for item in items]
+    return memory.estimate(engine, max(item.tokens + item.budget for item in items), held, requests, job)
+
+
+def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int | None) -> Cost | None:
+    """From the settings of the job's command. Data files are not read, and the model need not be on this host."""
+    asked, parallelism = started[0].engine, started[0].parallelism
+    asked = replace(asked, gpu_memory=gpu_memory or asked.gpu_memory)
+    job: memory.Job = "cuda" if gpu else "cpu"
+    if asked.name not in memory.ESTIMATED:
+        return memory.estimate(asked, 0)
+    if (asked.name, asked.device) == ("transformers", "auto") and (gpu or asked.gpu_memory):
+        asked = replace(asked, device="cuda")
+    try:
+        if starts_workers := registry.create(asked).launch in (Launch.ONE_PROCESS, Launch.LLM_API):
+            parallelism = replace(parallelism, tp=parallelism.tp or max(ranks // (parallelism.pp * parallelism.cp), 1))
+        asked = replace(asked, layout=layouts.resolve(asked, parallelism, None if starts_workers else ranks))
+        facts = registry.create(asked).facts()
+        facts = replace(facts, max_length=facts.max_length or configs.stated_window(asked))
+        runs = [own for own in started if isinstance(own, RunSettings) and own.tasks]
+        if runs and not any(own.data.data or not catalog.load(name).generator for own in runs for name in own.tasks):
+            tokenizer = configs.load_tokenizer(asked)
+            plans = [plan for own in runs for plan in plan_tasks(own, tokenizer, facts, lambda: None)]
+            return cost_of(plans, asked, facts, job)
+        # A file's rows may be of any length, so they count only if --lengths selects some.
+        stated = [own.data.lengths or (CHECKED_TOKENS,) for own in runs]
+        stated += [own.probing.lengths or ("max",) for own in started if isinstance(own, AuditSettings)]
+        sizes = [(facts.max_length or 0) if n == "max" else int(n) for own in stated for n in own]
+        return memory.estimate(asked, max(sizes, default=CHECKED_TOKENS), job=job)
+    except UsageError as error:
+        if isinstance(error, memory.DoesNotFit) or asked.gpu_memory:
+            raise
+        log.warn(f"The job's cost cannot be estimated on this host: {error}")
+        return None
+
+
+def _prompt(plan: TaskPlan) -> str:
+    item = min(plan.items, key=lambda item: (item.tokens, item.id))
+    ids, tokenizer = item.load().ids, plan.builder.tokenizer
+    if len(ids) <= SHOWN_TOKENS:
+        text = tokenizer.decode(ids, special=True)
+    else:
+        gap = f"\n[... {len(ids) - 2 * EXCERPT_TOKENS} tokens; `benchrunner prepare` writes them all ...]\n"
+        text = gap.join(tokenizer.decode(part, special=True) for part in (ids[:EXCERPT_TOKENS], ids[-EXCERPT_TOKENS:]))
+    return f"----- {plan.task.name} example {item.id}, {len(ids)} tokens -----\n{text}\n----- end of prompt -----"

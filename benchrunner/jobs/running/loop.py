@@ -1,0 +1,104 @@
+"""Sending a run's remaining examples through the engine, and recording each as it comes back."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from os.path import commonprefix
+
+from benchrunner.errors import RunError
+from benchrunner.files import digests
+from benchrunner.jobs.running import grading
+from benchrunner.reports.progress import Progress
+from benchrunner.runtime import replies
+from benchrunner.runtime.ranks import Assignment, Call
+from benchrunner.runtime.session import Session
+from benchrunner.settings.run import RunSettings
+from benchrunner.store.folder import RunFolder
+from benchrunner.tasks.planning.batches import at_once, batches, in_turns
+from benchrunner.tasks.planning.items import Item, TaskPlan
+from benchrunner.types import Record, Request
+
+# Beyond about this length, attention costs more than the rest of a typical model.
+QUADRATIC_FROM = 32768
+
+
+class Loop:
+    def __init__(self, settings: RunSettings, session: Session, plans: Sequence[TaskPlan], folder: RunFolder) -> None:
+        self.settings, self.session, self.folder, self.ranks = settings, session, folder, session.ranks
+        longest_first = sorted(plans, key=lambda plan: -plan.items[0].tokens)
+        self.todo = [
+            (plan, [item for item in plan.items if item.id not in folder.records[plan.task.name]])
+            for plan in longest_first
+        ]
+        self.items = [item for _, items in self.todo for item in items]
+        self.progress = Progress(len(self.items), sum(map(self._cost, self.items)))
+
+    def run(self, only: Collection[int] | None = None) -> Iterator[dict[str, list[Record]]]:
+        """Yields each batch's records once they are safe. `only` names the examples to run now."""
+        self.progress.start()
+        for finished in self.ranks.map(self._calls(only), self._note_running):
+            yield self._record(finished)
+
+    def collect_stragglers(self) -> None:
+        for finished in self.ranks.drain():
+            with suppress(RunError, OSError):  # the first cause is the one to report
+                self._record(finished)
+
+    def _calls(self, only: Collection[int] | None) -> Iterator[partial[Call]]:
+        engine, tokens = self.session.settings, self.session.facts.batch_tokens
+        for plan, items in self.todo:
+            chosen = [item for item in items if only is None or item.id in only]
+            for batch in batches(chosen, engine.batch_size or 1, tokens, engine.layout.dp):
+                yield partial(self._call, plan, batch)
+
+    def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
+        prompts = [item.load() for item in items]
+        seed, sampling = self.settings.data.seed, self.session.settings.sampling
+        thinking, variables = plan.builder.thinking_budget > 0, plan.builder.template.variables
+        requests = [
+            Request(list(p.ids), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256), thinking, variables)
+            for p in prompts
+        ]
+        facts, turns = self.session.facts, [slice(None)]
+        if items[0].context is not None:
+            # A wording may put the question first, so what the prompts share is counted and not assumed.
+            shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
+            size = at_once(items[0], shared, self.session.settings.batch_size, facts)
+            turns = in_turns(len(items), size, facts.batch_tokens > 0)
+        call = None
+        for turn in reversed(turns):
+            label = f"{plan.task.name} example {', '.join(str(item.id) for item in items[turn])}"
+            call = Call(label, "generate", (requests[turn],), (plan, items[turn], prompts[turn]), call)
+            if "answer_logprobs" in facts.supports:
+                answers = [grading.answer_ids(plan, prompt) for prompt in prompts[turn]]
+                call = replace(call, method=grading.generate_and_score, args=(requests[turn], answers))
+        assert call
+        return call
+
+    def _record(self, finished: Assignment) -> dict[str, list[Record]]:
+        plan, items, prompts = finished.call.tag
+        completions = replies.agreed(finished.results, len(items), finished.call.label)
+        records = [
+            grading.to_record(plan, *parts, self.session.settings.sampling.stop_strings)
+            for parts in zip(items, prompts, completions, strict=True)
+        ]
+        self.progress.spend(sum(map(self._cost, items)))
+        for record in records:
+            self.folder.append(plan.task.name, record)
+            self.progress.advance(plan.task.name, record)
+        if failed := next((record for record in records if record.error), None):
+            raise RunError(f"rank {finished.ranks[0]}, {plan.task.name} example {failed.id}: {failed.error}")
+        return {plan.task.name: records}
+
+    def _cost(self, item: Item) -> float:
+        fresh = item.tokens - (item.shared if self.session.facts.prefix_reuse else 0)
+        return fresh * (1 + (2 * item.tokens - fresh) / (2 * QUADRATIC_FROM)) + 16 * item.budget
+
+    def _note_running(self) -> None:
+        places = self.ranks.world.places
+        self.folder.note_running(
+            f"rank {rank} (process {places[rank].process.pid} on {places[rank].process.host}): {work.call.label}"
+            for work in self.ranks.running
+            for rank in work.ranks
+        )

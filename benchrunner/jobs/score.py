@@ -1,0 +1,161 @@
+"""`benchrunner score`: replies that exist already, scored again."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from benchrunner.errors import UsageError
+from benchrunner.gates import accounting, judging, summary
+from benchrunner.gates.baseline import Baseline
+from benchrunner.gates.findings import conclude, narrowings
+from benchrunner.gates.standing import beside_failures
+from benchrunner.settings.fields import key_of
+from benchrunner.settings.run import Gates, ScoreSettings
+from benchrunner.store.manifest import FORMAT, CountedGates, PlannedTask
+from benchrunner.store.records import path_in
+from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
+from benchrunner.store.summary import Summary
+from benchrunner.tasks import catalog
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.readers import predictions
+from benchrunner.tasks.readers.predictions import PredictionFile
+from benchrunner.tasks.readers.rows import Row, read_rows
+from benchrunner.tasks.scoring.matching import tidied
+from benchrunner.tasks.scoring.scorers import Scorer, check_name, scorer_for
+from benchrunner.types import FILE_WORDING, Finding, Outcome, Record, Verdict
+
+
+def score(path: Path, asked: ScoreSettings) -> Summary:
+    """A run folder or one of its files, or else another tool's file or folder."""
+    check_name(asked.scorer)
+    if not path.exists():
+        raise UsageError(f"{path} does not exist.")
+    folder = path if path.is_dir() else path.parent
+    run = StoredRun.read(folder) if (folder / MANIFEST).exists() and (path == folder or _is_ours(path)) else None
+    own = next((name for name in run.records if path_in(folder, name) == path), None) if run else None
+    if run and (path == folder or own):
+        return _of_run(run, key_of(asked.task) if asked.task else own, asked)
+    named = None if asked.task is None else predictions.named(key_of(asked.task)) or catalog.load(asked.task)
+    if path.is_dir():
+        return _of_files(predictions.in_folder(path, named), asked, whole=True)
+    plain = Task(name="predictions", source=str(path)) if asked.scorer else None
+    file = predictions.describe(path, named) or predictions.describe(path, plain)
+    if not file:
+        raise UsageError(f"The name {path.name} does not say which task it holds. Give --task or --scorer.")
+    return _of_files({file.name: [file]}, asked, whole=False)
+
+
+def _is_ours(path: Path) -> bool:
+    return path.suffix == ".jsonl" and all(row.get("prompt_sha256") for row in islice(read_rows(path), 1))
+
+
+def _of_run(stored: StoredRun, only: str | None, asked: ScoreSettings) -> Summary:
+    """By the run's own gates, unless a threshold is given."""
+    if only and only not in stored.records:
+        raise UsageError(f"{stored.path} has no {only}. It has {', '.join(stored.records)}.")
+    run, baseline = _rescored(stored, only, asked), None
+    if run.manifest.gates.baseline:
+        baseline = Baseline.used_by(stored)
+        baseline.check(stored)
+        baseline.run = _rescored(baseline.run, None, asked)
+    written = read_summary(run.path)
+    stopped = (
+        [Finding(written.verdict, "the run was interrupted")] if written and written.verdict == "interrupted" else []
+    )
+    result = summary.summarize(run, baseline, stopped)
+    scored = {task: own.changed(**_per_example(run.records[task])) for task, own in result.tasks.items()}
+    return beside_failures(result.changed(tasks=scored, rules=asked.rules))
+
+
+def _rescored(run: StoredRun, only: str | None, asked: ScoreSettings) -> StoredRun:
+    planned, records = {}, {}
+    for task in [only] if only else run.records:
+        own = run.manifest.tasks[task]
+        name, threshold = asked.scorer or own.scorer, Gates(threshold=asked.threshold).threshold_for(own.threshold)
+        planned[task], scorer = (
+            own.changed(scorer=name, threshold=threshold),
+            scorer_for(name, asked.rules, asked.model_name or ""),
+        )
+        try:
+            records[task] = [_with_score(record, scorer) for record in run.records[task]]
+        except ValueError as error:
+            raise UsageError(f"{run.path}: an answer of {task} {error}, as {name} needs.") from None
+    return StoredRun(run.path, run.manifest.changed(tasks=planned), records)
+
+
+def _with_score(record: Record, scorer: Scorer) -> Record:
+    score = scorer.score(record.prediction, record.ground_truth)
+    if score == record.score or not record.outcome.counts:
+        return record
+    return replace(record, score=score, outcome=Outcome.of(score))
+
+
+def _of_files(groups: Mapping[str, Sequence[PredictionFile]], asked: ScoreSettings, whole: bool) -> Summary:
+    """Another tool's files say little of what was planned, so they have no gate unless one is given."""
+    results, findings, threshold = {}, [], Gates(threshold=asked.threshold).threshold_for(None)
+    for name, files in groups.items():
+        scorer = asked.scorer or files[0].task.scorer
+        read = (record for file in files for record in _records(file, scorer, asked))
+        records = [replace(record, id=number) for number, record in enumerate(read)]
+        counts = Counter(record.length for record in records)
+        planned = PlannedTask(
+            scorer=scorer,
+            threshold=threshold,
+            examples=len(records),
+            lengths=sorted(counts),
+            by_length=counts,
+            prompts=FILE_WORDING,
+        )
+        # Without a gate, what there is can still be measured.
+        severity = Verdict.MEASURED if threshold is None else Verdict.INVALID
+        findings += [Finding(severity, f"{name}: {gap}") for gap in predictions.gaps(files, whole=whole)]
+        account = accounting.account(planned, records)
+        if account.missing:
+            account.problems.append(f"the engine failed on {len(account.missing)} examples")
+        findings += judging.problems({name: account}) + narrowings(name, records)
+        findings += judging.judge_task(name, planned, CountedGates(), records)
+        paths = [str(file.path) for file in files]
+        results[name] = summary.scores(planned, records).changed(files=paths, **_per_example(records))
+    # Only RULER's own files are known to hold replies to its prompts.
+    suites = summary.suites({name: results[name] for name, files in groups.items() if _is_rulers(name, files)})
+    return Summary(format=FORMAT, **dict(conclude(findings)), rules=asked.rules, tasks=results, suites=suites)
+
+
+def _is_rulers(name: str, files: Sequence[PredictionFile]) -> bool:
+    named_as_ours = any(file.path.name.lower().startswith("preds_") for file in files)
+    return files[0].task.suite == "ruler" and name == files[0].task.name and not named_as_ours
+
+
+def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[Record]:
+    scorer, index = scorer_for(name, asked.rules, asked.model_name or file.home.name), -1
+    sources: set[tuple[str, str] | None] = set()  # the CSV of `report` can hold several
+    for index, row in enumerate(read_rows(file.path)):
+        sources.add((str(row.get("run")), str(row.get("task"))) if row.get("outcome") else None)
+        if len(sources) > 1:
+            raise row.error("this row is of another run or task than those above it. Score the run's folder.")
+        prediction, label = predictions.read_prediction(row), predictions.read_label(row)
+        length, outcome = _our_fields(row)
+        stated = length or file.length or predictions.read_length(row) or 0
+        record = Record(index, prediction, label, [], 0.0, stated, None, predictions.content_hash(row), [], outcome)
+        record = replace(record, context=row.count("context", low=0)) if length else record
+        try:
+            yield _with_score(replace(record, truncated=row.count("truncated", 0) or 0 if length else 0), scorer)
+        except ValueError as error:
+            raise row.error(f"the field 'ground_truth' {error}, as {file.task.name} needs.") from None
+    if index < 0:
+        raise UsageError(f"{file.path} has no rows.")
+
+
+def _our_fields(row: Row) -> tuple[int | None, Outcome]:
+    """A copy of one of our own files still knows its lengths, and which examples are no evidence."""
+    if row.get("prompt_sha256") is None and row.get("outcome") not in list(Outcome):
+        return None, Outcome.WRONG
+    unseen = row.get("outcome") in [outcome for outcome in Outcome if not outcome.counts]
+    return row.count("length"), Outcome(row.get("outcome")) if unseen else Outcome.WRONG
+
+
+def _per_example(records: Sequence[Record]) -> dict[str, Any]:
+    return {"nulls": sum(not tidied(r.prediction) for r in records), "scores": [record.score for record in records]}

@@ -1,0 +1,180 @@
+"""`benchrunner search`: the longest length at which a task meets its threshold. Each length is a run of its own."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from benchrunner import log
+from benchrunner.errors import UsageError
+from benchrunner.gates import accounting, judging
+from benchrunner.gates.accuracy.diagnosis import RULER_BAR
+from benchrunner.gates.findings import conclude
+from benchrunner.gates.standing import beside_failures
+from benchrunner.jobs import request
+from benchrunner.jobs.run import Run
+from benchrunner.reports import files, searches, terminal
+from benchrunner.runtime.mpi import launchers
+from benchrunner.runtime.session import Session
+from benchrunner.settings.run import SearchSettings
+from benchrunner.settings.values import Lengths
+from benchrunner.store.folder import RunFolder
+from benchrunner.store.manifest import FORMAT
+from benchrunner.store.stored import MANIFEST, SUMMARY, read_summary
+from benchrunner.store.summary import Examples, SearchResult, Summary, Tried
+from benchrunner.tasks import catalog
+from benchrunner.tasks.planning import search as strategy
+from benchrunner.tasks.planning.planner import plan_tasks
+from benchrunner.tasks.planning.search import Trial
+from benchrunner.types import Finding, Verdict
+
+SHORTEST = 512
+CONFIRMED_AT_ONCE = 5  # examples for each replica. After each such wave, a length that must fail is given up
+
+
+def search(settings: SearchSettings, session: Session) -> Summary:
+    path = request.search_folder(settings.run, session.ranks.world.size)
+    if (path / MANIFEST).exists():
+        raise UsageError(f"{path} holds a run. Give the search another --out.")
+    with ExitStack() as stack:
+        folder = stack.enter_context(RunFolder(path))
+        attempt = Search(settings, path, session, stack)
+        summary = attempt.summarize(session.attempt(attempt.carry_out, folder))
+        if attempt.asked.fresh:
+            folder.move_failures_aside()
+        summary = beside_failures(summary)
+        folder.write_summary(summary)
+        files.write_page(summary)
+    log.say(f"\n{searches.results(summary)}\nRun folder: {path}")
+    return summary
+
+
+class Search:
+    def __init__(self, settings: SearchSettings, path: Path, session: Session, stack: ExitStack) -> None:
+        self.asked, self.precision = settings.run, settings.precision / 100
+        self.path, self.session, self.stack = path, session, stack
+        self.task = catalog.load(self.asked.tasks[0])
+        self.threshold = self.asked.gates.threshold_for(self.task.threshold or RULER_BAR) or 0
+        self.runs: dict[int, Run] = {}
+        self.decided: dict[int, Run] = {}  # those with a verdict of their own
+        self.doubts: list[Finding] = []  # why the search cannot go on
+        self.shortest = self.longest = 0
+
+    def carry_out(self) -> None:
+        session, asked = self.session, self.asked
+        session.open(asked.engine, asked.parallelism, asked.stall_timeout)
+        self._choose_range()
+        goal = f"{self.task.name} from {self.longest} down to {self.shortest} tokens, for {self.threshold:g}%"
+        log.say(terminal.plan(asked.smoke, session.settings, (), [("Search", goal)]))
+        session.check_memory(self.longest + asked.data.thinking_tokens)
+        before = read_summary(self.path, f"previous-{SUMMARY}")
+        if before and before.verdict in (Verdict.MEASURED, Verdict.FAIL) and "weights" not in session.identity:
+            self.asked = replace(asked, fresh=not asked.resume)  # as for a finished run of a server
+        if self.asked.fresh and not launchers.restarted(os.environ):
+            self._move_aside()
+        lanes = session.settings.layout.dp * session.settings.concurrency
+        while length := strategy.next_length(self.trials, self.shortest, self.longest, self.precision):
+            run, trials = self.runs.get(length), self.trials
+            if run is None:
+                run = self._open(length)
+            else:
+                wave = lanes * (CONFIRMED_AT_ONCE if trials[length].state == "screened" else 1)
+                run.generate_only(strategy.likeliest_to_fail(trials[length], list(trials.values()))[:wave])
+            if doubts := judging.problems(accounting.accounts(run.stored)):
+                self.doubts = [replace(own, reason=f"at {length} tokens, {own.reason}") for own in doubts]
+                return
+            if self.trials[length].state in ("passed", "failed"):
+                with log.sent_to(lambda level, text: None):
+                    summary = run.conclude(lambda: None)
+                self.decided[length] = run
+                if summary.verdict not in (Verdict.PASS, Verdict.FAIL):
+                    self.doubts = [gate.finding for gate in summary.gates if gate.verdict == summary.verdict]
+                    return
+
+    @property
+    def trials(self) -> dict[int, Trial]:
+        return {
+            length: Trial(
+                {item.id: item.cell for item in run.plans[0].items if item.cell},
+                {record.id: record.score for record in run.stored.records[self.task.name] if record.outcome.counts},
+                self.threshold,
+            )
+            for length, run in self.runs.items()
+        }
+
+    def summarize(self, ending: Finding | None) -> Summary:
+        if ending:
+            if ending.verdict == Verdict.INTERRUPTED and self.runs and "weights" not in self.session.identity:
+                ending = replace(ending, reason=f"{ending.reason} with --resume")
+            log.warn(f"benchrunner: {ending.reason}")
+        low, high = strategy.bracket(trials := self.trials)
+        tried = {length: self._tried(length, trial) for length, trial in sorted(trials.items())}
+        recoveries = [
+            length for length, own in tried.items() if own.state in ("screened", "passed") and length > (low or 0)
+        ]
+        result = SearchResult(
+            task=self.task.name,
+            threshold=self.threshold,
+            bracket=(low, high),
+            monotonic=not recoveries,
+            by_length=tried,
+            prompt_tokens=sum(own.prompt_tokens for own in tried.values()),
+        )
+        decided = {length: run.summary for length, run in sorted(self.decided.items())}
+        doubts = [ending] if ending else self.doubts
+        resumed = sum(run.resumed for run in self.runs.values())
+        return Summary(
+            format=FORMAT,
+            **dict(conclude(doubts or searches.findings(result, recoveries))),
+            **dict(self.session.stamp),
+            smoke=self.asked.smoke,
+            layout=self.session.layout,
+            effective_length=None if doubts else low,
+            search=result,
+            runs={str(length): summary for length, summary in decided.items()},
+            examples=Examples(generated=sum(len(own.ids) for own in tried.values()) - resumed, resumed=resumed),
+            folder=self.path.absolute(),
+        )
+
+    def _choose_range(self) -> None:
+        """One length is the longest to try, and of several the least is the shortest."""
+        asked = self.asked.data.lengths or ("max",)
+        lengths = self._planned_lengths(asked)
+        self.longest, self.shortest = lengths[-1], lengths[0]
+        # The default goes down as far as the task still fits.
+        for length in strategy.halvings(min(SHORTEST, self.longest), self.longest) if len(asked) == 1 else ():
+            try:
+                (self.shortest,) = self._planned_lengths((length,))
+            except UsageError:
+                break
+
+    def _planned_lengths(self, lengths: Lengths) -> list[int]:
+        settings, session = replace(self.asked, data=replace(self.asked.data, lengths=lengths)), self.session
+        return plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)[0].lengths
+
+    def _open(self, length: int) -> Run:
+        asked, path = self.asked, self.path / str(length)
+        data = replace(asked.data, lengths=(length,))
+        gate = replace(asked.gates, threshold=self.threshold, fail_fast=True)
+        folder = self.stack.enter_context(RunFolder(path))
+        run = Run(replace(asked, data=data, gates=gate, out=path), folder, self.session)
+        run.prepare(quiet=True)
+        self.runs[length] = run
+        return run
+
+    def _move_aside(self) -> None:
+        """All lengths at once, so that a resumed search meets none of the earlier engine's."""
+        for manifest in sorted(self.path.glob(f"[0-9]*/{MANIFEST}")):
+            with RunFolder(manifest.parent) as folder:
+                folder.move_aside()
+
+    def _tried(self, length: int, trial: Trial) -> Tried:
+        records = self.runs[length].stored.records[self.task.name]
+        return Tried(
+            state=trial.state,
+            ids=sorted(trial.scores),
+            planned=len(trial.cells),
+            right=sum(trial.scores.values()),
+            failing_depths=sorted({r.depth for r in records if r.score < 1 and r.depth is not None}),
+            prompt_tokens=sum(sum(record.input_lengths) for record in records),
+        )

@@ -1,0 +1,99 @@
+"""A thread on every rank that notices what the rank's blocked main thread cannot."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import psutil
+
+from benchrunner.errors import BenchrunnerError, Interrupted, RunError
+from benchrunner.runtime.mpi.clock import Clock
+from benchrunner.runtime.mpi.messages import Failed, Here, Pulse, RollCall, Signalled
+from benchrunner.runtime.mpi.signals import GRACE_S, Signals
+from benchrunner.runtime.mpi.world import Channel, World
+
+TICK_S = 0.1
+# How long the coordinator gets to end the job in good order after an alarm, beyond a signal's grace.
+PATIENCE_S = 10.0
+KILLED = "was killed or crashed (the system's out-of-memory killer is the usual cause)"
+
+
+class Watchdog(threading.Thread):
+    """Passes on signals, watches the next rank on its host, and ends the job if the coordinator does not."""
+
+    def __init__(self, world: World, signals: Signals, give_up: Callable[[BenchrunnerError], NoReturn]) -> None:
+        super().__init__(name="watchdog", daemon=True)
+        self.world, self.signals, self.give_up = world, signals, give_up
+        self.patience_s: float | None = None  # on rank 0: what its pulses ask rank 1 for
+        self.worker: threading.Thread = threading.main_thread()  # the thread that holds the engine
+        self.engaged = False  # whether this rank has started an engine
+        self._clock, self._stopping = Clock(), False
+        self._alarm: tuple[float, BenchrunnerError] | None = None
+        self._next_pulse, self._pulse_due = 0.0, float("inf")
+        self._neighbour = _neighbour(world)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.signals.wake()
+        self.join()
+
+    def run(self) -> None:
+        while not self._stopping:
+            number = self.signals.wait(TICK_S)
+            now = self._clock.now()
+            self._watch_neighbour(now)
+            if number is not None and self._alarm is None:
+                # Before there is an engine, nothing is running that deserves the wait.
+                wait = GRACE_S[number] + PATIENCE_S if self.engaged or self.world.rank else 2.0
+                self._alarm = (now + wait, Interrupted(f"stopped by {number.name}"))
+                self.world.send(0, Channel.COORDINATOR, Signalled(number.name, GRACE_S[number]))
+            self._read_messages(now)
+            if self.world.rank == 0 and self.world.size > 1 and now >= self._next_pulse:
+                self.world.send(1, Channel.SENTRY, Pulse(self.patience_s))
+                self._next_pulse = now + 1
+            if now > self._pulse_due:
+                self.give_up(RunError("rank 0 is frozen: it has not answered within --stall-timeout"))
+            if self._alarm and now > self._alarm[0]:
+                self.give_up(self._alarm[1])
+
+    def _read_messages(self, now: float) -> None:
+        while (message := self.world.receive(Channel.SENTRY, 0)) is not None:
+            if isinstance(message, RollCall):
+                frame = sys._current_frames()[self.worker.ident or 0]
+                stack = [f"{f.name} ({f.filename}:{f.lineno})" for f in traceback.extract_stack(frame)]
+                self.world.send(0, Channel.COORDINATOR, Here(self.world.rank, stack, self.world.collectives))
+            elif isinstance(message, Pulse):
+                self._pulse_due = now + PATIENCE_S + message.patience_s if message.patience_s else float("inf")
+
+    def _watch_neighbour(self, now: float) -> None:
+        """Without --kill-on-bad-exit, srun lets the other ranks wait for a dead one for ever."""
+        if self._neighbour is None or _alive(self._neighbour[1]) or self._stopping:
+            return
+        rank, self._neighbour = self._neighbour[0], None
+        error = RunError(f"rank {rank} {KILLED}")
+        if rank == 0:
+            self.give_up(error)
+        self._alarm = (now + PATIENCE_S, error)
+        self.world.send(0, Channel.COORDINATOR, Failed(rank, RunError(f"the process {KILLED}")))
+
+
+def _neighbour(world: World) -> tuple[int, psutil.Process] | None:
+    local = [rank for rank, place in enumerate(world.places) if place.node == world.place.node]
+    rank = local[(world.place.local_rank + 1) % len(local)]
+    expected = world.places[rank].process
+    with suppress(psutil.Error):
+        process = psutil.Process(expected.pid)
+        # In another container, the same number is another process.
+        if rank != world.rank and abs(process.create_time() - expected.started) < 2:
+            return rank, process
+    return None
+
+
+def _alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,224 @@
+"""The owner of the ranks and of the engine that they load. Runs, checks and sign-offs are its clients."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from importlib import metadata
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from benchrunner import log
+from benchrunner.engines import registry, sources
+from benchrunner.engines.protocol import Facts, Loaded
+from benchrunner.errors import Interrupted, RunError, UsageError, about_a_file, explain
+from benchrunner.files import digests, secrets
+from benchrunner.models import configs
+from benchrunner.models.tokenizer import Tokenizer
+from benchrunner.runtime import layouts, memory, replies
+from benchrunner.runtime.mpi import launchers
+from benchrunner.runtime.ranks import Call, Ranks
+from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
+from benchrunner.settings.fields import flag_of, in_identity, needing_support
+from benchrunner.store import identity
+from benchrunner.store.folder import RunFolder
+from benchrunner.store.manifest import Attempt, Stamp
+from benchrunner.types import Completion, Finding, Passage, Request, Verdict
+from benchrunner.version import __version__
+
+PACKAGES = ("torch", "transformers", "tokenizers", "mpi4py")
+
+
+class Session:
+    """It raises and never exits. `open` learns what can be known without the weights, and `load` loads them once."""
+
+    facts: Facts
+    settings: EngineSettings  # with every "auto" decided, so that all ranks load the same
+    tokenizer: Tokenizer
+
+    def __init__(self, ranks: Ranks, command: Sequence[str], began: float) -> None:
+        self.ranks, self.began = ranks, began
+        self.stamp = Stamp(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            command=["benchrunner", *secrets.hidden_in_command(command)],
+            job=launchers.job_id(os.environ),
+        )
+        self.interrupted = False  # by a KeyboardInterrupt, which the API passes on once the summary is written
+        self.layout: Layout | None = None  # once it is open
+        self.doing = "calling the engine"  # for progress lines and errors
+        self._longest = 0
+        self._loaded: list[Loaded] = []
+
+    def open(self, asked: EngineSettings, parallelism: Parallelism, stall_s: float, dry_run: bool = False) -> None:
+        secrets.hidden_in([asked.args, asked.config, asked.base_url])  # from here on, no message shows them
+        self.ranks.stall_s, size = stall_s, self.ranks.world.size
+        # Without a launcher, a dry run plans for as many ranks as one replica needs.
+        layout = layouts.resolve(asked, parallelism, None if dry_run and size == 1 else size)
+        asked = replace(asked, layout=layout, stall_timeout=stall_s)
+        if asked.gpu_memory and dry_run and (asked.name, asked.device) == ("transformers", "auto"):
+            asked = replace(asked, device="cuda")  # the job will have GPUs, although this host may not
+        self._unloaded = registry.create(asked)  # it only answers questions
+        self.facts = facts = self._unloaded.facts()
+        if facts.missing and not dry_run:
+            raise UsageError(facts.missing)
+        if facts.missing:
+            log.warn(f"warning: {facts.missing}")
+        for option in chain(*map(needing_support, (asked, asked.sampling, parallelism))):
+            if option not in facts.supports:
+                raise UsageError(f"The {asked.name} engine cannot honour {flag_of(option)}.")
+        self.settings = replace(
+            asked,
+            dtype=facts.dtype,
+            device=facts.device,
+            revision=facts.revision or asked.revision,
+            batch_size=asked.batch_size or facts.batch_size,
+        )
+        self.opener = partial(self.open, asked, parallelism, stall_s)  # brings this engine back after another
+        self.tokenizer, self.layout = configs.load_tokenizer(self.settings), layout
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """All about the engine that affects answers. Hashing the weights downloads them if they are on the hub."""
+        settings, layout, weights = self.settings, self.settings.layout, self._unloaded.weights_identity()
+        if weights and settings.lora:
+            weights = digests.of_value([weights, digests.of_tree(Path(settings.lora))])
+        return identity.as_stored(
+            {
+                "engine": settings.name,
+                "engine_version": self.facts.version,
+                "engine_code": sources.identity(registry.plug_in_module(settings.name)),
+                "server": dict(self.facts.server) or None,
+                "weights": weights,
+                "model": None if weights else settings.model,
+                "engine_args": dict(settings.args) or None,
+                "dtype": settings.dtype,
+                "device": settings.device,
+                "tp": layout.tp,
+                "pp": layout.pp,
+                "cp": layout.cp,
+                "batch_size": "auto" if self.facts.batch_tokens else settings.batch_size,
+                "prefix_reuse": self.facts.prefix_reuse,
+                **in_identity(settings.sampling),
+                **in_identity(settings),
+                "tokenizer": self.tokenizer.identity,
+            }
+        )
+
+    def provenance(self) -> Attempt:
+        world, versions = self.ranks.world, {"benchrunner": __version__, "python": platform.python_version()}
+        for package in PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        return Attempt(
+            **dict(self.stamp),
+            layout=self.settings.layout,
+            versions=versions | {"mpi": world.library},
+            hosts=[
+                {"rank": rank, "host": place.process.host, "threads": place.threads}
+                for rank, place in enumerate(world.places)
+            ],
+        )
+
+    def reserve(self, tokens: int) -> None:
+        """Every client states its longest sequence before any of them loads."""
+        self._longest = max(self._longest, tokens)
+
+    def check_memory(self, tokens: int, held: int = 0) -> None:
+        memory.check(self.settings, tokens, held)
+
+    def load(self) -> list[Loaded]:
+        if not self._loaded:
+            self.check_memory(self._longest)
+            self.identity  # noqa: B018 (rank 0 fetches the weights before the others look for them)
+            self._loaded = self.ranks.load(replace(self.settings, longest=self._longest))
+            limit = min((rank.max_length for rank in self._loaded if rank.max_length), default=self._longest)
+            if limit < self._longest:
+                raise UsageError(
+                    f"Once loaded, the engine holds {limit} tokens, and this run needs {self._longest}. "
+                    f"Give it more memory, or use --lengths {limit}."
+                )
+            weights = max(rank.weight_bytes or 0 for rank in self._loaded)
+            held = f", with up to {weights / 2**20:,.0f} MiB of weights on a rank" if weights else ""
+            log.say(f"The engine is ready{held}.")
+        return self._loaded
+
+    def unload(self) -> None:
+        """Frees the ranks, so that `open` can start on another engine."""
+        if self._loaded:
+            self.ranks.unload()
+        self._loaded, self._longest = [], 0
+        self.__dict__.pop("identity", None)
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        """For checks among other work. Unless it was opened to score prompts, the engine is loaded for them alone."""
+        settings = self.settings
+        if not settings.scoring:
+            self.identity  # noqa: B018 (that of the other work)
+            self.settings = replace(settings, scoring=True)
+        yield
+        if self.settings != settings and self._loaded:
+            self.ranks.unload()
+            self._loaded = []
+        self.settings = settings
+
+    def call(self, method: str | Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[list[Any]]:
+        """Replicas share the calls. For each, in order, it returns what every rank of its replica returned."""
+        self.load()
+        makers = [
+            partial(Call, f"{self.doing}, batch {index}", method, args, index) for index, args in enumerate(calls)
+        ]
+        results, began = {}, time.monotonic()
+        said = began
+        for finished in self.ranks.map(makers):
+            results[finished.call.tag] = finished.results
+            if time.monotonic() - said > log.QUIET_S:
+                said = time.monotonic()
+                left = (said - began) * (len(calls) / len(results) - 1)
+                log.say(f"[{len(results)}/{len(calls)}] {self.doing}: about {log.clock(left)} left")
+        return [results[index] for index in range(len(calls))]
+
+    def generate(self, batches: Sequence[Sequence[Request]]) -> list[Completion]:
+        done = []
+        for batch, results in zip(batches, self.call("generate", [(b,) for b in batches]), strict=True):
+            for request, completion in zip(batch, replies.agreed(results, len(batch), self.doing), strict=True):
+                if error := replies.fault(len(request.ids), request.max_new_tokens, completion):
+                    raise RunError(f"{self.doing}: {error}")
+                done.append(completion)
+        return done
+
+    def logprobs(self, batches: Sequence[Sequence[Passage]]) -> list[list[float]]:
+        values = []
+        for batch, (result, *_) in zip(batches, self.call("logprobs", [(b,) for b in batches]), strict=True):
+            if error := replies.logprobs_fault(batch, result):
+                raise RunError(f"{self.doing}: {error}")
+            values += result
+        return values
+
+    def attempt(self, work: Callable[[], object], folder: RunFolder | None = None) -> Finding | None:
+        """How all work ends. Bad usage raises; a fault or a signal is returned, and its traceback is kept."""
+        try:
+            work()
+            return None
+        except UsageError:
+            raise
+        except KeyboardInterrupt:
+            self.interrupted = True
+            return Finding(Verdict.INTERRUPTED, "stopped by SIGINT; the same command resumes")
+        except Interrupted as signalled:
+            return Finding(Verdict.INTERRUPTED, f"{signalled}; the same command resumes")
+        except Exception as caught:
+            error = explain(caught)
+            if isinstance(caught, OSError) and caught.strerror:
+                error = RunError(f"rank 0 {about_a_file(caught)}")
+            notes = getattr(error, "__notes__", ())
+            if folder:
+                folder.log_error("\n".join([str(error), *notes]))
+            elif notes:
+                log.warn(secrets.scrub("\n".join(notes)))
+            return Finding(Verdict.INVALID, secrets.scrub(str(error)))

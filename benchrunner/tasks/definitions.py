@@ -1,0 +1,242 @@
+"""What a task's TOML file may say."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from benchrunner.files import digests
+from benchrunner.tasks.fields import placeholders
+from benchrunner.tasks.scoring.scorers import SCORERS
+
+
+class Definition(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Spec(Definition):
+    """A generator's settings."""
+
+    # For each of its texts, the placeholders that it must hold and those that it may.
+    slots: ClassVar[dict[str, tuple[set[str], set[str]]]] = {}
+    fields: ClassVar[tuple[str, ...]] = ()  # what it gives the template, beside context and input
+    has_depth: ClassVar[bool] = True
+    upstream: ClassVar[str] = ""  # RULER's name for its family
+
+    @property
+    def shares_haystack(self) -> bool:
+        """Whether all of its prompts are alike up to their needles."""
+        return False
+
+    @property
+    def holds_many_answers(self) -> bool:
+        """Whether one context can be asked about at every depth, and still be the same test."""
+        return False
+
+    @model_validator(mode="after")
+    def _check_slots(self) -> Self:
+        for name, (needed, optional) in self.slots.items():
+            if not needed <= set(placeholders(getattr(self, name))) <= needed | optional:
+                wanted = " and ".join(f"{{{slot}}}" for slot in sorted(needed)) or "no other"
+                raise ValueError(f"`{name}` must hold {wanted}, and may hold only {sorted(needed | optional)}")
+        return self
+
+
+Filler = Annotated[str, Field(pattern=r"\S")]
+
+
+class NeedleSpec(Spec):
+    """One sentence with a random value, among copies of a filler line."""
+
+    slots = {"needle": ({"value"}, set())}
+    kind: Literal["needle"]
+    value: Literal["digits", "digit_runs"]
+    digits: int = Field(gt=0, le=1000)
+    filler: Filler
+    needle: str
+    question: str
+
+    @property
+    def shares_haystack(self) -> bool:
+        return True
+
+
+class PairsSpec(Spec):
+    """A JSON object of random UUIDs, one of which is asked for."""
+
+    slots = {"question": ({"key"}, set())}
+    kind: Literal["pairs"]
+    question: str
+
+    @property
+    def holds_many_answers(self) -> bool:
+        return True
+
+
+class KeyedSpec(Spec):
+    """Sentences that each give a value for a key. Some of the keys are asked for."""
+
+    slots = {"needle": ({"key", "value"}, {"noun"}), "question": ({"query"}, {"noun"})}
+    fields = ("query", "type_needle_v")
+    upstream = "niah"
+    kind: Literal["keyed"]
+    haystack: Literal["filler", "prose", "needles"]
+    key: Literal["words", "uuid"] = "words"
+    value: Literal["number", "uuid"] = "number"
+    keys: int = Field(default=1, gt=0, le=1000)
+    values: int = Field(default=1, gt=0, le=1000)  # for each key
+    queries: int = Field(default=1, gt=0, le=1000)
+    filler: Filler = ".\n"
+    needle: str
+    question: str
+
+    @property
+    def shares_haystack(self) -> bool:
+        return self.haystack != "needles" and self.keys == self.values == self.queries == 1
+
+    @property
+    def holds_many_answers(self) -> bool:
+        return self.values == self.queries == 1 and (self.keys > 1 or self.haystack == "needles")
+
+
+class ChainSpec(Spec):
+    """A number that is handed from variable to variable."""
+
+    slots = {"needle": ({"name", "value"}, set()), "question": ({"query"}, {"num_v"})}
+    fields = ("query", "num_v")
+    upstream = "variable_tracking"
+    kind: Literal["chain"]
+    chains: int = Field(default=1, gt=0, le=100)
+    hops: int = Field(gt=0, le=100)
+    filler: Filler
+    needle: str
+    question: str
+
+
+class CommonWordsSpec(Spec):
+    """A numbered list in which a few words come more often than the rest."""
+
+    has_depth = False
+    upstream = "common_words_extraction"
+    kind: Literal["common_words"]
+    common: int = Field(gt=0, le=100)
+    frequencies: list[tuple[int, PositiveInt, PositiveInt]]  # from this length on: times for a common word, for another
+    question: str
+
+    @model_validator(mode="after")
+    def _check_frequencies(self) -> Self:
+        if not any(start <= 0 for start, _, _ in self.frequencies) or any(a <= b for _, a, b in self.frequencies):
+            raise ValueError("`frequencies` must start at length 0, and common words must be the more frequent")
+        return self
+
+
+class ZipfSpec(Spec):
+    """Made-up words whose counts fall with their rank."""
+
+    has_depth = False
+    upstream = "freq_words_extraction"
+    kind: Literal["zipf"]
+    alpha: float = Field(gt=1, le=10)
+    question: str
+
+
+class DocumentsSpec(Spec):
+    """A real question, with its documents among others."""
+
+    fields = ("query",)
+    upstream = "qa"
+    kind: Literal["documents"]
+    dataset: Literal["squad", "hotpotqa"]
+
+
+class CallsSpec(Spec):
+    """Python functions that call each other."""
+
+    slots = {"question": ({"call"}, set())}
+    fields = ("func", "func_call")
+    kind: Literal["calls"]
+    longest_chain: int = Field(ge=2, le=100)
+    question: str
+
+
+class ExtremesSpec(Spec):
+    """A list of numbers, and a question for one by its rank."""
+
+    slots = {"question": ({"target"}, set())}
+    fields = ("target",)
+    kind: Literal["extremes"]
+    question: str
+
+
+class SumsSpec(Spec):
+    """A long sum whose every running total is asked for."""
+
+    has_depth = False
+    kind: Literal["sums"]
+    question: str
+
+
+Generator = Annotated[
+    NeedleSpec
+    | PairsSpec
+    | KeyedSpec
+    | ChainSpec
+    | CommonWordsSpec
+    | ZipfSpec
+    | DocumentsSpec
+    | CallsSpec
+    | ExtremesSpec
+    | SumsSpec,
+    Field(discriminator="kind"),
+]
+
+
+class Task(Definition):
+    name: str
+    source: str  # its name, or the file that defines it
+    suite: str = ""
+    description: str = ""
+    version: int = 1  # rises whenever the same seed would give another prompt
+    scorer: str = "whole_word"
+    max_new_tokens: int = Field(default=64, gt=0)
+    reply_scale: float = Field(default=0, ge=0, le=100)  # further new tokens for each token of the right reply
+    threshold: float | None = Field(default=None, ge=0, le=100)
+    # What truncation must spare in a data file's rows: the answer's own text, all the context, or nothing known.
+    evidence: Literal["answer", "context", "unknown"] = "unknown"
+    system: str = ""
+    template: str = ""  # without one, each row brings its whole prompt
+    cue: str = ""
+    prompts: str = "benchrunner"  # whose wording this is
+    generator: Generator | None = None
+    data: Path | None = None
+    hub: str = ""  # the data set on Hugging Face
+    files: tuple[str, ...] = ()  # its files there or in a folder, if not <name>.jsonl
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The placeholders that another wording may use."""
+        own = self.generator.fields if self.generator else (*placeholders(self.template), *placeholders(self.cue))
+        return tuple(dict.fromkeys(("context", "input", "question", *own)))
+
+    @property
+    def identity(self) -> str:
+        unseen = {"source", "suite", "description", "threshold", "prompts", "data", "hub", "files"}
+        return digests.of_value(self.model_dump(exclude=unseen, exclude_defaults=True))
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.scorer not in SCORERS:
+            raise ValueError(f"there is no scorer {self.scorer!r}. The scorers are {', '.join(SCORERS)}")
+        if self.threshold is not None and 0 < self.threshold <= 1:
+            raise ValueError(f"`threshold` is a percentage, so {self.threshold:g} may mean {100 * self.threshold:g}")
+        if self.template or self.generator:
+            self.check_wording(self.template, self.cue)
+        return self
+
+    def check_wording(self, template: str, cue: str) -> None:
+        used = placeholders(template)
+        for name in [*used, *placeholders(cue)]:
+            if name not in self.fields:
+                raise ValueError(f"the template has the placeholder {{{name}}}. It may use: {', '.join(self.fields)}")
+        if used.count("context") != 1:
+            raise ValueError("the template must hold {context} exactly once")

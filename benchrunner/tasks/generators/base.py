@@ -1,0 +1,93 @@
+"""What every generator is given, and the pieces that they share."""
+
+import random
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Protocol
+
+from benchrunner.tasks import catalog
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.generators.materials import Materials
+from benchrunner.tasks.grid import Cell
+from benchrunner.types import Example, Span
+
+
+class Haystack(Protocol):
+    @property
+    def item(self) -> Callable[[int], str]:
+        """The text that one more item adds. It is the same at every size, so that growing only adds tokens."""
+
+    def example(self, items: int) -> Example: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that one example is made from."""
+
+    task: Task
+    seed: int
+    cell: Cell
+    rng: random.Random
+    materials: Materials
+    shared_depths: Sequence[float] = ()  # if its context is shared: all that are asked about
+
+    def depths(self, count: int) -> list[float]:
+        """Those that are asked about, then random ones."""
+        asked = self.shared_depths or [self.cell.depth]
+        return [*asked, *(self.rng.uniform(0, 100) for _ in range(count - len(asked)))]
+
+    @property
+    def asked(self) -> int:
+        """Which of those is this example's."""
+        return self.depths(1).index(self.cell.depth)
+
+
+def indexed(stream: Iterator[str]) -> Callable[[int], str]:
+    made: list[str] = []
+
+    def item(index: int) -> str:
+        while len(made) <= index:
+            made.append(next(stream))
+        return made[index]
+
+    return item
+
+
+def cycle(items: Sequence[str]) -> Callable[[int], str]:
+    return lambda index: items[index % len(items)]
+
+
+def hide(needles: Sequence[str], depths: Sequence[float], items: Sequence[str]) -> tuple[list[str], list[int]]:
+    """The items with the needles among them, and each needle's place. At equal depth they keep their order."""
+    parts, places = list(items), [0] * len(needles)
+    for before, which in enumerate(sorted(range(len(needles)), key=depths.__getitem__)):
+        places[which] = round(len(items) * depths[which] / 100) + before
+        parts.insert(places[which], needles[which])
+    return parts, places
+
+
+def spans(parts: Sequence[str], places: Sequence[int]) -> list[Span]:
+    return [Span(0, len(parts[place].rstrip())).shifted(sum(map(len, parts[:place]))) for place in places]
+
+
+def distinct(make: Callable[[], str], count: int) -> list[str]:
+    found: dict[str, None] = {}
+    while len(found) < count:
+        found[make()] = None
+    return list(found)
+
+
+@cache
+def word_list(name: str) -> list[str]:
+    """No word in these lists is part of another."""
+    return (catalog.FOLDER / f"{name}.txt").read_text(encoding="utf-8").split()
+
+
+def digits(rng: random.Random, count: int) -> str:
+    return str(rng.randrange(10 ** (count - 1), 10**count))
+
+
+def random_uuid(rng: random.Random) -> str:
+    return str(uuid.UUID(int=rng.getrandbits(128), version=4))

@@ -1,0 +1,37 @@
+"""From a task and a cell of the grid to its generator."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from benchrunner.files import digests
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.generators import arithmetic, counting, documents, retrieval, tracing
+from benchrunner.tasks.generators.base import Haystack, Recipe
+from benchrunner.tasks.generators.materials import Materials
+from benchrunner.tasks.grid import Cell
+
+GENERATORS: dict[str, Callable[[Any, Recipe], Haystack]] = {
+    "needle": retrieval.Needle,
+    "pairs": retrieval.Pairs,
+    "keyed": retrieval.Keyed,
+    "chain": tracing.Chain,
+    "calls": tracing.Calls,
+    "common_words": counting.CommonWords,
+    "zipf": counting.Zipf,
+    "extremes": arithmetic.Extremes,
+    "sums": arithmetic.Sums,
+    "documents": documents.Documents,
+}
+
+
+def haystack(
+    task: Task, seed: int, cell: Cell, materials: Materials | None = None, shared_depths: Sequence[float] = ()
+) -> Haystack:
+    """With `shared_depths`, the context is the same at each of those depths, and only the question differs."""
+    if task.generator is None:
+        raise ValueError(f"{task.name} has no generator")
+    depth = "shared" if shared_depths else float(cell.depth)
+    rng = random.Random(digests.of_value([task.name, seed, cell.length, depth, cell.sample]))
+    recipe = Recipe(task, seed, cell, rng, materials or Materials(), shared_depths)
+    return GENERATORS[task.generator.kind](task.generator, recipe)

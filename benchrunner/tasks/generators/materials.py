@@ -1,0 +1,82 @@
+"""Outside text that some generators need: the user's files, or else public ones from the hub."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from benchrunner.errors import UsageError
+from benchrunner.files import digests
+from benchrunner.models import hub
+from benchrunner.tasks.definitions import DocumentsSpec, KeyedSpec, NeedleSpec, Task
+from benchrunner.tasks.readers import prose, questions
+
+ESSAYS = ("baber/paul_graham_essays", "essays.parquet")
+# (data set, file, what a local copy is called)
+QA_SETS = {
+    "squad": ("rajpurkar/squad_v2", "squad_v2/validation-00000-of-00001.parquet", "squad|^dev-v"),
+    "hotpotqa": ("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet", "hotpot"),
+}
+
+
+def flag_for(task: Task) -> str | None:
+    """The flag that names the outside text which a task can take."""
+    spec = task.generator
+    if isinstance(spec, NeedleSpec) or (isinstance(spec, KeyedSpec) and spec.haystack == "prose"):
+        return "--haystack"
+    return "--qa-data" if isinstance(spec, DocumentsSpec) else None
+
+
+@dataclass
+class Materials:
+    haystack: Path | None = None
+    qa_data: Path | None = None
+    _prose: dict[int, list[str]] = field(default_factory=dict)
+    _questions: dict[str, questions.Corpus] = field(default_factory=dict)
+
+    def prose(self, digits: int) -> list[str]:
+        """Sentences with no number of so many digits, which could pass for the needle's."""
+        if digits not in self._prose:
+            self._prose[digits] = [text for text in self._sentences if not re.search(rf"\d{{{digits}}}", text)]
+        if not self._prose[digits]:
+            raise UsageError(f"{self.haystack} has no sentence without a number of {digits} digits.")
+        return self._prose[digits]
+
+    def questions(self, dataset: str) -> questions.Corpus:
+        if dataset not in self._questions:
+            self._questions[dataset] = questions.read(self._qa_file(dataset), dataset)
+        return self._questions[dataset]
+
+    def identity(self, task: Task) -> dict[str, str]:
+        """Of the text as it was read, so that line ends and encoding are no part of it."""
+        spec = task.generator
+        if isinstance(spec, DocumentsSpec):
+            return {"qa_data": digests.of_value(vars(self.questions(spec.dataset)))}
+        return {"haystack": digests.of_value(self._sentences)} if self._uses_prose(task) else {}
+
+    def files(self, task: Task) -> list[Path]:
+        if isinstance(task.generator, DocumentsSpec):
+            return [self._qa_file(task.generator.dataset)]
+        return [self._prose_file] if self._uses_prose(task) else []
+
+    def _uses_prose(self, task: Task) -> bool:
+        return flag_for(task) == "--haystack" and bool(self.haystack or isinstance(task.generator, KeyedSpec))
+
+    @cached_property
+    def _prose_file(self) -> Path:
+        return self.haystack or hub.dataset_file(*ESSAYS, "Give any long text with --haystack FILE.")
+
+    @cached_property
+    def _sentences(self) -> list[str]:
+        return prose.sentences(self._prose_file)
+
+    def _qa_file(self, dataset: str) -> Path:
+        repo, name, local = QA_SETS[dataset]
+        if self.qa_data is None:
+            return hub.dataset_file(repo, name, "Give a local copy with --qa-data FILE.")
+        if not self.qa_data.is_dir():
+            return self.qa_data
+        found = [path for path in self.qa_data.iterdir() if re.search(local, path.name.lower()) and path.is_file()]
+        if len(found) != 1:
+            raise UsageError(f"--qa-data {self.qa_data} must hold one file named after {dataset}, not {len(found)}.")
+        return found[0]

@@ -1,0 +1,60 @@
+"""Which examples a replica gets at once."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
+
+from benchrunner.engines.builtin.branches import tokens_added
+from benchrunner.engines.protocol import Facts
+from benchrunner.tasks.planning.items import Item
+
+# With fewer batches than this each, replicas would finish far apart and a kill would lose much.
+BATCHES_EACH = 4
+LARGEST = 16
+SHARED_AT_ONCE = 32
+
+
+def batches(items: Sequence[Item], size: int, tokens: int, replicas: int) -> Iterator[list[Item]]:
+    """Of `size` examples each, or more while they stay within `tokens`. A shared context is one batch."""
+    if items and items[0].context is not None:
+        yield from (list(own) for _, own in groupby(items, lambda item: (item.asked, item.context)))
+        return
+    largest, held = min(-(-len(items) // (BATCHES_EACH * replicas)), LARGEST), 0
+    batch: list[Item] = []
+    for item in items:
+        held += item.tokens + item.budget
+        if len(batch) >= size and (len(batch) >= largest or held > tokens):
+            yield batch
+            batch, held = [], item.tokens + item.budget
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def at_once(item: Item, shared: int, batch_size: int | None, facts: Facts) -> int:
+    """How many questions like `item`, which share so many tokens, the engine is given together."""
+    if not facts.batch_tokens:
+        return batch_size or 1
+    return min(SHARED_AT_ONCE, 1 + facts.batch_tokens // _added(item, shared, facts))
+
+
+def most_held(items: Sequence[Item], batch_size: int | None, facts: Facts, replicas: int) -> int:
+    """The most tokens that one replica's cache holds at a time."""
+
+    def held(batch: Sequence[Item]) -> int:
+        first, last = batch[0], batch[-1]
+        if first.context is None:
+            return sum(item.tokens + item.budget for item in batch)
+        others = min(len(batch), at_once(last, last.shared, batch_size, facts)) - 1
+        return first.tokens + first.budget + others * _added(last, last.shared, facts)
+
+    return max(map(held, batches(items, batch_size or 1, facts.batch_tokens, replicas)))
+
+
+def _added(item: Item, shared: int, facts: Facts) -> int:
+    return tokens_added(shared if facts.prefix_reuse else 0, item.tokens, item.budget)
+
+
+def in_turns(questions: int, size: int, shares_within_batch: bool) -> list[slice]:
+    """Of one context. Most prefix caches hold it only once a request has ended, so the first goes alone."""
+    edges = [0, *range(size if shares_within_batch else 1, questions, size), questions]
+    return [slice(*edge) for edge in pairwise(edges)]

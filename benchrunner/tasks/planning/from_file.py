@@ -1,0 +1,116 @@
+"""Planning a data file's examples. One pass checks and tokenizes every row before any weights load."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cmp_to_key, partial
+from itertools import zip_longest
+
+from benchrunner.engines.places import Process
+from benchrunner.errors import UsageError
+from benchrunner.files import digests
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.planning.items import Item, Limits, TaskPlan, nothing_selected
+from benchrunner.tasks.planning.row_reader import RowReader
+from benchrunner.tasks.planning.spool import Spool, Ticket
+from benchrunner.tasks.prompts.builder import Builder
+from benchrunner.tasks.readers.rows import Row, read_rows
+from benchrunner.tasks.readers.sources import Source
+from benchrunner.types import Prompt
+
+MOST_THREADS = 8  # each holds a tokenizer's working memory for a whole prompt
+
+
+@dataclass(frozen=True)
+class SpooledRow:
+    id: int  # the row's position: files' own ids can be missing or repeated
+    ticket: Ticket
+    declared: int | None
+    budget: int
+    truncated: bool
+    context: int | None
+
+    @property
+    def size(self) -> int:
+        return self.ticket.tokens + self.budget
+
+
+def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], check: Callable[[], None]) -> TaskPlan:
+    data, named = limits.data, ", ".join(str(file.path) for file in files)
+    for flag, value in (("--depths", data.depths), ("--samples", data.samples)):
+        if value is not None:
+            raise UsageError(f"{flag} shapes generated examples. With --data, choose rows with --start and --stop.")
+    first, *_ = map(_first_row, files)  # an empty file is refused wherever it stands
+    reader = RowReader.suited_to(first, task, builder, limits)
+    spool, content = Spool(), hashlib.sha256()
+    spooled: list[SpooledRow] = []
+    declared_lengths: set[int] = set()
+    seen = 0
+    building: deque[tuple[int, Future[Prompt]]] = deque()
+
+    def spool_built(keep: int) -> None:
+        while len(building) > keep:
+            position, future = building.popleft()
+            prompt = future.result()
+            facts = [prompt.sha256, prompt.answer, prompt.length, prompt.max_new_tokens]
+            content.update(digests.of_value(facts).encode())
+            ticket, is_cut = spool.put(prompt), prompt.truncated > 0
+            spooled.append(
+                SpooledRow(position, ticket, prompt.length, prompt.max_new_tokens, is_cut, prompt.shared_context)
+            )
+
+    threads = min(len(Process.current().cores), MOST_THREADS)
+    with ThreadPoolExecutor(threads, "tokenizer") as pool:
+        for row, folder_length in _rows(files):
+            check()
+            due = data.start <= seen and (data.stop is None or seen < data.stop)
+            declared, built = reader.declared_length(row, folder_length, due)
+            if data.lengths and declared not in data.lengths:
+                continue
+            declared_lengths.update([declared] if declared else [])
+            if due:
+                building.append((seen, pool.submit(reader.fitted, row, built, declared)))
+            seen += 1
+            spool_built(keep=threads)
+        spool_built(keep=0)
+    if absent := [length for length in data.lengths or () if length not in declared_lengths]:
+        raise UsageError(f"No row of {named} declares the length {absent[0]}. Leave out --lengths to run its rows.")
+    if not spooled:
+        raise nothing_selected(task, data, seen)
+    if len({row.context is None for row in spooled}) > 1:
+        raise UsageError(f"Only some rows of {named} have a shared_context. Run the two kinds apart.")
+    items = _items(spooled, spool)
+    lengths = sorted(declared_lengths - {item.asked for item in items} | {item.length for item in items})
+    identity = {"data": content.hexdigest()}
+    return TaskPlan(reader.task, reader.builder, items, lengths, identity, [file.path for file in files])
+
+
+def _first_row(file: Source) -> Row:
+    if (row := next(read_rows(file.path), None)) is None:
+        raise UsageError(f"{file.path} has no rows.")
+    return row
+
+
+def _rows(files: list[Source]) -> Iterator[tuple[Row, int | None]]:
+    """One from each file in turn, so that any leading slice spreads over them."""
+    for rows in zip_longest(*(read_rows(file.path) for file in files)):
+        yield from ((row, file.length) for row, file in zip(rows, files, strict=True) if row)
+
+
+def _items(spooled: list[SpooledRow], spool: Spool) -> list[Item]:
+    undeclared = max((row.size for row in spooled if row.declared is None), default=0)
+    by_tokens = cmp_to_key(spool.compare)
+    order = sorted(spooled, key=lambda row: by_tokens(row.ticket))
+    # A rotation keeps neighbours together, and the longest prompt is the likeliest to be refused.
+    longest = max(range(len(order)), key=lambda index: order[index].size)
+    order = order[longest:] + order[:longest]
+    items = []
+    for index, row in enumerate(order):
+        asked = row.declared or undeclared
+        length = min(row.size, asked) if row.declared and row.truncated else asked
+        shared = spool.shared(order[index - 1].ticket, row.ticket) if index else 0
+        load = partial(spool.get, row.ticket)
+        items.append(Item(row.id, asked, length, row.ticket.tokens, row.budget, shared, load, context=row.context))
+    return items

@@ -1,0 +1,112 @@
+"""One row of a data file -> the prompt that runs, whoever wrote the file."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from benchrunner.errors import UsageError
+from benchrunner.settings.fields import key_of
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.planning.items import Limits
+from benchrunner.tasks.prompts import prepared
+from benchrunner.tasks.prompts.builder import Builder
+from benchrunner.tasks.prompts.truncation import truncate
+from benchrunner.tasks.readers import examples, whole_prompts
+from benchrunner.tasks.readers.rows import Row
+from benchrunner.tasks.scoring.scorers import SCORERS
+from benchrunner.types import FILE_WORDING, Prompt
+
+MOST_CHARS_IN_A_TOKEN = 16
+LEAST_SHARE = 0.4  # of its declared length that a row must fill. The file may have been sized with another tokenizer
+
+
+@dataclass(frozen=True)
+class RowReader:
+    task: Task
+    builder: Builder
+    limits: Limits
+
+    @classmethod
+    def suited_to(cls, first: Row, task: Task, builder: Builder, limits: Limits) -> Self:
+        if first.get("scorer") is not None and not limits.data.scorer:
+            task = task.model_copy(update={"scorer": _scorer(first)})
+        if first.get("input_ids") is None and not whole_prompts.brings_wording(task, first):
+            return cls(task, builder, limits)
+        if limits.data.prompts:
+            raise UsageError(f"{first.path} brings whole prompts, which --prompts cannot reword.")
+        # RULER applies a chat template, or none, as it makes its files, and sizes them with it.
+        as_made = whole_prompts.is_ruler(first) and limits.data.chat == "auto" and builder.cued
+        if first.get("input_ids") is None and (as_made or whole_prompts.has_markup(first)):
+            _check_as_they_are(first, builder)
+            builder = replace(builder, chat=False)
+        wording = first.text("prompts") if first.get("input_ids") and first.get("prompts") else FILE_WORDING
+        return cls(task.model_copy(update={"prompts": wording}), builder, limits)
+
+    def declared_length(self, row: Row, folder_length: int | None, due: bool) -> tuple[int | None, Prompt | None]:
+        """With the prompt, if it had to be built for this."""
+        if not whole_prompts.is_mrcr(row):
+            # In RULER's rows, `length` is that one prompt's size. lm-eval adds the length that it was made for.
+            return folder_length or row.count("max_length" if whole_prompts.is_ruler(row) else "length"), None
+        wanted = [length for length in self.limits.data.lengths or () if isinstance(length, int)]
+        if len(str(row.get("prompt"))) > MOST_CHARS_IN_A_TOKEN * max(wanted) if wanted else not due:
+            return None, None
+        prompt = self.build(row)
+        return 1 << (len(prompt.ids) + self._reply_tokens(prompt) - 1).bit_length(), prompt
+
+    def build(self, row: Row) -> Prompt:
+        if row.get("scorer") is not None and not self.limits.data.scorer and _scorer(row) != self.task.scorer:
+            raise row.error(f"the field 'scorer' differs from the first row's {self.task.scorer}. A task has one.")
+        if row.get("input_ids") is not None:
+            return prepared.from_row(self.task, row, self.builder)
+        reader = whole_prompts if whole_prompts.brings_wording(self.task, row) else examples
+        prompt = self.builder.build(reader.read_example(self.task, row))
+        return replace(prompt, max_new_tokens=row.count("max_new_tokens") or prompt.max_new_tokens)
+
+    def fitted(self, row: Row, built: Prompt | None, length: int | None) -> Prompt:
+        prompt = built or self.build(row)
+        data, size, depth = self.limits.data, len(prompt.ids), row.number("depth", 0, 100)
+        budget = data.max_new_tokens or self._within_window(prompt)
+        # Where the right reply is long by design, it is part of the length. A mere budget is not.
+        reply = min(budget, self._reply_tokens(prompt)) if self.task.reply_scale else 0
+        if length and size + prompt.truncated + reply < LEAST_SHARE * length:
+            raise row.error(
+                f"the field 'length' says {length}, or its folder does, but the prompt has only {size} tokens."
+            )
+        prompt = replace(
+            prompt, max_new_tokens=budget, length=length, depth=prompt.needle_depth if depth is None else depth
+        )
+        room = self.limits.room(budget)
+        if room is None or size <= room:
+            return prompt
+        if data.truncate == "error":
+            cure = "--lengths to choose shorter rows, or " if length else "a model with a longer window, or "
+            what = f"{row.where}: a prompt of {size} tokens with {budget} more for the reply"
+            raise self.limits.refusal(what, room, cure, max(size + budget, length or 0))
+        return truncate(prompt, room, data.truncate, len(self.builder.leading_ids))
+
+    def _within_window(self, prompt: Prompt) -> int:
+        """A budget that is scaled to the right reply gives up its slack before the row is refused."""
+        left = (self.limits.window or 0) - len(prompt.ids)
+        tight = self.task.reply_scale and left < prompt.max_new_tokens and self._reply_tokens(prompt) <= left
+        return left if tight else prompt.max_new_tokens
+
+    def _reply_tokens(self, prompt: Prompt) -> int:
+        return self.builder.tokenizer.count(SCORERS[self.task.scorer].right_reply(prompt.answer))
+
+
+def _check_as_they_are(first: Row, builder: Builder) -> None:
+    """Refuses the settings that only our own rendering of the chat template could honour."""
+    if builder.takes_chat:
+        return
+    if builder.template_arguments:
+        raise UsageError(f"--chat-template-arg cannot change the prompts of {first.path}, which are sent as they are.")
+    if builder.thinking_budget and whole_prompts.is_ruler(first) and whole_prompts.reply_prefix(first):
+        raise UsageError(
+            f"--thinking on: the prompts of {first.path} have chat markup and start the answer, which leaves no place "
+            "for a thought. Make them without a chat template."
+        )
+
+
+def _scorer(row: Row) -> str:
+    if (name := key_of(row.text("scorer"))) not in SCORERS:
+        raise row.error(f"the field 'scorer' must be one of {', '.join(SCORERS)}.")
+    return name

@@ -1,0 +1,89 @@
+"""Examples from rows that fill a template: InfiniteBench's, TensorRT-LLM's, or those of a user's definition."""
+
+import re
+
+from benchrunner.tasks import fields
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.readers.rows import Row
+from benchrunner.tasks.scoring import labels
+from benchrunner.tasks.scoring.scorers import SCORERS
+from benchrunner.tasks.templates import fill
+from benchrunner.types import Answer, Example, Span
+
+ALIASES = {"context": ("content", "context")}
+OPTIONS = {f"OPTION_{letter}": index for index, letter in enumerate(labels.LETTERS)}
+
+
+def read_answer(task: Task, row: Row) -> Answer:
+    name = "outputs" if row.get("answer") is None and row.get("outputs") is not None else "answer"
+    answer, scorer = row.need(name), SCORERS[task.scorer]
+    try:
+        if scorer.answers is labels.choice:
+            answer = _with_letter(answer, row)
+        elif scorer.answers is labels.prefixed and row.get("random_string_to_prepend") is not None:
+            answer = [row.text("answer"), row.text("random_string_to_prepend")]
+        if not all(map(str.strip, scorer.answers(answer))):
+            raise ValueError("is blank, not text that a reply could be told by")
+    except ValueError as error:
+        raise row.error(f"the field {name!r} {error}, as {task.name} needs.") from None
+    return answer
+
+
+def _with_letter(answer: Answer, row: Row) -> list[str]:
+    texts = labels.every(answer)
+    if len(texts) != 1:
+        return texts
+    if texts[0] not in _options(row):
+        raise ValueError("is not one of the 'options'")
+    return [texts[0], labels.LETTERS[_options(row).index(texts[0])]]
+
+
+def _options(row: Row) -> list[str]:
+    options = row.need("options")
+    if not (isinstance(options, list) and len(options) == len(OPTIONS)):
+        raise row.error(f"the field 'options' must be a list of {len(OPTIONS)} texts.")
+    return [Row(row.path, row.line, {"options": option}).text("options") for option in options]
+
+
+def read_example(task: Task, row: Row) -> Example:
+    values = {name: _value(row, name) for name in (*fields.placeholders(task.template), *fields.placeholders(task.cue))}
+    answer = read_answer(task, row)
+    if not values["context"].strip():
+        raise row.error("the field 'context' is empty.")
+    if task.evidence == "answer":
+        return fill(task, values, answer, answer_spans(task, row, "context", values["context"], answer))
+    return fill(task, values, answer, [Span(0, len(values["context"]))] if task.evidence == "context" else [])
+
+
+def answer_spans(task: Task, row: Row, field: str, text: str, answer: Answer) -> list[Span]:
+    places = {wanted: _find(wanted, text) for wanted in SCORERS[task.scorer].answers(answer)}
+    missing = [wanted for wanted, at in places.items() if at < 0]
+    # The answers are aliases, of which one is enough, unless a right reply lists them all.
+    if len(missing) == len(places) or (missing and task.scorer == "contains_all"):
+        raise row.error(f"the answer {missing[0]!r} is not in the field {field!r}, so no model could find it there.")
+    return sorted(Span(_clause_start(text, at), at + len(wanted)) for wanted, at in places.items() if at >= 0)
+
+
+def _find(wanted: str, text: str) -> int:
+    if (at := text.find(wanted)) >= 0:
+        return at
+    found = re.search(re.escape(wanted), text, re.IGNORECASE)
+    return found.start() if found else -1
+
+
+def _value(row: Row, name: str) -> str:
+    if name in OPTIONS:
+        return _options(row)[OPTIONS[name]]
+    if name in fields.DERIVED and row.get(name) is None:
+        try:
+            return fields.derive(name, row.text("input"))
+        except ValueError as error:
+            raise row.error(f"{error}.") from None
+    return row.text(next((alias for alias in ALIASES.get(name, ()) if row.get(alias) is not None), name.lower()))
+
+
+def _clause_start(text: str, at: int) -> int:
+    """A value is no evidence without the words or the key that lead up to it."""
+    return max(
+        (found + len(mark) for mark in ("\n", ". ", ", ", "{") if (found := text.rfind(mark, 0, at)) >= 0), default=0
+    )

@@ -1,0 +1,179 @@
+"""Prediction files, as InfiniteBench, TensorRT-LLM, RULER, LongBench and lm-eval name and write them."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+from benchrunner.errors import UsageError
+from benchrunner.files import digests
+from benchrunner.tasks import catalog
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.readers import tables
+from benchrunner.tasks.readers.rows import Row, read_rows
+from benchrunner.types import Answer
+
+_NAME = re.compile(
+    r"(?:preds_|samples_)?(?P<name>\w+?)"
+    r"(?:_(?P<start>\d+)-(?P<stop>\d+)|-(?P<chunk>\d+)|_\d{4}-\d\d-\d\dt[\d.-]+)?"  # a slice, a chunk or lm-eval's date
+    r"\.(?:jsonl?(?:\.gz)?|csv|tsv)"
+)
+LM_EVAL_NAMES = {
+    "ruler_vt": "vt",
+    "ruler_cwe": "cwe",
+    "ruler_fwe": "fwe",
+    "ruler_qa_squad": "qa_1",
+    "ruler_qa_hotpot": "qa_2",
+}
+TELLING_CHARACTERS = 5  # of an answer
+
+
+@dataclass(frozen=True)
+class PredictionFile:
+    path: Path
+    task: Task
+    name: str  # the task's, or a variant's such as kv_retrieval_prefix
+    home: Path  # the model's folder
+    length: int | None
+    covers: tuple[float, float]  # rows of the whole task, or chunks
+    chunked: bool
+
+    @property
+    def rows_named(self) -> int | None:
+        """A slice is rewritten after each example, so a killed job leaves a short one."""
+        return None if self.chunked or math.isinf(self.covers[1]) else int(self.covers[1] - self.covers[0])
+
+
+def describe(path: Path, task: Task | None = None) -> PredictionFile | None:
+    """None if neither `task` nor its name says what it holds."""
+    found = _NAME.fullmatch(path.name.lower())
+    name = task.name if task else found["name"] if found else ""
+    name = LM_EVAL_NAMES.get(name, name)
+    if not (task := task or named(name)):
+        return None
+    folder = path.absolute().parent
+    above = folder.parent if folder.name == "pred" else folder
+    length = int(above.name) if above.name.isdecimal() and task.suite == "ruler" else None
+    covers = (0.0, math.inf)
+    if found and (found["start"] or found["chunk"]):
+        covers = (int(found["start"] or found["chunk"]), int(found["stop"] or int(found["chunk"]) + 1))
+    home = above.parent if length else folder
+    home = home.parent if home.name == "synthetic" else home
+    return PredictionFile(path, task, name, home, length, covers, bool(found and found["chunk"]))
+
+
+def named(name: str) -> Task | None:
+    known = catalog.catalogue().tasks
+    return known.get(max((key for key in known if f"{name}_".startswith(f"{key}_")), key=len, default=""))
+
+
+def in_folder(folder: Path, only: Task | None) -> dict[str, list[PredictionFile]]:
+    """Each task's files in order. With several models' folders, the keys are <folder>/<task>."""
+    found = [file for path in _walk(folder) if (file := describe(path)) and only in (None, file.task)]
+    if not found:
+        raise UsageError(
+            f"{folder} has no file named like preds_{only.name if only else 'passkey'}.jsonl or pred/vt.jsonl."
+        )
+    several, groups = len({file.home for file in found}) > 1, defaultdict(list)
+    for file in sorted(found, key=lambda file: (file.home, file.name, file.length or 0, file.covers)):
+        home = file.home.relative_to(folder.absolute()) if several else Path()
+        groups[(home / file.name).as_posix()].append(file)
+    for one, other in (pair for files in groups.values() for pair in pairwise(files)):
+        if one.length == other.length and (other.covers[0] < one.covers[1] or one.chunked != other.chunked):
+            raise UsageError(f"{one.path} and {other.path} overlap, so examples would count twice. Score one of them.")
+    return dict(groups)
+
+
+def gaps(files: Sequence[PredictionFile], *, whole: bool) -> Iterator[str]:
+    """What shows that one task's files lack rows or repeat them. Unless `whole`, a slice may start anywhere."""
+    seen: dict[Any, Row] = {}
+    for _, group in groupby(files, lambda file: file.length):
+        reached: float | None = 0 if whole else None
+        for file in group:
+            start, stop = file.covers
+            if reached is not None and start > reached:
+                what = "chunk" if file.chunked else "rows"
+                span = f"{reached:g}" if file.chunked and start == reached + 1 else f"{reached:g} to {start - 1:g}"
+                yield f"no file holds {what} {span}, before {file.path}"
+            reached = stop
+            yield from _row_gaps(file, seen)
+
+
+def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
+    """`seen` has what identifies the rows of the task's earlier files."""
+    count, repeats, our_ids = 0, [], []
+    for row in read_rows(file.path):
+        count += 1
+        if row.get("prompt_sha256"):
+            our_ids.append(row.count("id", low=0) or 0)
+        place = replace(row, fields={})
+        earlier = [other for key in _identities(row, file) if (other := seen.setdefault(key, place)) is not place]
+        if earlier:
+            repeats.append(f"{row.where} repeats {earlier[0].where}")
+    if repeats:
+        yield repeats[0] + (f", and {len(repeats) - 1} more rows stand twice" if repeats[1:] else "")
+    if file.rows_named not in (None, count):
+        yield f"{file.path} has {count} rows, and its name promises {file.rows_named}"
+    # Published files skip ids, but ours never do.
+    if our_ids and (skipped := max(our_ids) - min(our_ids) + 1 - len(set(our_ids))):
+        yield f"{file.path} lacks {skipped} of the examples from {min(our_ids)} to {max(our_ids)}"
+
+
+def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
+    """Each makes two rows the same example. RULER's `index` can repeat, so there the prompt decides."""
+    label, number = str(read_label(row)), row.get("id", "doc_id")
+    if row.get("input"):
+        yield digests.of_value([row.get("input"), row.get("context", "content"), label, number])
+    elif number is not None:
+        # Some tools count each slice's rows from 0, so across files it takes an answer that chance would not repeat.
+        yield file.path, str(number)
+        if len(label) >= TELLING_CHARACTERS:
+            yield file.length, str(number), label
+
+
+def content_hash(row: Row) -> str:
+    """For a row without its prompt, if its answer is a key. Words and small numbers repeat by chance."""
+    label = str(read_label(row))
+    is_a_key = sum(map(str.isdigit, label)) >= TELLING_CHARACTERS
+    return digests.of_value([label, read_prediction(row)]) if is_a_key and not row.get("input") else ""
+
+
+def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:
+    """A run folder inside it is scored when it is named: the drop-in leaves one beside each of its files."""
+    for path in sorted(folder.iterdir()):
+        is_summary = path.suffix.lower() in tables.SUFFIXES and not path.name.lower().startswith("preds_")
+        if path.is_file() and not is_summary:
+            yield path
+        elif levels and path.is_dir() and not (path.name.startswith(".") or (path / "manifest.json").exists()):
+            yield from _walk(path, levels - 1)
+
+
+def read_prediction(row: Row) -> str:
+    """A null is a reply that never came."""
+    if (replies := row.get("filtered_resps")) is not None:
+        if not (isinstance(replies, list) and len(replies) == 1 and isinstance(replies[0], str)):
+            raise row.error("the field 'filtered_resps' must hold one text, as lm-eval's generate_until tasks give.")
+        return replies[0]
+    if not row.fields.keys() & {"prediction", "pred"}:
+        row.need("prediction")
+    return "" if row.get("prediction", "pred") is None else row.text("prediction", "pred")
+
+
+def read_label(row: Row) -> Answer:
+    if row.get("filtered_resps") is not None:  # lm-eval writes a list of answers as Python prints it
+        return _document(row).get("outputs") or tables.as_list(row.text("target"))
+    return row.need("ground_truth", "label", "outputs", "answers", "answer", "output")
+
+
+def read_length(row: Row) -> int | None:
+    """Only lm-eval's rows of RULER state the length that they were made for."""
+    return _document(row).count("max_length")
+
+
+def _document(row: Row) -> Row:
+    document = row.get("doc")
+    return replace(row, fields=document if isinstance(document, dict) else {})

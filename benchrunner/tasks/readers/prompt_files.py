@@ -1,0 +1,123 @@
+"""--prompts FILE[:NAME]: other wording for the tasks. A Python file is read as a syntax tree and never run."""
+
+import ast
+import json
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchrunner import log
+from benchrunner.errors import UsageError
+from benchrunner.files.text import read_text
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.fields import escaped
+
+RULER_KEYS = {"answer_prefix": "cue", "tokens_to_generate": "max_new_tokens"}
+
+
+def reworded(task: Task, spec: str) -> Task:
+    """Upstream's templates end in a cue of their own, so ours goes unless the file gives one."""
+    path, name = (Path(spec), "") if Path(spec).exists() or ":" not in spec else _split(spec)
+    readers: dict[str, Callable[[str], Any]] = {".py": _assignments, ".json": json.loads, ".toml": tomllib.loads}
+    if path.suffix.lower() not in readers:
+        raise UsageError(f"--prompts {path}: expected a .toml, .json or .py file.")
+    content = _read(path, readers[path.suffix.lower()])
+    found = _tables_with(task.name, content) or (task.generator and _tables_with(task.generator.upstream, content))
+    if not found:
+        raise UsageError(f"{path} has no template for {task.name}.")
+    chosen = [key for key in found if not name or key.lower() in (name.lower(), f"{name.lower()}_templates")]
+    if len(chosen) != 1:
+        raise UsageError(f"Name one of the sets in {path}, as in --prompts {path}:NAME. It has {', '.join(found)}.")
+    entry = found[chosen[0]]
+    entry = _lowered(entry) if isinstance(entry, dict) else {"template": entry}
+    entry = {"cue": "", "system": ""} | {RULER_KEYS.get(key, key): value for key, value in entry.items()}
+    budget, where = entry.pop("max_new_tokens", None), f"{path}, {task.name}"
+    if entry.keys() != {"template", "cue", "system"} or not all(isinstance(text, str) for text in entry.values()):
+        raise UsageError(f"{where}: expected text, or a table of `template`, `cue`, `system` and `max_new_tokens`.")
+    if budget is not None:
+        if not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(budget)):
+            raise UsageError(f"{where}: `max_new_tokens` must be a whole number above 0.")
+        entry |= {"max_new_tokens": int(float(budget)), "reply_scale": 0}
+    if "target" in task.fields and "{prefix}" in entry["template"]:
+        entry["template"] = entry["template"].replace("{prefix}", _math_prefix(path))
+    try:
+        task.check_wording(entry["template"], entry["cue"])
+    except ValueError as error:
+        raise UsageError(f"{where}: {error}.") from None
+    return task.model_copy(update=entry | {"prompts": spec})
+
+
+def _math_prefix(path: Path) -> str:
+    """math_find's opening sentence is in none of upstream's tables: it is an f-string in eval_utils.py."""
+    beside = path.with_name("eval_utils.py")
+    for node in _read(beside, lambda source: list(ast.walk(ast.parse(source)))) if beside.is_file() else ():
+        match node:
+            case ast.Assign(
+                targets=[ast.Name(id="prefix")],
+                value=ast.JoinedStr([ast.Constant(str(before)), ast.FormattedValue(), ast.Constant(str(after))]),
+            ):
+                return f"{escaped(before)}{{target}}{escaped(after)}"
+    log.warn(f"warning: math_find's {{prefix}} is worded by us. Upstream's would be read from {beside}")
+    return "Find {target} in this list."
+
+
+def _split(spec: str) -> tuple[Path, str]:
+    file, _, name = spec.rpartition(":")
+    return Path(file), name
+
+
+def _read(path: Path, parse: Callable[[str], Any]) -> Any:
+    try:
+        return parse(read_text(path))
+    except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
+        raise UsageError(f"Cannot parse {path}: {error}.") from None
+
+
+def _lowered(table: dict[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in table.items()}
+
+
+def _tables_with(task: str, content: Any) -> dict[str, Any]:
+    """The task's entry in each named set. A file may also be one unnamed set."""
+    tables = {"(top level)": content, **content} if isinstance(content, dict) else {}
+    return {
+        name: _lowered(table)[task]
+        for name, table in tables.items()
+        if isinstance(table, dict) and task in _lowered(table)
+    }
+
+
+def _assignments(source: str) -> dict[str, dict[str, Any]]:
+    """Every dict that is assigned to a name, at any depth, with those of its entries that are templates."""
+    found = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
+            target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+            entries = _entries(node.value).items()
+            found[ast.unparse(target)] = {
+                key: value
+                for key, value in entries
+                if ("template" if isinstance(value, dict) else "{") in (value or "")
+            }
+    return found
+
+
+def _entries(table: ast.Dict) -> dict[str, Any]:
+    pairs = zip(map(_text, table.keys), table.values, strict=True)
+    return {key: _entry(value) if isinstance(value, ast.Dict) else _text(value) for key, value in pairs if key}
+
+
+def _entry(table: ast.Dict) -> dict[str, Any]:
+    """One of RULER's, which has the reply's budget too."""
+    pairs = zip(map(_text, table.keys), table.values, strict=True)
+    return {key: value.value if isinstance(value, ast.Constant) else _text(value) for key, value in pairs if key}
+
+
+def _text(node: ast.expr | None) -> str | None:
+    """A string literal, or several joined by +."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+        left, right = _text(node.left), _text(node.right)
+        return None if left is None or right is None else left + right
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None

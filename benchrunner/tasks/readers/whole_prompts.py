@@ -1,0 +1,110 @@
+"""Examples from rows that bring their own wording: RULER's, MRCR's and users'."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from benchrunner.errors import UsageError
+from benchrunner.tasks import fields
+from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.readers.examples import answer_spans, read_answer
+from benchrunner.tasks.readers.prose import MARKER
+from benchrunner.tasks.readers.rows import Row
+from benchrunner.tasks.templates import opening
+from benchrunner.types import Example, Span, Turn
+
+ROLES = ("system", "developer", "user", "assistant")
+
+
+def is_ruler(row: Row) -> bool:
+    return row.get("outputs") is not None and row.get("context") is None
+
+
+def is_mrcr(row: Row) -> bool:
+    return row.get("random_string_to_prepend") is not None
+
+
+def brings_wording(task: Task, row: Row) -> bool:
+    unfilled = row.get("context", "content") is None and row.get("prompt", "messages") is not None
+    return not task.template or is_ruler(row) or unfilled
+
+
+def reply_prefix(row: Row) -> str:
+    """RULER's has its own leading space, and lm-eval puts one before its own."""
+    if row.get("answer_prefix"):
+        return row.text("answer_prefix")
+    return f" {row.text('gen_prefix').lstrip()}" if row.get("gen_prefix") else ""
+
+
+def has_markup(row: Row) -> bool:
+    """Whether a chat template has been applied to it already."""
+    text = row.get("input") if is_ruler(row) else row.get("prompt")
+    return isinstance(text, str) and not is_mrcr(row) and MARKER.search(text[:500] + text[-500:]) is not None
+
+
+def read_example(task: Task, row: Row) -> Example:
+    answer, field = read_answer(task, row), "input" if is_ruler(row) else "prompt"
+    if is_ruler(row):
+        turns, cue = [Turn("user", row.text("input"))], reply_prefix(row)
+    else:
+        turns, cue = _turns(row), reply_prefix(row) or ("" if task.template else fields.render(task.cue, {}))
+        if turns[-1].role == "assistant":
+            cue = turns.pop().content
+    if not turns or turns[-1].role != "user" or not turns[-1].content.strip():
+        raise row.error(
+            f"the field {field if row.get(field) is not None else 'messages'!r} has no question at its end."
+        )
+    text, history = turns[-1].content, tuple(turns[:-1])
+    context = _cuttable(text)
+    example = Example(text, cue, answer, context, history=history if history else opening(task))
+    if task.evidence == "context":
+        return replace(example, needles=(context,))
+    if task.evidence == "answer":
+        return replace(example, needles=tuple(answer_spans(task, row, field, text, answer)))
+    if not is_ruler(row):
+        # An answer that stands in the context is presumably its needle. One in the instruction is an option.
+        with suppress(UsageError):
+            found = answer_spans(task, row, field, text, answer)
+            return replace(example, needles=tuple(span for span in found if context.start < span.stop <= context.stop))
+    return example
+
+
+def _turns(row: Row) -> list[Turn]:
+    name = "messages" if row.get("messages") is not None else "prompt"
+    value = row.need(name)
+    if isinstance(value, str) and (name == "messages" or is_mrcr(row)):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise row.error(f"the field {name!r} must hold a JSON list of chat messages.") from None
+    elif name == "prompt" and not isinstance(value, list):
+        return [Turn("user", row.text(name))]
+    if not (isinstance(value, list) and value and all(isinstance(message, dict) for message in value)):
+        raise row.error(f"the field {name!r} must be a list of messages, each with a role and a content.")
+    return [_turn(Row(row.path, row.line, {key.lower(): item for key, item in message.items()})) for message in value]
+
+
+def _turn(message: Row) -> Turn:
+    role, content = message.text("role").lower(), message.need("content")
+    if role not in ROLES:
+        raise message.error(f"the field 'role' is {role!r}, not one of {', '.join(ROLES)}.")
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        message.fields["content"] = "".join(part["text"] for part in content)
+    return Turn(role, message.text("content"))
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
+
+
+def _cuttable(text: str) -> Span:
+    """The longest stretch without chat markers, less its first line and its last: the instruction and the question."""
+    edges = [0, *(edge for marker in MARKER.finditer(text) for edge in marker.span()), len(text)]
+    start, stop = max(zip(edges[::2], edges[1::2], strict=True), key=lambda pair: pair[1] - pair[0])
+    body = text[start:stop]
+    first, last = body.find("\n", len(body) - len(body.lstrip())) + 1, body.rstrip().rfind("\n")
+    # A line that is a large part of the text is context.
+    first = first if 4 * first < len(body) else 0
+    last = last if 4 * last > 3 * len(body) else len(body)
+    return Span(start + first, start + last)
