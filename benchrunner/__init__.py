@@ -17,13 +17,15 @@ __all__ = [
     "compare",
     "explain",
     "load",
+    "report",
     "run",
     "score",
     "search",
+    "signoff",
 ]
 
 if TYPE_CHECKING:
-    from benchrunner.api import audit, check, compare, explain, load, run, score, search
+    from benchrunner.api import audit, check, compare, explain, load, report, run, score, search, signoff
     from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 else:
 

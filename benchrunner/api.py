@@ -3,20 +3,20 @@
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from benchrunner.audits import folders
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
 from benchrunner.gates import standing
 from benchrunner.gates.findings import conclude
-from benchrunner.jobs import request
+from benchrunner.jobs import folders, request
 from benchrunner.jobs.compare import compare as compare_folders
 from benchrunner.jobs.score import score as score_again
+from benchrunner.jobs.signoff import plan_file
 from benchrunner.runtime.launch import launched
 from benchrunner.runtime.local import local_session
 from benchrunner.runtime.session import Session
@@ -25,14 +25,15 @@ from benchrunner.settings.audit import AUDIT_SETTINGS, AuditSettings, audit_sett
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, check_settings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared, flag_of, read, refuse_unknown
-from benchrunner.settings.run import ComparisonSettings, RunSettings, ScoreSettings, SearchSettings
+from benchrunner.settings.run import ComparisonSettings, FolderSettings, RunSettings, ScoreSettings, SearchSettings
 from benchrunner.store.folder import retire_verdict
 from benchrunner.store.manifest import FORMAT
+from benchrunner.store.stored import Kind
 from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 from benchrunner.types import Finding, Verdict
 
 Place = str | os.PathLike[str]
-Work = RunSettings | CheckSettings | AuditSettings | SearchSettings
+Work = RunSettings | CheckSettings | AuditSettings | SearchSettings | plan_file.SignoffPlan
 
 
 @overload
@@ -46,73 +47,69 @@ def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool = False, 
 
     `threshold=None` only measures, and leaving it out gives the task's own.
     """
-    given = _given(flags, request.RUN_SETTINGS)
     names = [name for task in tasks for name in values.texts(task, "A task's name")]
-    if not values.switch(dry_run, "dry_run") and (folder := request.intended_folder(names, given, ranks)):
-        retire_verdict(folder)
-    with _checked(given, request.RUN_SETTINGS):
+    with _command(Kind.RUN, names, flags, request.RUN_SETTINGS, ranks, dry_run) as given:
         if not names:
             raise UsageError('Name a task, as in run("passkey").')
         settings = request.run_settings(names, given)
-        try:
-            return _on_ranks(
-                work_of(settings, dry_run), ranks, ["run", *names, *_as_flags(given, request.RUN_SETTINGS)]
-            )
-        except (RunError, OSError) as error:  # the ranks died before they could say so
-            if dry_run:
-                raise UsageError(f"The run cannot be planned: {error}") from error
-            return Summary(format=FORMAT, **_invalid(error), folder=request.folder_of(settings, ranks).absolute())
+        words = ["run", *names, *_as_flags(given, request.RUN_SETTINGS)]
+        return _on_ranks(settings, ranks, words, folders.of_run(settings, ranks), dry_run)
 
 
 def search(task: Place, *, ranks: int = 1, **flags: Any) -> Summary:
     """Finds the longest length at which a task meets its threshold: the result's `effective_length`."""
     groups, name = (*request.RUN_SETTINGS, SearchSettings), values.text(task, "The task")
-    if folder := request.intended_folder([name], given := _given(flags, groups), ranks, search=True):
-        retire_verdict(folder)
-    with _checked(given, groups):
+    with _command(Kind.SEARCH, [name], flags, groups, ranks) as given:
         settings = request.search_settings(name, given)
-        try:
-            return _on_ranks(work_of(settings), ranks, ["search", name, *_as_flags(given, groups)])
-        except (RunError, OSError) as error:  # the ranks died before they could say so
-            return Summary(
-                format=FORMAT, **_invalid(error), folder=request.search_folder(settings.run, ranks).absolute()
-            )
+        words = ["search", name, *_as_flags(given, groups)]
+        return _on_ranks(settings, ranks, words, folders.of_search(settings.run, ranks))
 
 
 def check(name: str = "all", *, ranks: int = 1, **flags: Any) -> CheckSummary:
     """Runs "parity", "golden", "perplexity" or "sampler", or all that need no file."""
     values.choice("all", *CHECKS)(name, "check")
     groups = [CHECKS[name], *ENGINE_AND_REFERENCE] if name in CHECKS else ENGINE_AND_REFERENCE
-    with _checked(given := _given(flags, groups), groups):
-        settings = check_settings(name, given)
-        try:
-            return _on_ranks(work_of(settings), ranks, ["check", name, *_as_flags(given, groups)])
-        except RunError as error:
-            return CheckSummary(**_invalid(error))
+    with _command(None, [], flags, groups, ranks) as given:
+        return _on_ranks(check_settings(name, given), ranks, ["check", name, *_as_flags(given, groups)], None)
 
 
-def audit(stored: Place | None = None, *, ranks: int = 1, **flags: Any) -> Summary:
+@overload
+def audit(stored: Place | None = None, *, ranks: int = 1, dry_run: Literal[False] = False, **flags: Any) -> Summary: ...
+@overload
+def audit(stored: None = None, *, ranks: int = 1, dry_run: Literal[True], **flags: Any) -> DryRun: ...
+def audit(stored: Place | None = None, *, ranks: int = 1, dry_run: bool = False, **flags: Any) -> Summary | DryRun:
     """Probes an engine and replays its tokens on a reference. Given a recorded audit or a run, it only replays."""
-    return _audit("audit", stored, ranks, flags)
+    source = None if stored is None else values.path(stored, "The run")
+    names = [str(source)] if source else []
+    with _command(Kind.AUDIT, names, flags, AUDIT_SETTINGS, ranks, dry_run) as given:
+        settings = audit_settings(source, given)
+        words = ["audit", *names, *_as_flags(given, AUDIT_SETTINGS)]
+        return _on_ranks(settings, ranks, words, folders.of_audit(settings, ranks), dry_run)
 
 
 def explain(stored: Place, *, ranks: int = 1, **flags: Any) -> Summary:
     """The summary of an audit, or of a run's replay, with its `cause` and `explanation`."""
-    return _audit("explain", values.path(stored, "The run"), ranks, flags)
+    source = values.path(stored, "The run")
+    with _command(None, [], flags, AUDIT_SETTINGS, ranks) as given:
+        settings = replace(audit_settings(source, given), explain=True)
+        words = ["explain", str(source), *_as_flags(given, AUDIT_SETTINGS)]
+        return _on_ranks(settings, ranks, words, folders.of_audit(settings, ranks))
 
 
-def _audit(command: str, stored: Place | None, ranks: int, flags: Given) -> Summary:
-    given, source = _given(flags, AUDIT_SETTINGS), None if stored is None else values.path(stored, "The run")
-    if command == "audit":
-        with suppress(UsageError):  # it is raised again below
-            retire_verdict(folders.intended_folder(source, given, ranks))
-    with _checked(given, AUDIT_SETTINGS):
-        settings = replace(audit_settings(source, given), explain=command == "explain")
-        words = [command, *([str(source)] if source else []), *_as_flags(given, AUDIT_SETTINGS)]
-        try:
-            return _on_ranks(work_of(settings), ranks, words)
-        except (RunError, OSError) as error:  # the ranks died before they could say so
-            return Summary(format=FORMAT, **_invalid(error), folder=folders.folder_of(settings, ranks).absolute())
+@overload
+def signoff(plan: Place, *, ranks: int = 1, dry_run: Literal[False] = False, **flags: Any) -> Summary: ...
+@overload
+def signoff(plan: Place, *, ranks: int = 1, dry_run: Literal[True], **flags: Any) -> DryRun: ...
+def signoff(plan: Place, *, ranks: int = 1, dry_run: bool = False, **flags: Any) -> Summary | DryRun:
+    """Runs a plan's tasks, checks and audit to one verdict."""
+    file, groups = values.path(plan, "The plan"), (EngineSettings, FolderSettings)
+    baseline_model = flags.pop("baseline_model", None)
+    with _command(Kind.SIGNOFF, [str(file)], flags, groups, ranks, dry_run) as given:
+        refuse_unknown(given, [*sorted(plan_file.OVERRIDABLE), *declared(FolderSettings)])
+        settings = plan_file.read_plan(file, given, baseline_model)
+        words = ["signoff", str(file), *_as_flags(given, groups)]
+        words += [f"--baseline-model={baseline_model}"] if baseline_model else []
+        return _on_ranks(settings, ranks, words, folders.of_run(settings.shared, ranks), dry_run)
 
 
 def compare(baseline: Place, candidate: Place, *, out: Place | Sequence[Place] = (), **flags: Any) -> Compared:
@@ -137,6 +134,16 @@ def score(path: Place, **flags: Any) -> Summary:
         return score_again(values.path(path, "The path"), read(ScoreSettings, given))
 
 
+def report(*stored: Place, out: Place | Sequence[Place] = ()) -> list[Path]:
+    """Writes a report in each format that `out` names, and returns the files. Several folders are drawn over time."""
+    from benchrunner.reports import files
+
+    files.retire(paths := list(map(Path, values.texts(out or (), "--out"))))
+    if not stored:
+        raise UsageError('Name a folder, as in report("run").')
+    return files.report([values.path(folder, "The folder") for folder in stored], paths)
+
+
 def load(folder: Place) -> Summary:
     """A stored folder's summary, with the worst verdict that stands. It is `invalid` if its evidence has gone."""
     return standing.overall(standing.standing(values.path(folder, "The folder")))
@@ -148,29 +155,51 @@ def work_of(settings: Work, dry_run: bool = False) -> Callable[[Session], Any]:
 
 
 def _work(settings: Work, dry_run: bool, session: Session) -> Any:
-    if isinstance(settings, CheckSettings):
-        from benchrunner.jobs.check import run_checks
+    # The jobs are imported only now, so that --help and the commands that only read start quickly.
+    from benchrunner.jobs import audit, check, explain, previews, run, search
+    from benchrunner.jobs.signoff import preview, signoff
 
-        return run_checks(settings, session)
-    if isinstance(settings, AuditSettings):
-        from benchrunner.jobs import audit, explain
+    match settings:
+        case RunSettings():
+            return previews.of_run(settings, session) if dry_run else run.Run(settings, session).run()
+        case SearchSettings():
+            return search.Search(settings, session).run()
+        case AuditSettings(explain=True):
+            return explain.Explain(settings, session).run()
+        case AuditSettings():
+            return previews.of_audit(settings, session) if dry_run else audit.Audit(settings, session).run()
+        case CheckSettings():
+            return check.Checks(settings, session).run()
+        case plan_file.SignoffPlan():
+            return preview.preview(settings, session) if dry_run else signoff.Signoff(settings, session).run()
 
-        return (explain.explain if settings.explain else audit.audit)(settings, session)
-    if isinstance(settings, SearchSettings):
-        from benchrunner.jobs.search import search
 
-        return search(settings, session)
-    from benchrunner.jobs.run import run
-    from benchrunner.jobs.running.dry_run import preview
+def _on_ranks(settings: Work, ranks: int, words: list[str], folder: Path | None, dry_run: bool = False) -> Any:
+    work = work_of(settings, dry_run)
+    try:
+        if ranks > 1:
+            return launched(work, ranks, words)
+        with local_session(words) as session:
+            return work(session)
+    except (RunError, OSError) as error:  # the ranks died before they could say so
+        if dry_run:
+            raise UsageError(f"The run cannot be planned: {error}") from error
+        invalid = dict(conclude([Finding(Verdict.INVALID, scrub(str(error)))]))
+        return Summary(format=FORMAT, **invalid, folder=folder.absolute()) if folder else CheckSummary(**invalid)
 
-    return preview(settings, session) if dry_run else run(settings, session)
 
-
-def _on_ranks(work: Callable[[Session], Any], ranks: int, command: list[str]) -> Any:
-    if values.whole(1)(ranks, "ranks") > 1:
-        return launched(work, ranks, command)
-    with local_session(command) as session:
-        return work(session)
+@contextmanager
+def _command(
+    kind: Kind | None, names: Sequence[str], flags: Given, groups: Sequence[Any], ranks: int, dry_run: bool = False
+) -> Iterator[Given]:
+    """Reads the keywords. The old verdict leaves the folder of this `kind` first, whatever then ends the call."""
+    given = _given(flags, groups)
+    if kind and not values.switch(dry_run, "dry_run"):
+        for folder in folders.intended(kind, names, given, ranks):
+            retire_verdict(folder)
+    with _checked(given, groups):
+        values.whole(1)(ranks, "ranks")
+        yield given
 
 
 def _given(flags: Given, groups: Sequence[Any]) -> dict[str, Any]:
@@ -206,7 +235,3 @@ def _as_flags(given: Given, groups: Sequence[Any]) -> Iterator[str]:
         elif value is not None:
             items = values.texts(value, flag) if setting.repeats else [values.text(value, flag)]
             yield from (f"{flag}={item}" for item in items)
-
-
-def _invalid(error: Exception) -> dict[str, Any]:
-    return dict(conclude([Finding(Verdict.INVALID, scrub(str(error)))]))

@@ -41,6 +41,17 @@ def lengths_of(asked: ProbeSettings, window: int | None, smoke: bool) -> list[in
     return lengths
 
 
+def without_spares(probes: Sequence[Probe]) -> list[Probe]:
+    """Those that are sent if the first try at each long reply is long enough."""
+    firsts = {probe.sampled: probe.id for probe in reversed(probes) if probe.role == Role.LONG_REPLY}
+    return [probe for probe in probes if probe.role != Role.LONG_REPLY or probe.id in firsts.values()]
+
+
+def uncached_tokens(probe: Probe, caches: bool) -> int:
+    """About how many of its prompt's tokens the engine must compute."""
+    return max(len(probe.tail), 1) if caches and probe.warm else probe.size
+
+
 class Planner:
     """Collects `contexts` and `probes`. What comes alone comes first, since a batch may spoil the engine's cache."""
 

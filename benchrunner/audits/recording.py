@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from benchrunner.audits import probes, texts
 from benchrunner.audits.reading import TOP_LOGPROBS, Reader
 from benchrunner.engines import registry
-from benchrunner.engines.protocol import Launch
+from benchrunner.engines.protocol import Facts, Launch
 from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import replacing, write_rows
@@ -89,19 +89,27 @@ def _precision(*stated: str | None) -> dict[str, Any]:
     return {"dtype": dtype, "floor_dtype": "bfloat16" if dtype == "float16" else None}
 
 
-def _abilities(settings: AuditSettings, session: Session) -> Abilities:
-    facts, is_server = session.facts, "concurrency" in session.facts.supports
-    wants_kl = settings.replay.max_kl is not None
+def stated_abilities(settings: AuditSettings, facts: Facts) -> Abilities:
+    is_server, wants_kl = "concurrency" in facts.supports, settings.replay.max_kl is not None
     distributions = wants_kl and "distributions" in facts.supports
-    samples = wants_kl and not distributions and "temperature" in facts.supports
     return Abilities(
-        caches=facts.prefix_reuse and (not is_server or _server_caches(session)),
+        caches=facts.prefix_reuse,
         width=1 if facts.serial else settings.width or WIDTH,
         # Any server holds one window.
         room=facts.cache_tokens or (facts.max_length if is_server else None),
         takes_chat=facts.takes_chat,
-        samples=samples and (not is_server or _server_samples(session)),
+        samples=wants_kl and not distributions and "temperature" in facts.supports,
         distributions=distributions,
+    )
+
+
+def _abilities(settings: AuditSettings, session: Session) -> Abilities:
+    """A server is tried, since it may have been started in any way."""
+    stated = stated_abilities(settings, session.facts)
+    if "concurrency" not in session.facts.supports:
+        return stated
+    return replace(
+        stated, caches=stated.caches and _server_caches(session), samples=stated.samples and _server_samples(session)
     )
 
 

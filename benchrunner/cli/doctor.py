@@ -1,3 +1,5 @@
+"""The command that examines the ranks."""
+
 from dataclasses import asdict
 
 from benchrunner import log

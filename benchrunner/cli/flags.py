@@ -11,7 +11,6 @@ import typer
 from benchrunner.runtime.session import Session
 from benchrunner.settings import values
 from benchrunner.settings.fields import declared, flag_of
-from benchrunner.settings.run import RunSettings
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else, on standard output.")]
 
@@ -24,7 +23,6 @@ class Action:
     as_json: bool = False
     starts: Sequence[Any] = ()  # its settings, if it starts an engine. The first have `engine` and `parallelism`
     takes_tp: bool = False
-    writes: RunSettings | None = None  # what its folder is named after
 
 
 Command = Callable[..., Action]
@@ -42,8 +40,8 @@ def with_flags(*groups: Any, without: Collection[str] = ()) -> Callable[[Command
                 settings[key].parse(value, flag_of(settings[key].flag or key))
             return command(given=given, **arguments)
 
-        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "given"]
-        every = [*own, *(flag for group in groups for flag in _flags(group) if flag.name in settings)]
+        written = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "given"]
+        every = [*written, *(flag for group in groups for flag in _flags(group) if flag.name in settings)]
         every = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in every]
         parsed.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
         parsed.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
@@ -63,6 +61,7 @@ def _flags(group: Any) -> Iterator[inspect.Parameter]:
             f"{flag}/--no-{flag[2:]}" if default is True else flag,
             help=setting.help + note,
             metavar=setting.metavar or getattr(setting.parse, "metavar", None),
+            rich_help_panel=setting.title or group.title,
         )
         kind = bool if is_switch else list[str] if setting.repeats else str
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
 
         for folder in destination.folders(argv, ranks):
             retire_verdict(folder)
-        if reports := destination.reports(list(argv)):
+        if reports := destination.reports(argv):
             from benchrunner.reports import files
 
             files.retire(reports)

@@ -46,9 +46,11 @@ def score(path: Annotated[Path, typer.Argument(metavar="FILE|DIR|RUN")], given: 
 
 def report(runs: Annotated[list[Path], typer.Argument(metavar="RUN...")], out: ReportFiles = None) -> Action:
     """Report on a run, an audit, a search or a sign-off. Several are drawn as builds over time."""
-    from benchrunner.reports import files
 
-    return Action(lambda _: files.report(runs, out or ()))
+    def execute(_: Session) -> None:
+        api.report(*runs, out=out or ())
+
+    return Action(execute)
 
 
 def record_reference(

@@ -9,15 +9,14 @@ import typer
 
 from benchrunner import api, log
 from benchrunner.cli.flags import Action, Command, Json, with_flags
+from benchrunner.cli.help import GroupedCommands, GroupedFlags, example
 from benchrunner.jobs import request
-from benchrunner.runtime.session import Session
-from benchrunner.settings import values
+from benchrunner.jobs.signoff import plan_file
 from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings
 from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, GoldenSettings, check_settings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared
 from benchrunner.settings.run import FolderSettings, SearchSettings
-from benchrunner.store.summary import DryRun, Summary
 
 DryRunFlag = Annotated[
     bool, typer.Option("--dry-run", help="Show the plan and its cost. Loads no weights and writes nothing.")
@@ -33,14 +32,20 @@ def run(
     dry_run: DryRunFlag = False,
     as_json: Json = False,
 ) -> Action:
-    """Run tasks on a model, score them and give a verdict. The word `run` may be left out."""
+    """Run tasks on a model, score them and give a verdict.
+
+    The word `run` may be left out.
+    """
     settings = request.run_settings(names, given)
     return Action(api.work_of(settings, dry_run), as_json, [settings], takes_tp=True)
 
 
 @with_flags(*request.RUN_SETTINGS, SearchSettings, without=request.NOT_IN_A_SEARCH)
 def search(name: Annotated[str, typer.Argument(metavar="TASK")], given: Given, as_json: Json = False) -> Action:
-    """Find the longest length at which a task meets its threshold. --lengths is the range: by default, 512,max."""
+    """Find the longest length at which a task meets its threshold.
+
+    --lengths is the range to search: by default, 512,max.
+    """
     settings = request.search_settings(name, given)
     return Action(api.work_of(settings), as_json, [settings.run], takes_tp=True)
 
@@ -49,11 +54,12 @@ def search(name: Annotated[str, typer.Argument(metavar="TASK")], given: Given, a
 def audit(
     given: Given,
     stored: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A recorded audit, or any stored run.")] = None,
+    dry_run: DryRunFlag = False,
     as_json: Json = False,
 ) -> Action:
     """Probe an engine, then replay its own tokens on a reference. It needs no baseline."""
     settings = audit_settings(stored, given)
-    return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
+    return Action(api.work_of(settings, dry_run), as_json, [settings], takes_tp=True)
 
 
 @with_flags(*AUDIT_SETTINGS, without=declared(*AUDIT_SETTINGS).keys() - OF_A_REPLAY | {"max_kl", "fresh"})
@@ -63,9 +69,7 @@ def explain(stored: Annotated[Path, typer.Argument(metavar="RUN")], given: Given
     return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
 
 
-@with_flags(
-    EngineSettings, FolderSettings, without=declared(EngineSettings).keys() - {"model", "base_url", "gpu_memory"}
-)
+@with_flags(EngineSettings, FolderSettings, without=declared(EngineSettings).keys() - plan_file.OVERRIDABLE)
 def signoff(
     file: Annotated[Path, typer.Argument(metavar="PLAN.toml")],
     given: Given,
@@ -75,18 +79,12 @@ def signoff(
     dry_run: DryRunFlag = False,
     as_json: Json = False,
 ) -> Action:
-    """Run a checked-in plan of tasks, checks and gates to one verdict. These flags go before the plan's own."""
-    from benchrunner.jobs.signoff.plan_file import read_plan
+    """Run a checked-in plan of tasks, checks and gates to one verdict.
 
-    plan = read_plan(file, given, None if baseline_model is None else values.filled(baseline_model, "--baseline-model"))
-
-    def execute(session: Session) -> Summary | DryRun:
-        from benchrunner.jobs.signoff.preview import preview
-        from benchrunner.jobs.signoff.signoff import sign_off
-
-        return preview(plan, session) if dry_run else sign_off(plan, session)
-
-    return Action(execute, as_json, plan.started, writes=plan.shared)
+    These flags override the plan.
+    """
+    plan = plan_file.read_plan(file, given, baseline_model)
+    return Action(api.work_of(plan, dry_run), as_json, plan.started)
 
 
 def eval_long_context(ctx: typer.Context) -> Action:
@@ -99,7 +97,7 @@ def eval_long_context(ctx: typer.Context) -> Action:
         return Action(lambda _: log.say(flags.parser().format_help()))
     args = flags.parser().parse_args(ctx.args)
     translation = translate(args)
-    return Action(partial(evaluate, args, translation), starts=[translation.settings], writes=translation.settings)
+    return Action(partial(evaluate, args, translation), starts=[translation.settings])
 
 
 def _check(settings: CheckSettings, as_json: bool) -> Action:
@@ -121,8 +119,24 @@ def golden(
     return _check(check_settings("golden", {**given, "file": file} if file else given), as_json)
 
 
-checks = typer.Typer(help="Does the engine compute the right numbers? Alone, it runs every check that needs no file.")
-for check, kind in CHECKS.items():
-    checks.command(check, help=kind.__doc__)(golden if kind is GoldenSettings else check_command(check))
+CHECK_EXAMPLES = {
+    "parity": "--engine vllm --model Qwen/Qwen3-8B",
+    "golden": "--model Qwen/Qwen3-8B --record golden.json",
+    "perplexity": "--model Qwen/Qwen3-8B --max-chunks 20",
+    "sampler": "--engine vllm --model Qwen/Qwen3-8B --top-k 40",
+    "all": "--model Qwen/Qwen3-8B",
+}
 EVERY_CHECK = "Parity, perplexity on a short built-in text, and the sampler. The word `all` may be left out."
-checks.command("all", help=EVERY_CHECK)(check_command("all"))
+
+checks = typer.Typer(
+    cls=GroupedCommands,
+    help="Check that the engine computes the right numbers.\n\nAlone, it runs every check that needs no file.",
+    epilog=example("benchrunner check --model Qwen/Qwen3-8B"),
+)
+for check in (*CHECKS, "all"):
+    checks.command(
+        check,
+        cls=GroupedFlags,
+        help=CHECKS[check].__doc__ if check in CHECKS else EVERY_CHECK,
+        epilog=example(f"benchrunner check {check} {CHECK_EXAMPLES.get(check, '')}"),
+    )(golden if check == "golden" else check_command(check))

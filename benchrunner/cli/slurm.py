@@ -1,3 +1,5 @@
+"""The command that writes and submits a batch script."""
+
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,10 +65,10 @@ def slurm(
 
 def _costs(started: Sequence[Any], asked: SlurmSettings) -> Iterator[str]:
     """Of the candidate, and of an audit's reference, which takes its place on the GPUs."""
-    from benchrunner.jobs.running.dry_run import of_batch_job
+    from benchrunner.jobs.previews import of_batch_job
 
     job = (asked.nodes * asked.tasks_per_node, bool(asked.gpus_per_node), asked.gpu_memory)
-    audits = [each for each in started if isinstance(each, AuditSettings) and not each.record_only]
+    audits = [part for part in started if isinstance(part, AuditSettings) and not part.record_only]
     has_no_candidate = audits and (audits[0].stored or audits[0].engine.name == "openai")
     if not has_no_candidate and (cost := of_batch_job(started, *job)):
         yield from memory.sentences(cost)

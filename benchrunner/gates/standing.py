@@ -11,7 +11,7 @@ from benchrunner.gates.baseline import Baseline, Changed
 from benchrunner.gates.findings import conclude
 from benchrunner.gates.summary import summarize
 from benchrunner.store import audit, comparisons, failures
-from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
+from benchrunner.store.stored import MANIFEST, Kind, StoredRun, kind_of, read_summary
 from benchrunner.store.summary import Compared, Comparison, Summary
 from benchrunner.types import Finding, Verdict
 
@@ -21,13 +21,14 @@ REPLAY = "audit"  # the folder in which `audit RUN` judges a run
 def standing(folder: Path) -> Summary:
     """The summary of its last attempt, unless that is a pass which the records no longer account for."""
     written = read_summary(folder)
-    if written and not (folder / MANIFEST).exists():
-        if written.tasks or written.audit:
-            return _voided(written, f"its {MANIFEST} is gone, so nothing accounts for its examples")
-        return _of_parts(folder, written)
-    if audit.is_audit(folder):
+    kind = kind_of(folder)
+    if kind == Kind.AUDIT:
         return _of_audit(audit.StoredAudit.read(folder), written)
-    return _of_run(StoredRun.read(folder), written)
+    if kind == Kind.RUN or written is None:
+        return _of_run(StoredRun.read(folder), written)
+    if written.tasks or written.audit:
+        return _voided(written, f"its {MANIFEST} is gone, so nothing accounts for its examples")
+    return _of_parts(folder, written)
 
 
 def overall(summary: Summary, newer: Collection[StoredRun] = ()) -> Summary:
@@ -53,7 +54,7 @@ def _with_others(summary: Summary, newer: Collection[StoredRun]) -> tuple[Summar
     for path, failure in failures.standing_beside(summary):
         label = f"earlier, in {path.relative_to(folder)}"
         others += [finding for finding in failure.findings_under(label) if finding.verdict == Verdict.FAIL]
-    if summary.tasks and (folder / MANIFEST).exists():
+    if summary.tasks and kind_of(folder) == Kind.RUN:
         run = StoredRun.read(folder)
         for result in _comparisons(run, newer):
             others += result.findings_under(f"against {result.baseline}")
@@ -67,8 +68,8 @@ def _with_others(summary: Summary, newer: Collection[StoredRun]) -> tuple[Summar
 
 
 def with_findings(summary: Summary, more: Collection[Finding]) -> Summary:
-    own = summary.findings or [Finding(summary.verdict, reason) for reason in summary.reasons]
-    return summary.changed(**dict(conclude([*own, *more])))
+    stated = summary.findings or [Finding(summary.verdict, reason) for reason in summary.reasons]
+    return summary.changed(**dict(conclude([*stated, *more])))
 
 
 def _comparisons(run: StoredRun, newer: Collection[StoredRun]) -> Iterator[Compared]:

@@ -1,0 +1,1 @@
+"""The work behind each command. `job.py` has the lifecycle that they share."""

@@ -11,6 +11,7 @@ from benchrunner.checks.perplexity import Perplexity
 from benchrunner.checks.sampler import SamplerCheck
 from benchrunner.errors import UsageError
 from benchrunner.gates.findings import conclude
+from benchrunner.jobs.job import Job
 from benchrunner.references.plain import ReferenceModel
 from benchrunner.reports import terminal
 from benchrunner.runtime.session import Session
@@ -87,21 +88,29 @@ class Suite:
         }
 
 
-def run_checks(settings: CheckSettings, session: Session) -> CheckSummary:
-    suite, wanted = Suite(session), settings.checks or NEED_NO_FILE
+class Checks(Job[CheckSummary]):
+    def __init__(self, settings: CheckSettings, session: Session) -> None:
+        super().__init__(session)
+        self.settings, self.suite = settings, Suite(session)
 
-    def work() -> None:
-        session.open(replace(settings.engine, scoring=True), settings.parallelism, settings.stall_timeout)
-        log.say(terminal.plan(False, session.settings, ()))
-        suite.prepare(wanted, settings.reference, strict=len(wanted) == 1)
-        list(suite.run())
+    def prepare(self) -> None:
+        settings, wanted = self.settings, self.settings.checks or NEED_NO_FILE
+        self.session.open(replace(settings.engine, scoring=True), settings.parallelism, settings.stall_timeout)
+        log.say(terminal.plan(False, self.session.settings, ()))
+        self.suite.prepare(wanted, settings.reference, strict=len(wanted) == 1)
 
-    ending, checks = session.attempt(work), suite.details()
-    conclusion = conclude([ending] if ending else suite.findings)
-    result = CheckSummary(**dict(conclusion), layout=session.layout, checks=checks)
-    table = [[name, own.verdict, own.reasons[0]] for name, own in checks.items()] if len(checks) > 1 else []
-    if table:
-        log.say("\n" + terminal.table(table, left=3))
-    unsaid = [reason for reason in result.reasons if reason not in (row[2] for row in table)]
-    log.say("\n" + terminal.verdict(result.changed(reasons=unsaid)))
-    return result
+    def execute(self) -> None:
+        list(self.suite.run())
+
+    def summarize(self) -> CheckSummary:
+        conclusion = conclude(self.endings or self.suite.findings)
+        return CheckSummary(**dict(conclusion), layout=self.session.layout, checks=self.suite.details())
+
+    def describe(self) -> str:
+        checks = self.summary.checks
+        if len(checks) < 2:
+            return f"\n{self.verdict_lines()}"
+        table = terminal.table([[name, check.verdict, check.reasons[0]] for name, check in checks.items()], left=3)
+        said = [*(check.reasons[0] for check in checks.values()), *(ending.reason for ending in self.endings)]
+        unsaid = [reason for reason in self.summary.reasons if reason not in said]
+        return f"\n{table}\n\n{terminal.verdict(self.summary.changed(reasons=unsaid))}"

@@ -12,8 +12,7 @@ from benchrunner.gates.findings import conclude
 from benchrunner.gates.standing import overall, standing
 from benchrunner.settings.run import ComparisonSettings, Gates
 from benchrunner.store import comparisons
-from benchrunner.store.audit import is_audit
-from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
+from benchrunner.store.stored import Kind, StoredRun, kind_of, read_summary
 from benchrunner.store.summary import Compared, Conclusion, Summary
 from benchrunner.types import Finding, Verdict
 
@@ -52,7 +51,7 @@ def compare(asked: ComparisonSettings, candidate: Path) -> tuple[Compared, dict[
         baseline=str(asked.baseline),
         candidate=str(candidate),
         settings_changed=list(dict.fromkeys(line for part in parts.values() for line in part.settings_changed)),
-        tasks={f"{name}/{task}": own for name, part in parts.items() for task, own in part.tasks.items()},
+        tasks={f"{name}/{task}": change for name, part in parts.items() for task, change in part.tasks.items()},
     )
     return whole, parts
 
@@ -77,14 +76,15 @@ def _beyond_the_runs(baseline: Summary, candidate: Summary) -> Iterator[Finding]
 
 def _runs_of(folder: Path) -> list[str] | None:
     """None unless it is a sign-off."""
-    if (folder / MANIFEST).exists() or not (written := read_summary(folder)) or written.tasks:
+    kind, written = kind_of(folder), read_summary(folder)
+    if kind in (Kind.RUN, Kind.AUDIT) or written is None or written.tasks:
         return None
-    if written.search:
+    if kind == Kind.SEARCH:
         raise UsageError(f"{folder} is a search. Name the run of one of its lengths.")
     # One that was cut short lacks runs, which must not pass for a smaller plan.
     if (now := standing(folder)).verdict in (Verdict.INVALID, Verdict.INTERRUPTED):
         raise UsageError(f"{folder} is incomplete: {now.reasons[0]}.")
-    if not (names := [name for name in written.runs if not is_audit(folder / Path(name).name)]):
+    if not (names := [name for name in written.runs if kind_of(folder / Path(name).name) != Kind.AUDIT]):
         raise UsageError(f"{folder} has no run to compare.")
     return [Path(name).name for name in names]
 
@@ -101,7 +101,7 @@ def _pair(asked: ComparisonSettings, candidate: Path) -> Pair:
 
 def _judged(pairs: list[Pair]) -> Iterator[Compared]:
     """One verdict rests on all of them, so a statistical failure is corrected for the tests of every pair."""
-    planned = [own for _, run in pairs for own in run.manifest.tasks.values()]
+    planned = [task for _, run in pairs for task in run.manifest.tasks.values()]
     for baseline, run in pairs:
         counted = judging.counted(Gates(**vars(baseline.asked)), planned)
         pairing = baseline.paired_with(run)
@@ -115,7 +115,7 @@ def _judged(pairs: list[Pair]) -> Iterator[Compared]:
 
 def _left_out(baseline: Baseline) -> list[Finding]:
     def counts(run: StoredRun) -> Counter[tuple[str, int]]:
-        return Counter((task, record.length) for task, own in run.records.items() for record in own)
+        return Counter((task, record.length) for task, records in run.records.items() for record in records)
 
     whole = counts(baseline.whole)
     parts = [

@@ -9,41 +9,33 @@ from benchrunner.audits.explain import checkpoints, locating
 from benchrunner.audits.explain.fitting import Fitter
 from benchrunner.audits.explain.locating import Named
 from benchrunner.audits.explain.residuals import Residuals
-from benchrunner.audits.folders import folder_of
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.atomic import write_json
 from benchrunner.gates.audit.fidelity import Replayed
 from benchrunner.jobs.audit import Audit
 from benchrunner.reports import audits as printed
-from benchrunner.runtime.session import Session
-from benchrunner.settings.audit import AuditSettings
 from benchrunner.store.audit import EXACT, REQUEST, Probe, StoredAudit
-from benchrunner.store.folder import RunFolder
 from benchrunner.store.summary import Cause, Explanation, Summary
-from benchrunner.types import Finding, Verdict
+from benchrunner.types import Verdict
 
 UNKNOWN = "unknown"
 NO_SUSPECT = "No known kind of fault accounts for the error. Start from where it shows, and from the smallest request."
 NO_LOGPROBS = "Without log-probabilities no suspect can be fitted. Start from the smallest request."
 
 
-def explain(settings: AuditSettings, session: Session) -> Summary:
-    with RunFolder(folder_of(settings, session.ranks.world.size), keeps_verdict=True) as folder:
-        attempt = Explaining(settings, folder, session)
-        return attempt.conclude(attempt.carry_out)
-
-
-class Explaining(Audit):
+class Explain(Audit):
     """An attempt that goes on after the replay. Its verdict is still the audit's."""
 
     named = Named(UNKNOWN, "The audit has no verdict, so there is nothing to explain.")
     explanation = Explanation(sentence="")
 
-    def carry_out(self) -> None:
-        super().carry_out()
+    def execute(self) -> None:
+        super().execute()
         assert self.stored
         (self.folder.path / REQUEST).unlink(missing_ok=True)
-        verdict = super().write(super().summarize()).verdict  # it stands if the search for a cause is stopped
+        self.summary = super().summarize()
+        self.save()  # the replay's verdict stands if the search for a cause is stopped
+        verdict = self.summary.verdict
         if verdict == Verdict.PASS:
             self.named = Named(UNKNOWN, "The replay finds no fault in the engine, so there is nothing to explain.")
         elif verdict == Verdict.INCONCLUSIVE:
@@ -54,22 +46,19 @@ class Explaining(Audit):
             self.explanation = Explanation(sentence="", where=list(locating.describe(found)), request=str(path))
             self.named = locating.confined(found) or self._imitated(found)
 
-    def summarize(self, *findings: Finding) -> Summary:
-        named = self.named
-        return (
-            super()
-            .summarize(*findings)
-            .changed(
-                cause=Cause(kind=named.kind, value=named.value, layer=named.layer),
-                explanation=self.explanation.changed(sentence=named.sentence),
-            )
-        )
+    def summarize(self) -> Summary:
+        cause = Cause(kind=self.named.kind, value=self.named.value, layer=self.named.layer)
+        explanation = self.explanation.changed(sentence=self.named.sentence)
+        return super().summarize().changed(cause=cause, explanation=explanation)
 
-    def write(self, summary: Summary) -> Summary:
-        return summary if self.cut_short else super().write(summary)
+    def save(self) -> None:
+        if self.ending:  # the stored verdict stays
+            self.stamp_summary()
+        else:
+            super().save()
 
-    def advice(self, summary: Summary) -> str:
-        return printed.explanation(summary)
+    def advice(self) -> str:
+        return printed.explanation(self.summary)
 
     def _imitated(self, found: Residuals) -> Named:
         if not len(found.of(found.requests)):

@@ -1,16 +1,12 @@
-"""From the tasks and settings that a user names, to a run's settings and its default folder."""
+"""From the tasks and settings that a user names, to the settings of a run or a search."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from benchrunner.errors import UsageError
-from benchrunner.files import secrets
 from benchrunner.settings.engine import EngineSettings, Parallelism, Sampling
-from benchrunner.settings.fields import Given, changed_fields, declared, flag_of, read
+from benchrunner.settings.fields import Given, declared, flag_of, read
 from benchrunner.settings.run import DataSettings, FolderSettings, Gates, RunSettings, SearchSettings, even_depths
-from benchrunner.store.folder import default_folder
 from benchrunner.tasks import catalog, selection
 from benchrunner.tasks.planning.synthetic import DEPTHS, SAMPLES
 from benchrunner.tasks.readers import sources
@@ -58,34 +54,3 @@ def search_settings(name: str, given: Given) -> SearchSettings:
         raise UsageError("A search needs a threshold above 0.")
     data = replace(run.data, depths=run.data.depths or even_depths(DEPTHS), samples=run.data.samples or SAMPLES)
     return read(SearchSettings, given, run=replace(run, data=data))
-
-
-def search_folder(settings: RunSettings, ranks: int) -> Path:
-    return folder_of(replace(settings, tasks=("search", *settings.tasks)), ranks)
-
-
-def folder_of(settings: RunSettings, ranks: int) -> Path:
-    """By default it is named after all that the user chose and that affects answers, but not gates or replicas."""
-    if settings.out:
-        return settings.out
-    asked, names = settings.parallelism, settings.tasks
-    engine = changed_fields(settings.engine)
-    engine |= {"sampling": changed_fields(settings.engine.sampling), "concurrency": None}
-    engine.pop("gpu_memory", None)
-    tp = asked.tp or (1 if settings.engine.base_url else ranks // (asked.pp * asked.cp))
-    chosen = [sorted(names), settings.smoke, secrets.hidden_in(engine), tp, asked.pp, asked.cp]
-    named = "+".join(Path(task).stem[:40] for task in names) if len(names) <= 3 else f"{len(names)}-tasks"
-    return default_folder(settings.engine.model, named, [*chosen, changed_fields(settings.data)])
-
-
-def intended_folder(names: Sequence[str], given: Given, ranks: int, search: bool = False) -> Path | None:
-    """Where a request would write, although settings that play no part in that may be wrong or unknown."""
-    naming = declared(*ANSWER_SETTINGS).keys() - {"concurrency", "gpu_memory"}
-    with suppress(UsageError, TypeError):
-        if "out" in given:
-            return Path(given["out"])
-        chosen = {key: given[key] for key in naming & given.keys()}
-        if search:
-            return search_folder(search_settings("".join(names), chosen).run, ranks)
-        return folder_of(run_settings(names, chosen), ranks)
-    return None

@@ -9,70 +9,56 @@ from pathlib import Path
 from benchrunner import log
 from benchrunner.errors import RunError, UsageError
 from benchrunner.gates.baseline import Baseline
-from benchrunner.gates.findings import conclude
 from benchrunner.gates.judging import certain_failures
 from benchrunner.gates.logprobs import drift
-from benchrunner.gates.standing import beside_failures
 from benchrunner.gates.summary import summarize
-from benchrunner.jobs import request
-from benchrunner.jobs.running import manifest, resuming
+from benchrunner.jobs import folders
+from benchrunner.jobs.job import StoredJob
+from benchrunner.jobs.running import kept_records, manifest
 from benchrunner.jobs.running.loop import Loop
-from benchrunner.reports import files, terminal
+from benchrunner.reports import terminal
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import LATEST, RunSettings
-from benchrunner.store.folder import RunFolder
-from benchrunner.store.manifest import FORMAT, Manifest
-from benchrunner.store.stored import MANIFEST, StoredRun
+from benchrunner.store.folder import Folder
+from benchrunner.store.manifest import Manifest
+from benchrunner.store.stored import MANIFEST, Kind, StoredRun
 from benchrunner.store.summary import Examples, Summary, Timing
 from benchrunner.tasks.planning.batches import most_held
 from benchrunner.tasks.planning.planner import plan_tasks
-from benchrunner.types import Finding, Record, Verdict
+from benchrunner.types import Record
 
 MOST_JUDGEMENTS = 100  # under --fail-fast. Each reads every record
 
 
-def run(settings: RunSettings, session: Session, on_records: Callable[[StoredRun], None] | None = None) -> Summary:
-    """Only bad usage raises: any other end is a verdict."""
-    path = request.folder_of(settings, session.ranks.world.size)
-    refuse_own_baseline(settings, [path])
-    with RunFolder(path) as folder:
-        attempt = Run(settings, folder, session)
-        attempt.on_records = on_records
-
-        def work() -> None:
-            session.open(settings.engine, settings.parallelism, settings.stall_timeout)
-            attempt.prepare()
-            attempt.generate()
-
-        return attempt.conclude(work)
-
-
 def refuse_own_baseline(settings: RunSettings, written: Sequence[Path]) -> None:
     """Before the folders are opened, since a run that starts afresh would move its baseline's records aside."""
-    yardsticks = [other.resolve() for other in (settings.gates.baseline, settings.gates.noise_floor) if other]
+    baselines = [other.resolve() for other in (settings.gates.baseline, settings.gates.noise_floor) if other]
     for path in written:
-        if path.resolve() in yardsticks:
+        if path.resolve() in baselines:
             raise UsageError(f"{path} cannot be its own baseline. Give another --out.")
 
 
-class Run:
-    manifest: Manifest  # once there is a loop
+class Run(StoredJob):
+    manifest: Manifest  # once it is planned
     on_records: Callable[[StoredRun], None] | None = None  # called whenever more are safe
 
-    def __init__(self, settings: RunSettings, folder: RunFolder, session: Session) -> None:
-        self.settings, self.folder, self.session = settings, folder, session
+    def __init__(self, settings: RunSettings, session: Session) -> None:
+        super().__init__(session, Folder(folders.of_run(settings, session.ranks.world.size), Kind.RUN))
+        refuse_own_baseline(settings, [self.path])
+        self.settings = settings
         self.loop: Loop | None = None
         self.baseline: Baseline | None = None
         self.resumed = 0
-        self.cut_short = False  # by a fault, a signal or --fail-fast
+        self.failed_fast = False
 
     @property
     def stored(self) -> StoredRun:
         records = {task: [r for _, r in sorted(self.folder.records[task].items())] for task in self.manifest.tasks}
-        return StoredRun(self.folder.path, self.manifest, records)
+        return StoredRun(self.path, self.manifest, records)
 
-    def prepare(self, quiet: bool = False) -> None:
-        self.plan(quiet)
+    def prepare(self) -> None:
+        self.session.open(self.settings.engine, self.settings.parallelism, self.settings.stall_timeout)
+        self.plan()
         self.begin()
 
     def plan(self, quiet: bool = False) -> None:
@@ -82,16 +68,16 @@ class Run:
         if not quiet:
             log.say(terminal.plan(settings.smoke, session.settings, plans))
         self._longest = longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
-        if not (self.folder.path / MANIFEST).exists():  # before the weights are fetched. A finished run loads none
+        if not (self.path / MANIFEST).exists():  # before the weights are fetched. A finished run loads none
             engine = session.settings
             held = max(most_held(plan.items, engine.batch_size, session.facts, engine.layout.dp) for plan in plans)
             session.check_memory(longest, held)
         self.manifest = manifest.build(settings, session, plans)
         if settings.gates.baseline:
             self.baseline = Baseline(settings.gates)
-            resuming.check_baseline(self.baseline, StoredRun(self.folder.path, self.manifest, {}), plans)
-            self.manifest.yardsticks = self.baseline.whereabouts(self.folder.path)
-        self._resumes = resuming.resumable(self.folder, self.manifest, plans, settings)
+            kept_records.check_baseline(self.baseline, StoredRun(self.path, self.manifest, {}), plans)
+            self.manifest.yardsticks = self.baseline.whereabouts(self.path)
+        self._resumes = kept_records.resumable(self.folder, self.manifest, plans, settings)
         if not self._resumes:
             self.folder.records = {plan.task.name: {} for plan in plans}
         self.resumed = sum(map(len, self.folder.records.values()))
@@ -99,7 +85,7 @@ class Run:
             self.baseline.check(self.stored)
 
     def begin(self) -> None:
-        if self._resumes is False:
+        if not self._resumes:
             self.folder.move_aside()
         self.loop = Loop(self.settings, self.session, self.plans, self.folder)
         self._note_prompts()
@@ -107,7 +93,7 @@ class Run:
         # Finished examples count too: an engine may choose its RoPE factors by this size.
         self.session.reserve(self._longest)
 
-    def generate(self) -> None:
+    def execute(self) -> None:
         if self.loop is None or not self.loop.items:
             log.say(f"This run is already complete: its {self.resumed} records are reused and no model is loaded.")
             return
@@ -118,14 +104,15 @@ class Run:
         if self.resumed:
             log.say(f"Resuming: {self.resumed} examples are done and {len(self.loop.items)} remain.")
         self._load()
-        progress, judge_from, worse = self.loop.progress, 0.0, False
+        progress, judge_from, could_fail = self.loop.progress, 0.0, False
         for records in self.loop.run():
             if self.on_records:
                 self.on_records(self.stored)
             self._check_comparable(start, records)
-            worse = worse or self.settings.gates.same or any(r.score < 1 for own in records.values() for r in own)
-            if worse and progress.done >= judge_from:
-                judge_from, worse = progress.done + progress.total / MOST_JUDGEMENTS, False
+            has_miss = any(record.score < 1 for batch in records.values() for record in batch)
+            could_fail = could_fail or has_miss or self.settings.gates.same
+            if could_fail and progress.done >= judge_from:
+                judge_from, could_fail = progress.done + progress.total / MOST_JUDGEMENTS, False
                 if self._failure_is_certain():
                     return
 
@@ -134,18 +121,41 @@ class Run:
         self._load()
         list(self.loop.run(ids))
 
-    def conclude(self, work: Callable[[], None]) -> Summary:
-        def finish() -> None:
-            work()
-            self.folder.tidy()
-            self._write()
+    def summarize(self) -> Summary:
+        if self.loop:
+            summary, progress = summarize(self.stored, self.baseline, self.endings), self.loop.progress
+            done, ready, elapsed = progress.done, progress.started or time.time(), progress.elapsed
+        else:  # it ended before it had a plan
+            summary = self.summary_of(self.endings).changed(layout=None, tasks={}, suites={})
+            summary = summary.changed(smoke=self.settings.smoke, rules=LATEST)
+            done, ready, elapsed = 0, time.time(), 0.0
+        return summary.changed(
+            examples=Examples(generated=done, resumed=self.resumed),
+            timing=Timing(startup_s=max(ready - self.session.began, 0.0), generate_s=elapsed),
+        )
 
-        if ending := self.session.attempt(finish, self.folder):
-            self._end_early(ending)
-        else:
-            log.say(terminal.results(self.summary, self.stored))
-        log.say(f"Run folder: {self.folder.path}")
-        return self.summary
+    def describe(self) -> str:
+        results = self.verdict_lines() if self.ending else terminal.results(self.summary, self.stored)
+        return f"{results}\nRun folder: {self.path}"
+
+    def save(self) -> None:
+        if self.loop:
+            if not self.ending:
+                self.folder.tidy()
+            self._note_prompts()
+            self.folder.write_manifest(self.manifest)
+        super().save()
+
+    def wind_down(self) -> None:
+        # A summary is written before waiting for anything: Open MPI's kill follows its signal within a second.
+        self.summary = self.summarize()
+        with suppress(OSError, RunError):
+            self.save_summary()
+        if self.loop:
+            self.loop.collect_stragglers()
+
+    def needs_resume_flag(self) -> bool:
+        return self.loop is not None and "weights" not in self.manifest.identity
 
     def _load(self) -> None:
         for host, rank in zip(self.manifest.hosts, self.session.load(), strict=True):
@@ -162,47 +172,10 @@ class Run:
         if self.settings.gates.fail_fast:
             stored = self.stored
             pairing = self.baseline.paired_with(stored) if self.baseline else None
-            self.cut_short = bool(certain_failures(stored, pairing))
-        return self.cut_short
+            self.failed_fast = bool(certain_failures(stored, pairing))
+        return self.failed_fast
 
     def _note_prompts(self) -> None:
         """The manifest vouches for each record's prompt, so that no other run's records can take their place."""
         for task, records in self.stored.records.items():
             self.manifest.tasks[task].prompt_hashes = {record.id: record.prompt_sha256 for record in records}
-
-    def _end_early(self, ending: Finding) -> None:
-        self.cut_short = True
-        if ending.verdict == Verdict.INTERRUPTED and self.loop and "weights" not in self.manifest.identity:
-            ending = Finding(ending.verdict, f"{ending.reason} with --resume")
-        log.warn(f"benchrunner: {ending.reason}")
-        # Written before waiting for anything: Open MPI's kill follows its signal within a second.
-        with suppress(OSError, RunError):
-            self.folder.write_summary(self._summarize(ending))
-        if self.loop:
-            self.loop.collect_stragglers()
-        with suppress(OSError, RunError):
-            self._write(ending)
-        log.say(terminal.verdict(self.summary, already_said=ending.reason))
-
-    def _write(self, *findings: Finding) -> None:
-        summary = self._summarize(*findings)
-        if self.loop:
-            self._note_prompts()
-            self.folder.write_manifest(self.manifest)
-        self.folder.write_summary(summary)
-        files.write_page(summary)
-
-    def _summarize(self, *findings: Finding) -> Summary:
-        if self.loop:
-            summary, progress = summarize(self.stored, self.baseline, findings), self.loop.progress
-            done, ready, elapsed = progress.done, progress.started or time.time(), progress.elapsed
-        else:  # it ended before it had a plan
-            summary = Summary(format=FORMAT, **dict(conclude(findings)), layout=None, tasks={}, suites={})
-            summary = summary.changed(smoke=self.settings.smoke, rules=LATEST, folder=self.folder.path.absolute())
-            done, ready, elapsed = 0, time.time(), 0.0
-        self.summary = beside_failures(summary).changed(
-            **dict(self.session.stamp),
-            examples=Examples(generated=done, resumed=self.resumed),
-            timing=Timing(startup_s=max(ready - self.session.began, 0.0), generate_s=elapsed),
-        )
-        return self.summary

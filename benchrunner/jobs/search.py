@@ -1,26 +1,20 @@
 """`benchrunner search`: the longest length at which a task meets its threshold. Each length is a run of its own."""
 
-import os
-from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 from benchrunner import log
 from benchrunner.errors import UsageError
 from benchrunner.gates import accounting, judging
 from benchrunner.gates.accuracy.diagnosis import RULER_BAR
-from benchrunner.gates.findings import conclude
-from benchrunner.gates.standing import beside_failures
-from benchrunner.jobs import request
+from benchrunner.jobs import folders, resuming
+from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.run import Run
-from benchrunner.reports import files, searches, terminal
-from benchrunner.runtime.mpi import launchers
+from benchrunner.reports import searches, terminal
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import SearchSettings
 from benchrunner.settings.values import Lengths
-from benchrunner.store.folder import RunFolder
-from benchrunner.store.manifest import FORMAT
-from benchrunner.store.stored import MANIFEST, SUMMARY, read_summary
+from benchrunner.store.folder import Folder
+from benchrunner.store.stored import MANIFEST, SUMMARY, Kind, read_summary
 from benchrunner.store.summary import Examples, SearchResult, Summary, Tried
 from benchrunner.tasks import catalog
 from benchrunner.tasks.planning import search as strategy
@@ -32,27 +26,10 @@ SHORTEST = 512
 CONFIRMED_AT_ONCE = 5  # examples for each replica. After each such wave, a length that must fail is given up
 
 
-def search(settings: SearchSettings, session: Session) -> Summary:
-    path = request.search_folder(settings.run, session.ranks.world.size)
-    if (path / MANIFEST).exists():
-        raise UsageError(f"{path} holds a run. Give the search another --out.")
-    with ExitStack() as stack:
-        folder = stack.enter_context(RunFolder(path))
-        attempt = Search(settings, path, session, stack)
-        summary = attempt.summarize(session.attempt(attempt.carry_out, folder))
-        if attempt.asked.fresh:
-            folder.move_failures_aside()
-        summary = beside_failures(summary)
-        folder.write_summary(summary)
-        files.write_page(summary)
-    log.say(f"\n{searches.results(summary)}\nRun folder: {path}")
-    return summary
-
-
-class Search:
-    def __init__(self, settings: SearchSettings, path: Path, session: Session, stack: ExitStack) -> None:
+class Search(StoredJob):
+    def __init__(self, settings: SearchSettings, session: Session) -> None:
+        super().__init__(session, Folder(folders.of_search(settings.run, session.ranks.world.size), Kind.SEARCH))
         self.asked, self.precision = settings.run, settings.precision / 100
-        self.path, self.session, self.stack = path, session, stack
         self.task = catalog.load(self.asked.tasks[0])
         self.threshold = self.asked.gates.threshold_for(self.task.threshold or RULER_BAR) or 0
         self.runs: dict[int, Run] = {}
@@ -60,7 +37,7 @@ class Search:
         self.doubts: list[Finding] = []  # why the search cannot go on
         self.shortest = self.longest = 0
 
-    def carry_out(self) -> None:
+    def prepare(self) -> None:
         session, asked = self.session, self.asked
         session.open(asked.engine, asked.parallelism, asked.stall_timeout)
         self._choose_range()
@@ -70,9 +47,11 @@ class Search:
         before = read_summary(self.path, f"previous-{SUMMARY}")
         if before and before.verdict in (Verdict.MEASURED, Verdict.FAIL) and "weights" not in session.identity:
             self.asked = replace(asked, fresh=not asked.resume)  # as for a finished run of a server
-        if self.asked.fresh and not launchers.restarted(os.environ):
+        if self.asked.fresh:
             self._move_aside()
-        lanes = session.settings.layout.dp * session.settings.concurrency
+
+    def execute(self) -> None:
+        lanes = self.session.settings.layout.dp * self.session.settings.concurrency
         while length := strategy.next_length(self.trials, self.shortest, self.longest, self.precision):
             run, trials = self.runs.get(length), self.trials
             if run is None:
@@ -81,11 +60,11 @@ class Search:
                 wave = lanes * (CONFIRMED_AT_ONCE if trials[length].state == "screened" else 1)
                 run.generate_only(strategy.likeliest_to_fail(trials[length], list(trials.values()))[:wave])
             if doubts := judging.problems(accounting.accounts(run.stored)):
-                self.doubts = [replace(own, reason=f"at {length} tokens, {own.reason}") for own in doubts]
+                self.doubts = [replace(doubt, reason=f"at {length} tokens, {doubt.reason}") for doubt in doubts]
                 return
             if self.trials[length].state in ("passed", "failed"):
                 with log.sent_to(lambda level, text: None):
-                    summary = run.conclude(lambda: None)
+                    summary = run.conclude()
                 self.decided[length] = run
                 if summary.verdict not in (Verdict.PASS, Verdict.FAIL):
                     self.doubts = [gate.finding for gate in summary.gates if gate.verdict == summary.verdict]
@@ -102,15 +81,11 @@ class Search:
             for length, run in self.runs.items()
         }
 
-    def summarize(self, ending: Finding | None) -> Summary:
-        if ending:
-            if ending.verdict == Verdict.INTERRUPTED and self.runs and "weights" not in self.session.identity:
-                ending = replace(ending, reason=f"{ending.reason} with --resume")
-            log.warn(f"benchrunner: {ending.reason}")
+    def summarize(self) -> Summary:
         low, high = strategy.bracket(trials := self.trials)
         tried = {length: self._tried(length, trial) for length, trial in sorted(trials.items())}
         recoveries = [
-            length for length, own in tried.items() if own.state in ("screened", "passed") and length > (low or 0)
+            length for length, row in tried.items() if row.state in ("screened", "passed") and length > (low or 0)
         ]
         result = SearchResult(
             task=self.task.name,
@@ -118,23 +93,25 @@ class Search:
             bracket=(low, high),
             monotonic=not recoveries,
             by_length=tried,
-            prompt_tokens=sum(own.prompt_tokens for own in tried.values()),
+            prompt_tokens=sum(row.prompt_tokens for row in tried.values()),
         )
         decided = {length: run.summary for length, run in sorted(self.decided.items())}
-        doubts = [ending] if ending else self.doubts
+        doubts = self.endings or self.doubts
         resumed = sum(run.resumed for run in self.runs.values())
-        return Summary(
-            format=FORMAT,
-            **dict(conclude(doubts or searches.findings(result, recoveries))),
-            **dict(self.session.stamp),
+        return self.summary_of(doubts or list(searches.findings(result, recoveries))).changed(
             smoke=self.asked.smoke,
             layout=self.session.layout,
             effective_length=None if doubts else low,
             search=result,
             runs={str(length): summary for length, summary in decided.items()},
-            examples=Examples(generated=sum(len(own.ids) for own in tried.values()) - resumed, resumed=resumed),
-            folder=self.path.absolute(),
+            examples=Examples(generated=sum(len(row.ids) for row in tried.values()) - resumed, resumed=resumed),
         )
+
+    def describe(self) -> str:
+        return f"\n{searches.results(self.summary)}\nRun folder: {self.path}"
+
+    def needs_resume_flag(self) -> bool:
+        return any(run.needs_resume_flag() for run in self.runs.values())
 
     def _choose_range(self) -> None:
         """One length is the longest to try, and of several the least is the shortest."""
@@ -156,16 +133,20 @@ class Search:
         asked, path = self.asked, self.path / str(length)
         data = replace(asked.data, lengths=(length,))
         gate = replace(asked.gates, threshold=self.threshold, fail_fast=True)
-        folder = self.stack.enter_context(RunFolder(path))
-        run = Run(replace(asked, data=data, gates=gate, out=path), folder, self.session)
-        run.prepare(quiet=True)
+        run = self.include(Run(replace(asked, data=data, gates=gate, out=path), self.session))
+        run.plan(quiet=True)
+        run.begin()
         self.runs[length] = run
         return run
 
     def _move_aside(self) -> None:
         """All lengths at once, so that a resumed search meets none of the earlier engine's."""
-        for manifest in sorted(self.path.glob(f"[0-9]*/{MANIFEST}")):
-            with RunFolder(manifest.parent) as folder:
+        lengths = [manifest.parent for manifest in sorted(self.path.glob(f"[0-9]*/{MANIFEST}"))]
+        if any(map(resuming.is_requeued, lengths)):
+            return
+        self.folder.move_failures_aside()
+        for path in lengths:
+            with Folder(path, Kind.RUN) as folder:
                 folder.move_aside()
 
     def _tried(self, length: int, trial: Trial) -> Tried:

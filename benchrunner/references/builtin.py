@@ -24,8 +24,8 @@ from benchrunner.runtime.session import Session
 from benchrunner.settings.audit import AuditSettings, ProbeSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Parallelism
 from benchrunner.store import subjects
-from benchrunner.store.audit import EXACT, Probe, Replay, StoredAudit, distributions_path, is_audit, read_manifest
-from benchrunner.store.stored import StoredRun
+from benchrunner.store.audit import EXACT, Probe, Replay, StoredAudit, distributions_path, read_manifest
+from benchrunner.store.stored import Kind, StoredRun, kind_of
 
 SPELT_TOKENS = 200
 HASH_THE_CHECKPOINT = ("transformers", "vllm", "lmdeploy", "trtllm")  # a plug-in may identify its weights in any way
@@ -59,7 +59,7 @@ def settings_of(candidate: EngineSettings, replay: ReplaySettings, job: EngineSe
 def as_a_job(asked: AuditSettings) -> AuditSettings:
     """The reference of an audit, as if it were the candidate of one, so that a batch job can be sized for it."""
     candidate, replay, lengths = asked.engine, ReplaySettings(), asked.probing.lengths
-    if asked.stored and is_audit(asked.stored):
+    if asked.stored and kind_of(asked.stored) == Kind.AUDIT:
         manifest = read_manifest(asked.stored)
         candidate, replay, lengths = manifest.engine, manifest.recorded_replay, (manifest.longest,)
     elif asked.stored:

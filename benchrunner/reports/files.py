@@ -14,7 +14,7 @@ from benchrunner.reports.cells import Shown
 from benchrunner.store import audit, comparisons
 from benchrunner.store.folder import REPORT
 from benchrunner.store.manifest import FORMAT
-from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
+from benchrunner.store.stored import Kind, StoredRun, kind_of, read_summary
 from benchrunner.store.summary import Compared, Comparison, Subject, Summary
 from benchrunner.types import Finding, Verdict
 
@@ -27,11 +27,13 @@ WRITERS = {
 }
 
 
-def report(folders: Sequence[Path], paths: Sequence[Path]) -> None:
+def report(folders: Sequence[Path], paths: Sequence[Path]) -> list[Path]:
     paths = paths or [folders[0] / REPORT if len(folders) == 1 else Path(REPORT)]
     check_names(paths)
-    builds = [_read(summary) for summary in map(_standing_or_invalid if folders[1:] else standing, folders)]
+    judge = _standing_or_invalid if len(folders) > 1 else standing
+    builds = [_read(judge(folder)) for folder in folders]
     write([_among(build, builds) for build in builds], paths)
+    return list(paths)
 
 
 def retire(paths: Sequence[Path]) -> None:
@@ -61,8 +63,8 @@ def refresh(folder: Path) -> None:
 def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
     """The candidate, with the comparison as its only gate."""
     shown = _read(standing(Path(result.candidate)))
-    own = f"the candidate's own verdict is {shown.summary.verdict}"
-    findings = [*result.findings, Finding(Verdict.MEASURED, own, "own verdict")]
+    remark = f"the candidate's own verdict is {shown.summary.verdict}"
+    findings = [*result.findings, Finding(Verdict.MEASURED, remark, "own verdict")]
     summary = shown.summary.changed(**dict(conclude(findings)), plan=None)
     if not parts:
         return replace(shown, summary=summary.changed(comparison=_comparison(result)), is_comparison=True)
@@ -100,9 +102,10 @@ def _standing_or_invalid(folder: Path) -> Summary:
 
 def _read(summary: Summary) -> Shown:
     folder = Path(summary)
-    if audit.is_audit(folder):
+    kind = kind_of(folder)
+    if kind == Kind.AUDIT:
         return Shown(summary, audit=audit.read_manifest(folder))
-    if (folder / MANIFEST).exists():
+    if kind == Kind.RUN:
         return Shown(summary, StoredRun.read(folder))
     # A part whose folder has gone is named in the verdict.
     return Shown(summary, parts=[_read(part) for part in summary.runs.values() if part.folder])
@@ -117,7 +120,7 @@ def _among(build: Shown, builds: Sequence[Shown]) -> Shown:
         if older.started < build.started
         for run in _runs(older)
         for result in comparisons.read(run)
-        if result.verdict == Verdict.FAIL and any(comparisons.is_against(result, own) for own in _runs(build))
+        if result.verdict == Verdict.FAIL and any(comparisons.is_against(result, ours) for ours in _runs(build))
         for finding in result.findings_under(f"against {result.candidate}")
     ]
     summary = overall(build.summary, newer)

@@ -1,16 +1,17 @@
 """Progress as plain lines, which read well in a job's log."""
 
+import math
 import time
 
 from benchrunner import log
 from benchrunner.log import QUIET_S, clock
 from benchrunner.types import Record
 
-# Every example of a small run gets a line. A large one gets about this many, and at least one a minute.
+# Every example of a small run gets a line. A large one gets about this many, and one whenever it has been quiet.
 LINES = 50
 
 
-class Progress:
+class RunProgress:
     def __init__(self, total: int, cost: float) -> None:
         self.total, self.cost = total, cost
         self.done, self.right, self.spent = 0, 0, 0.0
@@ -29,7 +30,7 @@ class Progress:
     def advance(self, task: str, record: Record) -> None:
         self.done, self.right = self.done + 1, self.right + (record.score >= 1)
         self.elapsed = time.monotonic() - self._origin
-        due = self.done % -(-self.total // LINES) == 0 or self.elapsed - self._printed > QUIET_S
+        due = self.done % math.ceil(self.total / LINES) == 0 or self.elapsed - self._printed > QUIET_S
         if not (due or self.done in (1, self.total)):
             return
         self._printed = self.elapsed

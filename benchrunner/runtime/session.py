@@ -2,7 +2,6 @@
 
 import os
 import platform
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from typing import Any
 from benchrunner import log
 from benchrunner.engines import registry, sources
 from benchrunner.engines.protocol import Facts, Loaded
-from benchrunner.errors import Interrupted, RunError, UsageError, about_a_file, explain
+from benchrunner.errors import RunError, UsageError
 from benchrunner.files import digests, secrets
 from benchrunner.models import configs
 from benchrunner.models.tokenizer import Tokenizer
@@ -26,9 +25,8 @@ from benchrunner.runtime.ranks import Call, Ranks
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.settings.fields import flag_of, in_identity, needing_support
 from benchrunner.store import identity
-from benchrunner.store.folder import RunFolder
 from benchrunner.store.manifest import Attempt, Stamp
-from benchrunner.types import Completion, Finding, Passage, Request, Verdict
+from benchrunner.types import Completion, Passage, Request
 from benchrunner.version import __version__
 
 PACKAGES = ("torch", "transformers", "tokenizers", "mpi4py")
@@ -173,14 +171,11 @@ class Session:
         makers = [
             partial(Call, f"{self.doing}, batch {index}", method, args, index) for index, args in enumerate(calls)
         ]
-        results, began = {}, time.monotonic()
-        said = began
-        for finished in self.ranks.map(makers):
-            results[finished.call.tag] = finished.results
-            if time.monotonic() - said > log.QUIET_S:
-                said = time.monotonic()
-                left = (said - began) * (len(calls) / len(results) - 1)
-                log.say(f"[{len(results)}/{len(calls)}] {self.doing}: about {log.clock(left)} left")
+        results = {}
+        with log.Countdown(self.doing, len(calls)) as countdown:
+            for finished in self.ranks.map(makers):
+                results[finished.call.tag] = finished.results
+                countdown.advance(1)
         return [results[index] for index in range(len(calls))]
 
     def generate(self, batches: Sequence[Sequence[Request]]) -> list[Completion]:
@@ -199,26 +194,3 @@ class Session:
                 raise RunError(f"{self.doing}: {error}")
             values += result
         return values
-
-    def attempt(self, work: Callable[[], object], folder: RunFolder | None = None) -> Finding | None:
-        """How all work ends. Bad usage raises; a fault or a signal is returned, and its traceback is kept."""
-        try:
-            work()
-            return None
-        except UsageError:
-            raise
-        except KeyboardInterrupt:
-            self.interrupted = True
-            return Finding(Verdict.INTERRUPTED, "stopped by SIGINT; the same command resumes")
-        except Interrupted as signalled:
-            return Finding(Verdict.INTERRUPTED, f"{signalled}; the same command resumes")
-        except Exception as caught:
-            error = explain(caught)
-            if isinstance(caught, OSError) and caught.strerror:
-                error = RunError(f"rank 0 {about_a_file(caught)}")
-            notes = getattr(error, "__notes__", ())
-            if folder:
-                folder.log_error("\n".join([str(error), *notes]))
-            elif notes:
-                log.warn(secrets.scrub("\n".join(notes)))
-            return Finding(Verdict.INVALID, secrets.scrub(str(error)))

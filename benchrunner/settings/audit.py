@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from benchrunner.errors import UsageError
 from benchrunner.settings import values
@@ -15,6 +15,7 @@ from benchrunner.settings.values import Lengths, real, switch, whole
 
 @dataclass(frozen=True)
 class ProbeSettings:
+    title: ClassVar[str] = "Probes"
     lengths: Lengths | None = setting(None, values.lengths, "As in 512,4k,1m,max. Default: 1k and max.")
     probes: int | None = setting(None, whole(1, 4096), "Quotes of a context. Default: 8 to 64, or 2 with no cache.")
     seed: int = setting(0, whole(), "For the contexts.")
@@ -22,6 +23,7 @@ class ProbeSettings:
 
 @dataclass(frozen=True)
 class ReplaySettings:
+    title: ClassVar[str] = "Reference"
     reference_model: str | None = folder_or_name(None, values.filled, "Default: the model.")
     max_kl: float | None = setting(
         None, real(0, 5, above=0), "For a build that is meant to differ: gate on this distance.", metavar="NATS"

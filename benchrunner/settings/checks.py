@@ -18,6 +18,7 @@ a_limit = partial(setting, None, real(0))
 
 @dataclass(frozen=True)
 class ReferenceModelSettings:
+    title: ClassVar[str] = "Reference"
     model: str | None = folder_or_name(None, values.text, "Default: the model.", key="reference_model")
     dtype: str = setting("float32", choice(*DTYPES), "What it computes in.", key="reference_dtype")
     cache: Path | None = a_file("Save its answers here, and reuse them.", key="reference_cache")
@@ -27,6 +28,7 @@ class ReferenceModelSettings:
 class ParitySettings:
     """Each token's probability against plain transformers, through prefill and decode."""
 
+    title: ClassVar[str] = "Parity"
     name: ClassVar[str] = "parity"
     text: Path | None = a_file("Each line is a prompt.")
     lengths: Lengths | None = setting(None, values.lengths, "Also one prompt of each length. Default: 1k.")
@@ -40,6 +42,7 @@ class ParitySettings:
 class GoldenSettings:
     """Record tokens, log-probabilities and continuations, or replay them."""
 
+    title: ClassVar[str] = "Golden file"
     name: ClassVar[str] = "golden"
     file: Path | None = a_file("The file to replay.")
     record: Path | None = a_file("Write this file instead.")
@@ -57,6 +60,7 @@ class GoldenSettings:
 class PerplexitySettings:
     """Perplexity on WikiText-2 or your own text, against plain transformers or a constant."""
 
+    title: ClassVar[str] = "Perplexity"
     name: ClassVar[str] = "perplexity"
     wikitext: Path | None = a_file("A copy of WikiText-2's raw test set.")
     text: Path | None = a_file("Any text, as it is.", excludes="wikitext")
@@ -75,6 +79,7 @@ class PerplexitySettings:
 class SamplerSettings:
     """Sampled tokens against the distribution that they should have."""
 
+    title: ClassVar[str] = "Sampler"
     name: ClassVar[str] = "sampler"
     draws: int = setting(50_000, whole(100, 10**7), "For each prompt.")
     temperature: float = setting(0.8, real(above=0), "As in a run.")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from benchrunner.errors import UsageError
 from benchrunner.settings import values
@@ -24,6 +24,7 @@ key_values = partial(setting, {}, values.pairs, metavar="KEY=VALUE", repeats=Tru
 class Sampling:
     """The defaults are greedy, whatever the model's generation config says."""
 
+    title: ClassVar[str] = "Sampling"
     temperature: float = setting(0.0, real(0), "0 is greedy.")
     top_k: int = setting(0, whole(0), "0 is off.")
     top_p: float = setting(1.0, real(0, 1, above=0), "1 is off.")
@@ -52,6 +53,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Parallelism:
+    title: ClassVar[str] = "Parallelism"
     tp: int | None = basic(None, whole(1), "Tensor parallelism. Further ranks form replicas. Default: all ranks.")
     pp: int = setting(1, whole(1), "Pipeline parallelism, where the engine has it.")
     cp: int = setting(1, whole(1), "Context parallelism, where the engine has it.")
@@ -74,12 +76,17 @@ class Layout:
 
 @dataclass(frozen=True)
 class EngineSettings:
-    name: str = basic("transformers", values.text, "Or openai, trtllm, vllm, lmdeploy, module:factory.", key="engine")
-    model: str = folder_or_name(DEFAULT_MODEL, values.filled, "A run without one is a smoke test.")
-    tokenizer: str | None = folder_or_name(None, values.text, "If it is not the model's own.")
-    revision: str | None = basic(None, values.text, "Branch, tag or commit on Hugging Face.")
-    trust_remote_code: bool = basic(False, switch, "Run the checkpoint's own code.")
-    args: Mapping[str, Any] = key_values("The engine's own.", key="engine_arg", identity=False, support=False)
+    title: ClassVar[str] = "Engine"
+    name: str = basic(
+        "transformers", values.text, "transformers, openai, trtllm, vllm, lmdeploy, or module:factory.", key="engine"
+    )
+    model: str = folder_or_name(DEFAULT_MODEL, values.filled, "A run without one is a smoke test.", title="Model")
+    tokenizer: str | None = folder_or_name(None, values.text, "If it is not the model's.", title="Model")
+    revision: str | None = basic(None, values.text, "Branch, tag or commit on Hugging Face.", title="Model")
+    trust_remote_code: bool = basic(False, switch, "Run the checkpoint's own code.", title="Model")
+    args: Mapping[str, Any] = key_values(
+        "An option that is passed on to the engine.", key="engine_arg", identity=False, support=False
+    )
     dtype: str = basic("auto", choice("auto", *DTYPES), "auto takes what the hardware runs fast.")
     device: str = basic("auto", choice("auto", "cpu", "cuda"), "auto takes CUDA if there is a GPU.")
     gpu_memory: int | None = basic(None, values.size, "As in 80g: refuse what cannot fit.", metavar="SIZE")
@@ -87,12 +94,14 @@ class EngineSettings:
     prefix_reuse: bool = basic(True, switch, "Reuse the keys and values of prefixes that prompts share.")
     base_url: str | None = setting(None, values.text, "For openai. Its key is OPENAI_API_KEY.", identity=False)
     concurrency: int = setting(1, whole(1, 1024), "Requests that a server gets at once.", identity=False)
-    lora: str | None = setting(None, values.existing, "A LoRA adapter to apply.", metavar="DIR", path="always")
+    lora: str | None = setting(
+        None, values.existing, "A LoRA adapter to apply.", metavar="DIR", path="always", title="Model"
+    )
     attention_window: tuple[int, ...] = setting(
         (), values.windows, "A sliding window, or a pattern of them that repeats over the layers.", metavar="N[,N...]"
     )
     sink_tokens: int = setting(0, whole(0), "Leading tokens that stay in that window.")
-    config: Mapping[str, Any] = key_values("Override a field of the model's config, by its dotted name.")
+    config: Mapping[str, Any] = key_values("Override a field of the model's config, by its dotted name.", title="Model")
     float32_head: bool = setting(False, switch, "Compute the logits in float32.")
 
     # The user does not set these: benchrunner fills them in before it loads the engine.

@@ -17,6 +17,7 @@ class Setting:
     parse: Parser
     help: str
     metavar: str | None = None
+    title: str | None = None  # of its section in the help, if it is not that of its group
     key: str | None = None  # in plans and the API, if it is not the field's name
     flag: str | None = None  # on the command line, if it is not the key
     repeats: bool = False  # the flag may be given several times
@@ -37,7 +38,7 @@ def setting(default: Any, parse: Parser, help: str, **options: Any) -> Any:
 
 def declared(*groups: Any) -> dict[str, tuple[str, Setting]]:
     """By key: the field's name and its declaration. A group's other fields are filled in by benchrunner."""
-    found = [(own.name, own.metadata["setting"]) for group in groups for own in fields(group) if own.metadata]
+    found = [(f.name, f.metadata["setting"]) for group in groups for f in fields(group) if f.metadata]
     return {declaration.key or name: (name, declaration) for name, declaration in found}
 
 
@@ -66,11 +67,11 @@ def changed_fields(group: Any) -> dict[str, Any]:
 
 def in_identity(group: Any) -> dict[str, Any]:
     changed = changed_fields(group)
-    return {name: changed[name] for name, own in declared(group).values() if own.identity and name in changed}
+    return {name: changed[name] for name, rule in declared(group).values() if rule.identity and name in changed}
 
 
 def needing_support(group: Any) -> list[str]:
-    return [name for name, own in declared(group).values() if own.support and name in changed_fields(group)]
+    return [name for name, rule in declared(group).values() if rule.support and name in changed_fields(group)]
 
 
 def refuse_unknown(keys: Collection[str], known: Collection[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from benchrunner.errors import UsageError
 from benchrunner.settings import values
@@ -31,6 +31,7 @@ def even_depths(steps: int) -> tuple[float, ...]:
 
 @dataclass(frozen=True)
 class DataSettings:
+    title: ClassVar[str] = "Examples"
     lengths: Lengths | None = planned(values.lengths, "As in 512,4k,1m,max. Default: 1/4, 1/2 and all of the window.")
     depths: tuple[float, ...] | None = planned(values.depths, "In percent, as in 0,50,100.", excludes="depth_steps")
     depth_steps: int | None = planned(whole(1, 1001), "Even depths from 0 to 100. Default: 10.")
@@ -67,6 +68,7 @@ class DataSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ComparisonSettings:
+    title: ClassVar[str] = "Gates"
     baseline: Path | None = a_file("Compare with this run of the same prompts.", metavar="RUN")
     confidence: float | None = setting(None, values.confidence, "Such as 0.95: a bound must then show the threshold.")
     margin: float = setting(2.0, real(0, 100), "Points that may be lost.", needs="baseline", excludes="same")
@@ -92,6 +94,7 @@ class Gates(ComparisonSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class Patience:
+    title: ClassVar[str] = "Job"
     stall_timeout: float = setting(DEFAULT_STALL_S, real(1), "Seconds without progress that end the job.")
 
 
@@ -116,12 +119,14 @@ class RunSettings(FolderSettings):
 
 @dataclass(frozen=True)
 class SearchSettings:
+    title: ClassVar[str] = "Search"
     run: RunSettings  # its lengths are the range to search
     precision: float = setting(3.0, real(0, 100, above=0), "How narrow the final bracket is.", metavar="PERCENT")
 
 
 @dataclass(frozen=True)
 class ScoreSettings:
+    title: ClassVar[str] = "Scoring"
     task: str | None = setting(None, values.text, "Default: from the file's name.")
     rules: Rules = setting(LATEST, choice(*get_args(Rules)), "InfiniteBench's published table used 2024-06.")
     threshold: Threshold = a_threshold("To reach at every length.")

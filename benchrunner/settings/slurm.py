@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from benchrunner.settings import values
 from benchrunner.settings.fields import setting
@@ -12,6 +13,7 @@ optional = partial(setting, None, values.text)
 
 @dataclass(frozen=True)
 class SlurmSettings:
+    title: ClassVar[str] = "Slurm"
     nodes: int = setting(1, whole(1), "How many nodes.")
     gpus_per_node: int | None = setting(None, whole(0), "Also the ranks on each node.")
     gpu_memory: int | None = setting(None, values.size, "As in 80g: refuse a job that cannot fit.", metavar="SIZE")

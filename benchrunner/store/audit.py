@@ -16,7 +16,7 @@ from benchrunner.files import digests
 from benchrunner.settings.audit import ReplaySettings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.manifest import Attempt, Limits, Stored
-from benchrunner.store.stored import MANIFEST
+from benchrunner.store.stored import MANIFEST, Kind, kind_of, read_manifest_as
 
 FORMAT = 1
 REPLIES, REPLAYS, CONTEXTS, REQUEST = "replies.jsonl", "replays.jsonl", "contexts", "request.json"
@@ -244,22 +244,10 @@ def distributions_path(folder: Path, probe: Probe) -> Path:
     return folder / DISTRIBUTIONS / f"{probe.id}.npy"
 
 
-def is_audit(folder: Path) -> bool:
-    with suppress(OSError, ValueError, AttributeError):
-        return json.loads((folder / MANIFEST).read_bytes()).get("kind") == "audit"
-    return False
-
-
 def read_manifest(folder: Path) -> AuditManifest:
-    try:
-        content = json.loads((folder / MANIFEST).read_bytes())
-        if content["format"] > FORMAT:
-            raise UsageError(f"{folder} is in format {content['format']}, from a newer benchrunner. Upgrade it.")
-        return AuditManifest.model_validate(content)
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UsageError(
-            f"{folder / MANIFEST} is damaged or is not an audit's. Use --fresh, or another --out."
-        ) from None
+    if kind_of(folder) == Kind.RUN:
+        raise UsageError(f"{folder / MANIFEST} is damaged or is not an audit's. Use --fresh, or another --out.")
+    return read_manifest_as(AuditManifest, folder)
 
 
 def _rows(path: Path, kind: type[Row]) -> Iterator[Row]:

@@ -1,35 +1,24 @@
-"""A run folder, held for writing."""
+"""A job's folder, held for writing."""
 
-import os
-import re
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from benchrunner import log
 from benchrunner.errors import DISK_FULL, UsageError
-from benchrunner.files import digests
 from benchrunner.files.atomic import append_rows, write_json, write_rows
 from benchrunner.files.secrets import scrub
-from benchrunner.runtime.mpi import launchers
 from benchrunner.store import audit, failures, records
 from benchrunner.store.lock import Lock
 from benchrunner.store.manifest import Manifest, Stamp, Stored
-from benchrunner.store.stored import MANIFEST, SUMMARY, read_manifest, read_summary
+from benchrunner.store.stored import MANIFEST, SUMMARY, Kind, kind_of, read_manifest, read_summary
 from benchrunner.store.summary import Summary
 from benchrunner.types import Outcome, Record
 
 REPORT, ERRORS, RUNNING = "report.html", "error.log", "running.txt"
-RESULTS = Path("results")
-
-
-def default_folder(model: str, work: str, chosen: Any) -> Path:
-    """`chosen` is all that the user chose and that affects answers."""
-    name = re.sub(r"[^\w.+-]", "_", f"{Path(model).absolute().name[:80]}-{work}")
-    return RESULTS / f"{name}-{digests.of_value(chosen)[:8]}"
 
 
 def retire_verdict(folder: Path) -> None:
@@ -67,13 +56,16 @@ def _new_aside(folder: Path) -> Path:
     return aside
 
 
-class RunFolder:
-    def __init__(self, path: Path, keeps_verdict: bool = False) -> None:
+class Folder:
+    def __init__(self, path: Path, kind: Kind, keeps_verdict: bool = False) -> None:
         """`keeps_verdict` is for work that only adds to a verdict, which must then outlive a refusal or a kill."""
-        self.path, self.keeps_verdict = path, keeps_verdict
+        self.path, self.kind, self.keeps_verdict = path, kind, keeps_verdict
         self.records: dict[str, dict[int, Record]] = {}
 
     def __enter__(self) -> Self:
+        held = kind_of(self.path)
+        if self.kind in (Kind.SEARCH, Kind.SIGNOFF) and held in (Kind.RUN, Kind.AUDIT):
+            raise UsageError(f"{self.path} holds {held}. Give {self.kind} another --out.")
         self._made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -98,13 +90,6 @@ class RunFolder:
         if any(self.path.glob("preds_*.jsonl")):
             raise UsageError(f"{self.path} holds predictions but no {MANIFEST}. Use another --out, or --fresh.")
         return None
-
-    def is_requeued(self, job: str | None) -> bool:
-        """A requeued Slurm job repeats its command, but means to go on with its own records."""
-        with suppress(UsageError):
-            last = (audit.read_manifest if audit.is_audit(self.path) else read_manifest)(self.path).job
-            return job is not None and last == job and launchers.restarted(os.environ)
-        return False
 
     def move_aside(self) -> None:
         names = (records.ANSWERED, MANIFEST, ERRORS, RUNNING, f"previous-{SUMMARY}", f"previous-{REPORT}")

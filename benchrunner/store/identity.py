@@ -8,19 +8,12 @@ from typing import Any
 from benchrunner.files import secrets
 
 FROM_USERS = ("engine_args", "config", "model", "server", "engine_version")  # these may hold a secret
-LATER = ("engine_code", "server")  # a folder may be from before these were noted
-UNVOUCHED = "this engine's weights cannot be identified, so only --resume can vouch that they are the same"
 
 
 def as_stored(fields: Mapping[str, Any]) -> dict[str, Any]:
     """As it reads back from JSON. A field at its default is left out, so that adding one changes no identity."""
     stored = json.loads(json.dumps({name: value for name, value in fields.items() if value is not None}, default=str))
     return stored | {name: secrets.hidden_in(stored[name]) for name in FROM_USERS if name in stored}
-
-
-def vouched(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-    """--resume vouches for what a folder does not state."""
-    return {name: now[name] for name in LATER if name in now} | dict(before)
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -2,6 +2,9 @@
 
 The kernel's lock dies with its process, but network file systems may lack it or keep it to one host. So the holder also
 rewrites a lease, and a lease from another host counts as dead only after it has been watched standing still.
+
+filelock's SoftFileLease does not serve. It is newer than the filelock in engines' images, which installing benchrunner
+must not replace. And in 4.7 it never takes over an empty lease, as a node that crashed can leave.
 """
 
 import errno

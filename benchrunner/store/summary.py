@@ -178,8 +178,8 @@ class Errors(Stored):
 
     steps: int
     drift: float | None  # None if the engine gave no log-probabilities
-    noise: float  # the reference's own drift in the candidate's dtype
-    shortfall: float  # how far the chosen token is below the reference's best, in nats
+    noise: float  # the noise floor: the reference's drift in the candidate's dtype
+    shortfall: float  # the logit margin: how far the chosen token is below the reference's best, in nats
 
 
 class Fidelity(Errors):
@@ -198,7 +198,7 @@ class Cause(Stored):
 
 
 class AuditResult(Stored):
-    dtype: str  # whose rounding is the yardstick
+    dtype: str  # that of the noise floor
     reference: str
     reference_config: dict[str, Any] = {}
     max_kl: float | None = None
@@ -318,6 +318,15 @@ class Cost(Stored):
     operations: float | None  # floating-point, on all ranks together
 
 
+class AuditPreview(Stored):
+    requests: int
+    by_length: dict[int, int]  # the short prompts are under 0
+    prompt_tokens: int
+    computed_tokens: int  # those that no cache is expected to supply
+    new_tokens: int  # at most
+    reference_cost: Cost | None
+
+
 class DryRun(Stored):
     dry_run: bool
     layout: Layout
@@ -326,3 +335,4 @@ class DryRun(Stored):
     window: int | None
     tasks: dict[str, TaskPreview]
     cost: Cost | None = None
+    audit: AuditPreview | None = None

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from benchrunner import log
 from benchrunner.errors import UsageError
+from benchrunner.jobs import folders
 from benchrunner.jobs.dropin import outputs
 from benchrunner.jobs.dropin.translate import BUDGETS, Translation, in_its_spelling
-from benchrunner.jobs.request import folder_of
-from benchrunner.jobs.run import run
+from benchrunner.jobs.run import Run
 from benchrunner.runtime.session import Session
 from benchrunner.store import records
 from benchrunner.store.stored import StoredRun
@@ -36,7 +36,9 @@ def evaluate(args: Namespace, translation: Translation, session: Session) -> Sum
             outputs.write_predictions(exported, [record for record in stored.records[args.task] if not record.error])
 
     with in_its_spelling():
-        summary = run(replace(settings, out=folder_of(settings, session.ranks.world.size)), session, export)
+        run = Run(replace(settings, out=folders.of_run(settings, session.ranks.world.size)), session)
+        run.on_records = export
+        summary = run.run()
     stored = records.read(records.path_in(Path(summary), args.task))[0] if summary.tasks else []
     done = [record for record in stored if not record.error]
     if exported:

@@ -9,12 +9,12 @@ from os.path import commonprefix
 from benchrunner.errors import RunError
 from benchrunner.files import digests
 from benchrunner.jobs.running import grading
-from benchrunner.reports.progress import Progress
+from benchrunner.reports.progress import RunProgress
 from benchrunner.runtime import replies
 from benchrunner.runtime.ranks import Assignment, Call
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import RunSettings
-from benchrunner.store.folder import RunFolder
+from benchrunner.store.folder import Folder
 from benchrunner.tasks.planning.batches import at_once, batches, in_turns
 from benchrunner.tasks.planning.items import Item, TaskPlan
 from benchrunner.types import Record, Request
@@ -24,7 +24,7 @@ QUADRATIC_FROM = 32768
 
 
 class Loop:
-    def __init__(self, settings: RunSettings, session: Session, plans: Sequence[TaskPlan], folder: RunFolder) -> None:
+    def __init__(self, settings: RunSettings, session: Session, plans: Sequence[TaskPlan], folder: Folder) -> None:
         self.settings, self.session, self.folder, self.ranks = settings, session, folder, session.ranks
         longest_first = sorted(plans, key=lambda plan: -plan.items[0].tokens)
         self.todo = [
@@ -32,7 +32,7 @@ class Loop:
             for plan in longest_first
         ]
         self.items = [item for _, items in self.todo for item in items]
-        self.progress = Progress(len(self.items), sum(map(self._cost, self.items)))
+        self.progress = RunProgress(len(self.items), sum(map(self._cost, self.items)))
 
     def run(self, only: Collection[int] | None = None) -> Iterator[dict[str, list[Record]]]:
         """Yields each batch's records once they are safe. `only` names the examples to run now."""

@@ -1,4 +1,4 @@
-"""A sign-off's plan file. Its keys are the settings' own."""
+"""A sign-off's plan file. Its keys are the names of the settings."""
 
 import hashlib
 import re
@@ -31,6 +31,8 @@ TABLES: dict[str, tuple[Any, ...]] = {
     **{f"in [check.{name}]": (group,) for name, group in CHECKS.items()},
     "on the command line": (FolderSettings,),
 }
+# The keys of a plan that its command line may replace.
+OVERRIDABLE = {"model", "base_url", "gpu_memory"}
 PAIRED_GATES = ("same", "margin", "tolerance")
 # Settings that describe one model or one engine, and so do not carry over to another.
 BELONGS_TO = {
@@ -71,8 +73,9 @@ class SignoffPlan:
         return replace(self.runs[name], engine=engine, parallelism=parallelism, gates=Gates(threshold="none"))
 
 
-def name_of(path: Path) -> str:
-    return f"{path.stem}-{digests.of_value(str(path.resolve()))[:4]}"
+def path_hash(path: Path) -> str:
+    """Tells the folders of two plans of one name apart."""
+    return digests.of_value(str(path.resolve()))[:4]
 
 
 def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> SignoffPlan:
@@ -82,6 +85,8 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"Cannot parse {path}: {error}.") from None
     folder = read(FolderSettings, flags)
+    if baseline_model is not None:
+        baseline_model = values.filled(baseline_model, "--baseline-model")
     with _in(str(path)):
         top = _table(content, path.parent, TABLES[TOP], ["format", "run", "check", BASELINE, AUDIT])
         if isinstance(top.get(BASELINE), str):
@@ -100,11 +105,11 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
     baseline, paired = None, None
     if baseline_table is not None or baseline_model:
         with _in(f"{path}, baseline"):
-            own = _table(baseline_table or {}, path.parent, (EngineSettings, Parallelism), PAIRED_GATES)
+            stated = _table(baseline_table or {}, path.parent, (EngineSettings, Parallelism), PAIRED_GATES)
             if baseline_model:
-                own = {key: value for key, value in own.items() if key != "revision"} | {"model": baseline_model}
-            baseline = _engine(path, _inherited(top, own) | own, folder)
-            paired = {key: own[key] for key in PAIRED_GATES if key in own}
+                stated = {key: value for key, value in stated.items() if key != "revision"} | {"model": baseline_model}
+            baseline = _engine(path, _inherited(top, stated) | stated, folder)
+            paired = {key: stated[key] for key in PAIRED_GATES if key in stated}
             read(ComparisonSettings, paired | {BASELINE: BASELINE})
     reserved = [name for name, table in ((BASELINE, baseline), (AUDIT, audit_table)) if table is not None]
     runs = _runs(path, [entries] if isinstance(entries, dict) else entries or [], top, paired, reserved)
@@ -126,18 +131,18 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
 
 def _engine(path: Path, given: Given, folder: FolderSettings) -> RunSettings:
     engine = read(EngineSettings, given, sampling=read(Sampling, given).checked())
-    return RunSettings((name_of(path),), False, engine, read(Parallelism, given), **vars(folder))
+    return RunSettings((f"{path.stem}-{path_hash(path)}",), False, engine, read(Parallelism, given), **vars(folder))
 
 
-def _inherited(top: Given, own: Given) -> dict[str, Any]:
+def _inherited(top: Given, stated: Given) -> dict[str, Any]:
     """A baseline is the candidate, but for what it states. A layout is stated whole."""
     dropped = {
-        key for owner, keys in BELONGS_TO.items() if own.get(owner, top.get(owner)) != top.get(owner) for key in keys
+        key for owner, keys in BELONGS_TO.items() if stated.get(owner, top.get(owner)) != top.get(owner) for key in keys
     }
-    if own.keys() & declared(Parallelism).keys():
+    if stated.keys() & declared(Parallelism).keys():
         dropped |= declared(Parallelism).keys()
     kept = {key: value for key, value in top.items() if key not in dropped}
-    return kept if own.get("model", top["model"]) == top["model"] else _without_served_name(kept)
+    return kept if stated.get("model", top["model"]) == top["model"] else _without_served_name(kept)
 
 
 def _without_served_name(given: Given) -> dict[str, Any]:
@@ -159,12 +164,12 @@ def _runs(
     runs: dict[str, RunSettings] = {}
     for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1):
         with _in(f"{path}, run {number}"):
-            own = _table(entry, path.parent, TABLES[RUN], ["name", "tasks"])
-            name, tasks = _name_and_tasks(own, [*runs, *reserved])
+            stated = _table(entry, path.parent, TABLES[RUN], ["name", "tasks"])
+            name, tasks = _name_and_tasks(stated, [*runs, *reserved])
             if paired is not None:
-                own = {BASELINE: _placeholder(name), **_not_overruled(paired, own), **own}
+                stated = {BASELINE: _placeholder(name), **_not_overruled(paired, stated), **stated}
             tasks = [str(path.parent / task) if Path(task).suffix else task for task in tasks]
-            runs[name] = request.run_settings(tasks, {**top, **own})
+            runs[name] = request.run_settings(tasks, {**top, **stated})
     return runs
 
 
@@ -183,10 +188,10 @@ def _checks(path: Path, tables: Any) -> Iterator[OneCheck]:
         tables = _table(tables, path.parent, (), CHECKS)
     for kind, entry in tables.items():
         with _in(f"{path}, check.{kind}"):
-            own = _table(entry, path.parent, [CHECKS[kind]], ())
-            if "record" in own:
+            stated = _table(entry, path.parent, [CHECKS[kind]], ())
+            if "record" in stated:
                 raise UsageError("a sign-off replays a golden `file`. It cannot `record` one.")
-            check = read(CHECKS[kind], own)
+            check = read(CHECKS[kind], stated)
         yield check
 
 
@@ -230,6 +235,6 @@ def _table(value: Any, folder: Path, groups: Collection[Any], others: Collection
 def _refuse_misplaced(keys: Collection[str]) -> None:
     homes: Mapping[str, Collection[str]] = {where: declared(*groups) for where, groups in TABLES.items()}
     for key in sorted(keys):
-        places = [RUN] if key in ("tasks", "name") else [where for where, own in homes.items() if key in own]
+        places = [RUN] if key in ("tasks", "name") else [where for where, known in homes.items() if key in known]
         if places:
             raise UsageError(f"unknown key {key!r} in this table. It belongs {', or '.join(places[:2])}.")

@@ -11,9 +11,8 @@ from benchrunner.engines.openai.engine import address
 from benchrunner.engines.openai.stated import UNLISTED
 from benchrunner.errors import UsageError
 from benchrunner.gates.baseline import Baseline
-from benchrunner.jobs import request
+from benchrunner.jobs import folders, previews
 from benchrunner.jobs.check import Suite
-from benchrunner.jobs.running import dry_run
 from benchrunner.jobs.signoff.plan_file import BASELINE, SignoffPlan
 from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
@@ -38,17 +37,17 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
         session.open(plan.baseline.engine, plan.baseline.parallelism, shared.stall_timeout, is_dry)
         baseline = _what_runs(session, is_dry)
         for name in filter(plan.is_paired, plan.runs):
-            dry_run.describe(plan.on_baseline(name), session, Path(BASELINE), alone=False)
+            previews.describe(plan.on_baseline(name), session, Path(BASELINE), alone=False)
         log.say("Then the candidate:")
     open_candidate(plan, session, is_dry)
     if baseline and baseline == _what_runs(session, is_dry):
         cure = " Give it another base_url, or a served_model that its server lists." if session.facts.server else ""
         raise UsageError(f"{plan.file.path}: the baseline is the candidate itself, which would prove nothing.{cure}")
-    out = request.folder_of(shared, session.settings.layout.ranks)
-    parts = {name: dry_run.describe(own, session, out, alone=False) for name, own in plan.runs.items()}
-    for name, own in plan.runs.items():
-        if own.gates.baseline and not plan.is_paired(name):
-            Baseline(own.gates)
+    out = folders.of_run(shared, session.settings.layout.ranks)
+    parts = {name: previews.describe(run, session, out, alone=False) for name, run in plan.runs.items()}
+    for name, run in plan.runs.items():
+        if run.gates.baseline and not plan.is_paired(name):
+            Baseline(run.gates)
     suite = Suite(session)
     suite.prepare(plan.checks, plan.reference, strict=True)
     lengths = [*(part.longest for part in parts.values()), *(check.longest for check in suite.checks.values())]
@@ -59,8 +58,8 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
         log.say(f"Audit: at {', '.join(map(str, reversed(audited)))} tokens")
     cost = memory.estimate(session.settings, max(lengths))
     if costs := [part.cost for part in parts.values() if part.cost]:
-        fullest = max([*costs, cost or costs[0]], key=lambda own: own.total)
-        cost = fullest.changed(operations=sum(own.operations or 0 for own in costs))
+        fullest = max([*costs, cost or costs[0]], key=lambda cost: cost.total)
+        cost = fullest.changed(operations=sum(part.operations or 0 for part in costs))
     log.say(f"Dry run: no weights were loaded. A real sign-off writes to {out}")
     return DryRun(
         dry_run=True,
@@ -68,7 +67,7 @@ def preview(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
         out=str(out),
         longest=max(lengths),
         window=session.facts.max_length,
-        tasks={f"{name}/{task}": own for name, part in parts.items() for task, own in part.tasks.items()},
+        tasks={f"{name}/{task}": shown for name, part in parts.items() for task, shown in part.tasks.items()},
         cost=cost,
     )
 

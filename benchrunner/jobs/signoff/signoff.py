@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -11,105 +11,105 @@ from benchrunner import log
 from benchrunner.checks.base import Result
 from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import write_json
-from benchrunner.gates.findings import conclude
-from benchrunner.gates.standing import beside_failures
-from benchrunner.jobs import request
+from benchrunner.jobs import folders
 from benchrunner.jobs.audit import Audit
 from benchrunner.jobs.check import Suite
+from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.run import Run, refuse_own_baseline
-from benchrunner.jobs.running import resuming
+from benchrunner.jobs.running import kept_records
 from benchrunner.jobs.signoff.plan_file import AUDIT, BASELINE, SignoffPlan
 from benchrunner.jobs.signoff.preview import open_candidate, preview
 from benchrunner.models import hub
-from benchrunner.reports import files, terminal
+from benchrunner.reports import terminal
 from benchrunner.reports.cells import Shown
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import GoldenSettings, PerplexitySettings
 from benchrunner.settings.engine import Layout
 from benchrunner.settings.run import RunSettings
 from benchrunner.store import subjects
-from benchrunner.store.folder import REPORT, RunFolder
-from benchrunner.store.manifest import FORMAT
+from benchrunner.store.folder import REPORT, Folder
+from benchrunner.store.stored import Kind
 from benchrunner.store.summary import Subject, Summary
 from benchrunner.types import Finding, Verdict
 
 CHECKS = "checks.json"
 
 
-def sign_off(plan: SignoffPlan, session: Session) -> Summary:
-    path = request.folder_of(plan.shared, session.ranks.world.size)
-    for settings in plan.runs.values():
-        refuse_own_baseline(settings, [path / name for name in plan.runs])
-    with ExitStack() as stack:
-        folder = stack.enter_context(RunFolder(path))
-        attempt = Signoff(plan, folder, session, stack)
-        result = beside_failures(attempt.summarize(session.attempt(attempt.carry_out, folder)))
-        folder.write_summary(result)
-        files.write_page(result)
-    shown = Shown(result)
-    table = [terminal.table(shown.gate_rows, left=4)] if shown.gates else []
-    log.say("\n".join(["\nSign-off", *table, terminal.verdict(result, brief=True), f"Report: {path / REPORT}"]))
-    return result
-
-
-class Signoff:
-    def __init__(self, plan: SignoffPlan, folder: RunFolder, session: Session, stack: ExitStack) -> None:
-        self.plan, self.folder, self.path, self.session, self.stack = plan, folder, folder.path, session, stack
-        self.suite = Suite(session)
-        self.runs = {name: Run(self._paired(name), self._folder(name), session) for name in plan.runs}
-        self.audit = Audit(plan.audit, self._folder(AUDIT), session) if plan.audit else None
+class Signoff(StoredJob):
+    def __init__(self, plan: SignoffPlan, session: Session) -> None:
+        super().__init__(session, Folder(folders.of_run(plan.shared, session.ranks.world.size), Kind.SIGNOFF))
+        for settings in plan.runs.values():
+            refuse_own_baseline(settings, [self.path / name for name in plan.runs])
+        self.plan, self.suite = plan, Suite(session)
+        self.runs = {name: self._run(name, self._paired(name)) for name in plan.runs}
+        self.audit = Audit(replace(plan.audit, out=self.path / AUDIT), session) if plan.audit else None
         self.done: dict[str, Shown] = {}
         self.of_baseline: list[Finding] = []  # why it cannot serve
         self.judged: dict[str, str] = {}
         self.layout: Layout | None = None
 
-    def carry_out(self) -> None:
-        plan, session, shared = self.plan, self.session, self.plan.shared
+    @property
+    def parts(self) -> list[Run | Audit]:
+        return [*self.runs.values(), *([self.audit] if self.audit else [])]
+
+    def prepare(self) -> None:
+        for part in self.parts:
+            self.include(part)
         for run in self.runs.values():
-            resuming.refuse_unfinished(run.folder, run.settings, session.stamp.job)
-        if plan.baseline and not self._run_baseline(plan.baseline):
+            kept_records.refuse_unfinished(run.folder, run.settings)
+
+    def execute(self) -> None:
+        if self.plan.baseline and not self._run_baseline(self.plan.baseline):
             return
-        open_candidate(plan, session)
-        self.layout = session.layout
-        self.suite.prepare(plan.checks, plan.reference, strict=True)
-        _plan(self.runs.values())
-        if self.audit:
-            self.audit.plan()
-        for part in filter(None, (*self.runs.values(), self.audit)):
-            part.begin()
-        self.judged = subjects.judged(session.settings, session.identity, session.stamp.started)
-        keys = _check_keys(plan, session)
-        if shared.fresh:
-            self.folder.move_failures_aside(plan.runs)
-        else:
-            _recall(self.suite, self.path / CHECKS, keys)
-        # The checks are quick, so they go first.
-        with session.scoring():
-            for _ in self.suite.run():
-                results = self.suite.results.items()
-                write_json(self.path / CHECKS, {keys[name]: asdict(result) for name, result in results if name in keys})
+        self._begin_candidate()
+        self._run_checks()  # they are quick, so they go first
         for name, run in self.runs.items():
-            self.done[name] = Shown(run.conclude(run.generate), run.stored)
-            if run.cut_short:
+            self.done[name] = Shown(run.conclude(run.execute), run.stored)
+            if run.ending or run.failed_fast:
                 return
         if audit := self.audit:  # last, since its reference takes the candidate's place on the ranks
-            self.done[AUDIT] = audit.shown(audit.conclude(audit.record_and_replay))
+            summary = audit.conclude(audit.execute)
+            self.done[AUDIT] = Shown(summary, audit=audit.stored.manifest if audit.stored else None)
 
-    def summarize(self, ending: Finding | None) -> Summary:
+    def summarize(self) -> Summary:
         findings = [finding for name, shown in self.done.items() for finding in shown.summary.findings_under(name)]
-        findings = [*self.of_baseline, *self.suite.findings, *findings, *([ending] if ending else [])]
-        return Summary(
-            format=FORMAT,
-            **dict(conclude(findings)),
-            **dict(self.session.stamp),
+        return self.summary_of([*self.of_baseline, *self.suite.findings, *findings, *self.endings]).changed(
             smoke=False,
             layout=self.layout,
             subject=self._subject(),
             plan=self.plan.file,
             runs={name: shown.summary for name, shown in self.done.items()},
             checks=self.suite.details(),
-            folder=self.path.absolute(),
         )
+
+    def describe(self) -> str:
+        shown = Shown(self.summary)
+        table = [terminal.table(shown.gate_rows, left=4)] if shown.gates else []
+        return "\n".join(["\nSign-off", *table, self.verdict_lines(brief=True), f"Report: {self.path / REPORT}"])
+
+    def _begin_candidate(self) -> None:
+        """Every part is planned before any begins, so that a refusal moves no records aside."""
+        session = self.session
+        open_candidate(self.plan, session)
+        self.layout = session.layout
+        self.suite.prepare(self.plan.checks, self.plan.reference, strict=True)
+        _plan(self.runs.values())
+        if self.audit:
+            self.audit.plan()
+        for part in self.parts:
+            part.begin()
+        self.judged = subjects.judged(session.settings, session.identity, session.stamp.started)
+
+    def _run_checks(self) -> None:
+        keys = _check_keys(self.plan, self.session)
+        if self.plan.shared.fresh:
+            self.folder.move_failures_aside(self.plan.runs)
+        else:
+            _recall(self.suite, self.path / CHECKS, keys)
+        with self.session.scoring():
+            for _ in self.suite.run():
+                results = self.suite.results.items()
+                write_json(self.path / CHECKS, {keys[name]: asdict(result) for name, result in results if name in keys})
 
     def _run_baseline(self, engine: RunSettings) -> bool:
         """Whether it gave every answer."""
@@ -120,35 +120,34 @@ class Signoff:
         log.say("The baseline")
         session.open(engine.engine, engine.parallelism, engine.stall_timeout)
         names = list(filter(plan.is_paired, plan.runs))
-        runs = [Run(plan.on_baseline(name), self._folder(f"{BASELINE}/{name}"), session) for name in names]
+        runs = [self.include(self._run(f"{BASELINE}/{name}", plan.on_baseline(name))) for name in names]
         _plan(runs)
         for run in runs:
             run.begin()
         for name, run in zip(names, runs, strict=True):
-            if (summary := run.conclude(run.generate)).verdict.exit_code:
+            if (summary := run.conclude(run.execute)).verdict.exit_code:
                 self.of_baseline = summary.findings_under(f"{BASELINE}/{name}")
                 return False
         session.unload()
         log.say("\nThe candidate")
         return True
 
-    def _folder(self, name: str) -> RunFolder:
-        return self.stack.enter_context(RunFolder(self.path / name))
+    def _run(self, name: str, settings: RunSettings) -> Run:
+        return Run(replace(settings, out=self.path / name), self.session)
 
     def _paired(self, name: str) -> RunSettings:
-        own = self.plan.runs[name]
-        return (
-            replace(own, gates=replace(own.gates, baseline=self.path / BASELINE / name))
-            if self.plan.is_paired(name)
-            else own
-        )
+        settings = self.plan.runs[name]
+        if not self.plan.is_paired(name):
+            return settings
+        return replace(settings, gates=replace(settings.gates, baseline=self.path / BASELINE / name))
 
     def _subject(self) -> Subject:
         plan, lines = self.plan, defaultdict(list)
         for name, shown in self.done.items():
             for label, line in shown.subject.against.items():
-                is_own = label == "Baseline" and name in plan.runs and plan.is_paired(name)
-                lines[label].append(shown.summary.comparison.described if is_own and shown.summary.comparison else line)
+                is_ours = label == "Baseline" and name in plan.runs and plan.is_paired(name)
+                comparison = shown.summary.comparison
+                lines[label].append(comparison.described if is_ours and comparison else line)
         for check in plan.checks:
             if isinstance(check, GoldenSettings):
                 lines["Golden file"].append(subjects.place(check.file or ""))
@@ -160,7 +159,7 @@ class Signoff:
             if isinstance(check, PerplexitySettings):
                 lines["Corpus"].append(subjects.place(check.text or check.wikitext or "WikiText-2"))
         judged = self.judged or {"Model": subjects.place(plan.shared.engine.model), "Engine": plan.shared.engine.name}
-        against = {label: secrets.scrub("; ".join(dict.fromkeys(own))) for label, own in lines.items()}
+        against = {label: secrets.scrub("; ".join(dict.fromkeys(texts))) for label, texts in lines.items()}
         return Subject(judged={label: secrets.scrub(line) for label, line in judged.items()}, against=against)
 
 

@@ -1,26 +1,29 @@
 """--dry-run: all that can be known on a login node."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchrunner import log
+from benchrunner.audits import probes, recording
 from benchrunner.engines import registry
 from benchrunner.engines.protocol import Facts, Launch
 from benchrunner.errors import UsageError
 from benchrunner.gates import judging
 from benchrunner.gates.findings import conclude
-from benchrunner.jobs import request
+from benchrunner.jobs import folders
 from benchrunner.jobs.running import manifest
 from benchrunner.models import configs
+from benchrunner.references.builtin import as_a_job
 from benchrunner.reports import terminal
 from benchrunner.runtime import layouts, memory
 from benchrunner.runtime.session import Session
-from benchrunner.settings.audit import AuditSettings
+from benchrunner.settings.audit import AuditSettings, ProbeSettings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.run import RunSettings
-from benchrunner.store.summary import Cost, DryRun, TaskPreview
+from benchrunner.store.summary import AuditPreview, Cost, DryRun, TaskPreview
 from benchrunner.tasks import catalog
 from benchrunner.tasks.planning.batches import most_held
 from benchrunner.tasks.planning.items import TaskPlan
@@ -30,9 +33,56 @@ SHOWN_TOKENS, EXCERPT_TOKENS = 4096, 200
 CHECKED_TOKENS = 1024  # what the checks use by default
 
 
-def preview(settings: RunSettings, session: Session) -> DryRun:
+def of_run(settings: RunSettings, session: Session) -> DryRun:
     session.open(settings.engine, settings.parallelism, settings.stall_timeout, dry_run=True)
-    return describe(settings, session, request.folder_of(settings, session.settings.layout.ranks))
+    return describe(settings, session, folders.of_run(settings, session.settings.layout.ranks))
+
+
+def of_audit(settings: AuditSettings, session: Session) -> DryRun:
+    """It sends no request, so a server is taken to cache and to sample as its kind does by default."""
+    if settings.stored:
+        raise UsageError(f"--dry-run has no effect on {settings.stored}, which has already been recorded.")
+    session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout, dry_run=True)
+    engine, abilities = session.settings, recording.stated_abilities(settings, session.facts)
+    planner = probes.Planner(session.tokenizer, settings.probing, abilities)
+    planner.plan(probes.lengths_of(settings.probing, session.facts.max_length, settings.smoke))
+    expected = probes.without_spares(planner.probes)
+    requests = [(probe.size, probes.uncached_tokens(probe, abilities.caches), probe.budget) for probe in expected]
+    prompt, computed, generated = map(sum, zip(*requests, strict=True))
+    longest = max(probe.size + probe.budget for probe in expected)
+    counts = Counter(probe.length for probe in expected)
+    rows = [
+        ("Requests", ", ".join(f"{n} at {length} tokens" if length else f"{n} short" for length, n in counts.items())),
+        ("Tokens", f"{prompt:,} in prompts, of which about {computed:,} are computed, and up to {generated:,} new"),
+    ]
+    log.say(terminal.plan(settings.smoke, engine, (), rows))
+    cost, reference_cost = memory.estimate(engine, longest, requests=requests), None
+    log.say("\n".join(memory.sentences(cost)) if cost else "The engine's memory cannot be estimated.")
+    if not settings.record_only:
+        reference = replace(as_a_job(settings), probing=ProbeSettings((longest,)))
+        if reference_cost := of_batch_job([reference], engine.layout.ranks, engine.device == "cuda", None):
+            log.say("\n".join([f"The reference, {reference.engine.model}:", *memory.sentences(reference_cost)]))
+    out = folders.of_audit(settings, engine.layout.ranks)
+    log.say(f"Dry run: no weights were loaded. A real audit writes to {out}")
+    audit = AuditPreview(
+        requests=len(expected),
+        by_length=dict(sorted(counts.items())),
+        prompt_tokens=prompt,
+        computed_tokens=computed,
+        new_tokens=generated,
+        reference_cost=reference_cost,
+    )
+    window = session.facts.max_length
+    return DryRun(
+        dry_run=True,
+        layout=engine.layout,
+        out=str(out),
+        longest=longest,
+        window=window,
+        tasks={},
+        cost=cost,
+        audit=audit,
+    )
 
 
 def describe(settings: RunSettings, session: Session, out: Path, alone: bool = True) -> DryRun:
@@ -49,14 +99,14 @@ def describe(settings: RunSettings, session: Session, out: Path, alone: bool = T
     for line in memory.sentences(cost) if cost else ():
         log.say(line)
     previews, asked = {}, judging.counted(settings.gates, planned.values())
-    for plan, (name, own) in zip(plans, planned.items(), strict=True):
-        pooled = judging.judge_suites(planned, asked, {}) if own.references else ()
-        best = conclude([*judging.judge_task(name, own, asked), *pooled])
+    for plan, (name, task) in zip(plans, planned.items(), strict=True):
+        pooled = judging.judge_suites(planned, asked, {}) if task.references else ()
+        best = conclude([*judging.judge_task(name, task, asked), *pooled])
         log.say("\n  ".join([f"If every {name} example were right, it would be: {best.verdict}", *best.reasons]))
         previews[name] = TaskPreview(
-            examples=own.examples,
+            examples=task.examples,
             prompt_tokens=sum(item.tokens for item in plan.items),
-            by_length={length: own.by_length.get(length, 0) for length in own.lengths},
+            by_length={length: task.by_length.get(length, 0) for length in task.lengths},
             best_verdict=best.verdict,
             gates=best.reasons,
         )
@@ -88,15 +138,15 @@ def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int 
         asked = replace(asked, layout=layouts.resolve(asked, parallelism, None if starts_workers else ranks))
         facts = registry.create(asked).facts()
         facts = replace(facts, max_length=facts.max_length or configs.stated_window(asked))
-        runs = [own for own in started if isinstance(own, RunSettings) and own.tasks]
-        if runs and not any(own.data.data or not catalog.load(name).generator for own in runs for name in own.tasks):
+        runs = [part for part in started if isinstance(part, RunSettings) and part.tasks]
+        if runs and not any(part.data.data or not catalog.load(name).generator for part in runs for name in part.tasks):
             tokenizer = configs.load_tokenizer(asked)
-            plans = [plan for own in runs for plan in plan_tasks(own, tokenizer, facts, lambda: None)]
+            plans = [plan for part in runs for plan in plan_tasks(part, tokenizer, facts, lambda: None)]
             return cost_of(plans, asked, facts, job)
         # A file's rows may be of any length, so they count only if --lengths selects some.
-        stated = [own.data.lengths or (CHECKED_TOKENS,) for own in runs]
-        stated += [own.probing.lengths or ("max",) for own in started if isinstance(own, AuditSettings)]
-        sizes = [(facts.max_length or 0) if n == "max" else int(n) for own in stated for n in own]
+        stated = [part.data.lengths or (CHECKED_TOKENS,) for part in runs]
+        stated += [part.probing.lengths or ("max",) for part in started if isinstance(part, AuditSettings)]
+        sizes = [(facts.max_length or 0) if n == "max" else int(n) for lengths in stated for n in lengths]
         return memory.estimate(asked, max(sizes, default=CHECKED_TOKENS), job=job)
     except UsageError as error:
         if isinstance(error, memory.DoesNotFit) or asked.gpu_memory:

@@ -1,0 +1,145 @@
+"""The lifecycle of every job: prepare, execute, summarize and save, whatever fault or signal comes in between."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from benchrunner import log
+from benchrunner.errors import Interrupted, RunError, UsageError, about_a_file, explain
+from benchrunner.files.secrets import scrub
+from benchrunner.gates.findings import conclude
+from benchrunner.gates.standing import beside_failures
+from benchrunner.reports import files, terminal
+from benchrunner.runtime.session import Session
+from benchrunner.store.folder import Folder
+from benchrunner.store.manifest import FORMAT
+from benchrunner.store.summary import CheckSummary, Summary
+from benchrunner.types import Finding, Verdict
+
+Result = TypeVar("Result", bound=CheckSummary)
+Part = TypeVar("Part", bound="StoredJob")
+
+
+class Job(ABC, Generic[Result]):
+    """One attempt at some work on an engine. Only bad usage raises: any other end is a verdict."""
+
+    summary: Result  # once the job has concluded
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.ending: Finding | None = None  # the fault or signal that cut the job short
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Refuses all that can be refused before the weights load."""
+
+    @abstractmethod
+    def execute(self) -> None:
+        """Does the work that an earlier attempt has not done."""
+
+    @abstractmethod
+    def summarize(self) -> Result:
+        """Judges what there is so far, which may be nothing. The `ending` must be among the findings."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The summary, as the terminal shows it."""
+
+    def save(self) -> None:
+        """Writes the summary, if the job has a place for it."""
+
+    def wind_down(self) -> None:
+        """Rescues the work that was under way when the job was cut short."""
+
+    def needs_resume_flag(self) -> bool:
+        """Whether the work so far is of weights that cannot be identified, so that only --resume goes on with it."""
+        return False
+
+    def log_fault(self, error: BaseException) -> None:
+        if traceback := getattr(error, "__notes__", ()):
+            log.warn(scrub("\n".join(traceback)))
+
+    def run(self) -> Result:
+        return self.conclude(self.prepare, self.execute)
+
+    def conclude(self, *steps: Callable[[], object]) -> Result:
+        """Takes the remaining steps to a verdict. A job of jobs calls this for the parts that it has prepared."""
+        try:
+            for step in steps:
+                step()
+            self.summary = self.summarize()
+            self.save()
+        except UsageError:
+            raise
+        except (Exception, KeyboardInterrupt) as caught:
+            self.ending = self._as_finding(caught)
+            log.warn(f"benchrunner: {self.ending.reason}")
+            self.wind_down()
+            self.summary = self.summarize()
+            with suppress(OSError, RunError):  # the first fault is the one to report
+                self.save()
+        log.say(self.describe())
+        return self.summary
+
+    @property
+    def endings(self) -> list[Finding]:
+        return [self.ending] if self.ending else []
+
+    def verdict_lines(self, brief: bool = False) -> str:
+        """The verdict and its reasons, but for the ending, which has been printed already."""
+        return terminal.verdict(self.summary, self.ending.reason if self.ending else None, brief)
+
+    def _as_finding(self, caught: BaseException) -> Finding:
+        if isinstance(caught, KeyboardInterrupt):
+            self.session.interrupted = True
+            caught = Interrupted("stopped by SIGINT")
+        if isinstance(caught, Interrupted):
+            flag = " with --resume" if self.needs_resume_flag() else ""
+            return Finding(Verdict.INTERRUPTED, f"{caught}; the same command resumes{flag}")
+        if isinstance(caught, OSError) and caught.strerror:
+            caught = RunError(f"rank 0 {about_a_file(caught)}")
+        error = explain(caught)
+        self.log_fault(error)
+        return Finding(Verdict.INVALID, scrub(str(error)))
+
+
+class StoredJob(Job[Summary]):
+    """A job that holds a folder's lock while it runs, and leaves its summary and its report there."""
+
+    def __init__(self, session: Session, folder: Folder) -> None:
+        super().__init__(session)
+        self.folder = folder
+        self._open_folders = ExitStack()
+
+    @property
+    def path(self) -> Path:
+        return self.folder.path
+
+    def run(self) -> Summary:
+        with self.folder, self._open_folders:
+            return super().run()
+
+    def include(self, part: Part) -> Part:
+        """Holds the folder of another job, such as a sign-off's run, for as long as this one runs."""
+        self._open_folders.enter_context(part.folder)
+        return part
+
+    def summary_of(self, findings: list[Finding]) -> Summary:
+        return Summary(format=FORMAT, **dict(conclude(findings)))
+
+    def save(self) -> None:
+        self.save_summary()
+        files.write_page(self.summary)
+
+    def save_summary(self) -> None:
+        self.stamp_summary()
+        self.folder.write_summary(self.summary)
+
+    def stamp_summary(self) -> None:
+        """Says which attempt this is, and names the earlier failures that still stand beside a pass."""
+        self.summary = beside_failures(self.summary.changed(**dict(self.session.stamp), folder=self.path.absolute()))
+
+    def log_fault(self, error: BaseException) -> None:
+        self.folder.log_error("\n".join([str(error), *getattr(error, "__notes__", ())]))
