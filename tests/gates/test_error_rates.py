@@ -10,7 +10,7 @@ import pytest
 from scipy.stats import binom, multinomial
 
 from benchrunner.gates import findings
-from benchrunner.gates.accuracy import melding, paired, reference_gate
+from benchrunner.gates.accuracy import paired, reference_gate
 from benchrunner.gates.accuracy.reference_file import Entry
 from benchrunner.gates.findings import Levels, threshold_gate
 
@@ -69,7 +69,7 @@ def test_a_candidate_exactly_at_the_margin_rarely_passes_or_fails(n, changes, ch
 @pytest.mark.parametrize("n", [1, 10, 25])
 def test_the_paired_bound_holds_exactly_whatever_the_flip_rates(n):
     counts = np.array([(lost, gained, n - lost - gained) for lost in range(n + 1) for gained in range(n + 1 - lost)])
-    bounds = np.array([melding.most_lost(lost, gained, n, 0.05) for lost, gained, _ in counts])
+    bounds = np.array([paired.most_lost(lost, gained, n, 0.05) for lost, gained, _ in counts])
     for lose, gain in np.random.default_rng(0).dirichlet([0.5] * 3, 300)[:, :2]:
         assert multinomial.pmf(counts, n, [lose, gain, 1 - lose - gain]) @ (bounds < lose - gain) <= 0.05
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.gates.accuracy import betting, paired, reference_gate
+from benchrunner.gates.accuracy import intervals, paired, reference_gate
 from benchrunner.gates.accuracy.reference_file import Entry
 from benchrunner.gates.findings import Levels, threshold_gate
 
@@ -42,12 +42,12 @@ def test_8_lost_of_100_is_a_failure_that_an_unpaired_test_would_miss():
 @given(st.lists(st.floats(-1, 1), min_size=1, max_size=40))
 def test_betting_bounds_hold_the_mean_and_tighten_with_data(values):
     low, high, mean = (
-        betting.lower_bound(values, -1, 0.05),
-        betting.upper_bound(values, 1, 0.05),
+        intervals.betting_lower_bound(values, -1, 0.05),
+        intervals.betting_upper_bound(values, 1, 0.05),
         math.fsum(values) / len(values),
     )
     assert -1 <= low <= mean + 1e-9 and mean - 1e-9 <= high <= 1
-    assert betting.lower_bound(values * 4, -1, 0.05) >= low - 1e-9
+    assert intervals.betting_lower_bound(values * 4, -1, 0.05) >= low - 1e-9
 
 
 @pytest.mark.parametrize(

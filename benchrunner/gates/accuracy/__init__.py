@@ -1,0 +1,1 @@
+"""Gates on scores: thresholds, margins and references, with their confidence bounds."""

@@ -1,55 +1,86 @@
-"""Scores with bounds, in percent: Clopper-Pearson for right-or-wrong scores, betting bounds for fractional ones."""
+"""Confidence bounds on scores: Clopper-Pearson for right-or-wrong scores, betting bounds for fractional ones."""
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
 
-from benchrunner.gates.accuracy import betting
 from benchrunner.store.summary import Score
 
 MOST_EXAMPLES = 1_000_000
+SOLVER_ERROR = 1e-12  # every bound is widened by this, so that numerical error never narrows it
+# (the fraction staked, the wealth given to that strategy). Staking all is best when few values fall short.
+STAKES = [(1.0, 0.5), *((2 ** (-step / 2), 0.05) for step in range(1, 11))]
 
 
 def lower_bound(scores: Sequence[float], alpha: float, times: float = 1) -> float:
-    """The true score is below this with probability at most `alpha`. `times` scales the sample."""
-    if not set(scores) <= {0, 1}:
-        return 100 * betting.lower_bound(scores, 0, alpha, times)
-    right, n = round(sum(scores)), len(scores)
-    if not right:
-        return 0.0
-    if times == 1:
-        return 100 * _clopper_pearson(right, n, alpha)
+    """In percent. The true score is below the bound with probability at most `alpha`.
+
+    `times` asks what so many times the sample would show.
+    """
     from scipy.special import betaincinv
 
-    return 100 * float(betaincinv(times * right, times * (n - right) + 1, alpha))
-
-
-def _clopper_pearson(right: int, n: int, alpha: float) -> float:
-    """The rate at which so many right or more has the chance `alpha`. It spares `score` the import of SciPy."""
-    low, high, ways = 0.0, right / n, math.lgamma(n + 1) - math.lgamma(right + 1) - math.lgamma(n - right + 1)
-    for _ in range(48):
-        rate = (low + high) / 2
-        tail = term = math.exp(ways + right * math.log(rate) + (n - right) * math.log1p(-rate))
-        for count in range(right, n):
-            term *= (n - count) / (count + 1) * rate / (1 - rate)
-            tail += term
-            if term <= 1e-16 * tail:
-                break
-        low, high = (rate, high) if tail < alpha else (low, rate)
-    return low
+    if not set(scores) <= {0, 1}:
+        return 100 * betting_lower_bound(scores, 0, alpha, times)
+    right, wrong = scores.count(1), scores.count(0)
+    if not right:
+        return 0.0
+    return 100 * max(float(betaincinv(times * right, times * wrong + 1, alpha)) - SOLVER_ERROR, 0.0)
 
 
 def upper_bound(scores: Sequence[float], alpha: float, times: float = 1) -> float:
     return 100 - lower_bound([1 - score for score in scores], alpha, times)
 
 
+def betting_lower_bound(values: Sequence[float], least: float, alpha: float, times: float = 1) -> float:
+    """A bound on the mean of values that cannot be below `least`. It holds at any n and for any distribution.
+
+    To test "the mean is at most m", stake a fraction of your wealth on each value being above m. If the claim is true
+    the bets are fair or worse, so by Markov's inequality wealth reaches 1 / alpha with probability at most alpha.
+    """
+    from scipy.special import logsumexp
+
+    counts = Counter(values)
+
+    def evidence_against(claim: float) -> float:
+        if claim <= least:  # no bet can be placed, and the mean is known to be no lower
+            return 1.0
+        log_wealths = []
+        for stake, wealth in STAKES:
+            returns = [(1 + stake * (value - claim) / (claim - least), count) for value, count in counts.items()]
+            if all(factor > 0 for factor, _ in returns):
+                log_growth = math.fsum(count * math.log(factor) for factor, count in returns)
+                log_wealths.append(math.log(wealth) + times * log_growth)
+        return float(logsumexp(log_wealths)) + math.log(alpha)
+
+    mean = math.fsum(values) / len(values) if values else least
+    return highest_rejected(evidence_against, least, mean)
+
+
+def betting_upper_bound(values: Sequence[float], most: float, alpha: float, times: float = 1) -> float:
+    return -betting_lower_bound([-value for value in values], -most, alpha, times)
+
+
+def highest_rejected(evidence_against: Callable[[float], float], low: float, high: float) -> float:
+    """Inverts a test into a lower bound. `evidence_against` falls as the claim rises, and rejects it at 0 or more."""
+    from scipy.optimize import brentq
+
+    if high <= low or evidence_against(low) < 0:
+        return low
+    if evidence_against(high) >= 0:
+        return high
+    root = brentq(evidence_against, low, high, xtol=SOLVER_ERROR / 2, maxiter=500)
+    return max(root - SOLVER_ERROR, low)
+
+
 def examples_needed(n: int, decides: Callable[[float], bool]) -> int | None:
-    """The fewest examples that decide a gate if they go like these n, given whether so many times these would."""
+    """The fewest examples that decide a gate if they go like these n. `decides` takes a multiple of the sample."""
     needed = n + bisect_left(range(n, MOST_EXAMPLES), True, key=lambda size: decides(size / n))
     return needed if needed < MOST_EXAMPLES else None
 
 
 def measure(scores: Sequence[float], independent: Sequence[float] | None = None) -> Score:
     """The interval rests on `independent`, if the scores themselves are not."""
-    score, units = 100 * math.fsum(scores) / len(scores) if scores else None, independent or scores
+    score = 100 * math.fsum(scores) / len(scores) if scores else None
+    units = independent or scores
     return Score(score=score, n=len(scores), interval=(lower_bound(units, 0.025), upper_bound(units, 0.025)))

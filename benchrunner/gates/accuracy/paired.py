@@ -4,20 +4,54 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from benchrunner.gates.accuracy import betting, melding
-from benchrunner.gates.accuracy.intervals import examples_needed
+from benchrunner.gates.accuracy.intervals import (
+    betting_lower_bound,
+    betting_upper_bound,
+    examples_needed,
+    highest_rejected,
+)
 from benchrunner.gates.findings import Levels, would_take
 from benchrunner.types import Finding, Verdict
 
+MELDING_NODES = 512
+
 
 def bounds(changes: Sequence[float], levels: Levels, times: float = 1) -> tuple[float, float]:
-    """On the change in score, in points: the lower one for a pass, and the upper one for a fail."""
+    """Bounds on the change in score, in points: the lower one for a pass, and the upper one for a fail."""
     if set(changes) <= {-1, 0, 1}:
         lost, gained, n = (times * count for count in (changes.count(-1), changes.count(1), len(changes)))
-        low = -melding.most_lost(lost, gained, n, levels.passing)
-        return 100 * low, 100 * melding.most_lost(gained, lost, n, levels.failing)
-    low = betting.lower_bound(changes, -1, levels.passing, times)
-    return 100 * low, 100 * betting.upper_bound(changes, 1, levels.failing, times)
+        low = -most_lost(lost, gained, n, levels.passing)
+        return 100 * low, 100 * most_lost(gained, lost, n, levels.failing)
+    low = betting_lower_bound(changes, -1, levels.passing, times)
+    return 100 * low, 100 * betting_upper_bound(changes, 1, levels.failing, times)
+
+
+def most_lost(lost: float, gained: float, n: float, alpha: float) -> float:
+    """An upper bound on the chance that an example is lost, less the chance that one is gained.
+
+    That difference is the flip rate times how one-sided the flips are. Each has an exact binomial bound at every level.
+    Melding (Fay and Lumbard, Statistics in Medicine, 2021) draws the two levels at random and takes a quantile of the
+    product. It agrees with McNemar's exact test.
+    """
+    import numpy as np
+    from scipy.special import betainc, betaincinv
+
+    if lost >= n:
+        return 1.0
+    flips = lost + gained
+    # Each slice of the levels counts at its upper end, which errs towards a wider bound.
+    levels = np.arange(1, MELDING_NODES + 1) / MELDING_NODES
+    lean = 2 * betaincinv(lost + 1, gained, levels) - 1 if gained else np.ones(1)
+    to_losses, to_gains = lean[lean >= 0], lean[lean < 0]
+
+    def chance_of_at_most(loss: float) -> float:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            flip_rates = np.nan_to_num(loss / to_losses, nan=1)
+        if_losing = betainc(flips + 1, n - flips, flip_rates.clip(0, 1)) if flips < n else flip_rates >= 1
+        if_gaining = 1 - betainc(flips, n - flips + 1, (loss / to_gains).clip(0, 1))
+        return (if_losing.sum() + if_gaining.sum()) / len(lean)
+
+    return -highest_rejected(lambda change: chance_of_at_most(-change) - (1 - alpha), -1.0, 1.0)
 
 
 def margin_gate(

@@ -1,0 +1,1 @@
+"""Gates on an audit, which holds an engine to a teacher-forced reference."""

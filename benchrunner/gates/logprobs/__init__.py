@@ -1,0 +1,1 @@
+"""Comparing log-probabilities token by token, and the gate `--same`."""
