@@ -5,7 +5,7 @@ from collections import Counter
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.reports import terminal
 from benchrunner.store.audit import SHORT, AuditManifest
-from benchrunner.store.summary import AuditResult, Estimate, Fidelity, Summary
+from benchrunner.store.summary import AuditResult, Estimate, Explanation, Fidelity, Summary
 
 KL_MEANING = (
     "KL is how much more surprised the engine is than the reference by each of the reference's tokens, and 0 is the "
@@ -30,29 +30,29 @@ def plan(smoke: bool, engine: EngineSettings, manifest: AuditManifest) -> str:
 
 def rows(result: AuditResult) -> list[list[str]]:
     parts: dict[str, Fidelity] = {"short": result.short} if result.short else {}
-    parts |= {str(length): own for length, own in result.by_length.items()}
+    parts |= {str(length): part for length, part in result.by_length.items()}
     header = ["length", "tokens compared", "drift", "rounding", "top-1 % (95%)", "KL in nats (95%)", "computed"]
     return [header] + [
         [
             name,
-            str(own.steps),
-            "-" if own.drift is None else f"{own.drift:.2g}",
-            f"{own.noise:.2g}",
-            _estimate(own.top1, ".1f"),
-            _estimate(own.kl, ".2g"),
-            "-" if own.tokens.computed is None else f"{own.tokens.computed:,}",
+            str(part.steps),
+            terminal.figure(part.drift, ".2g"),
+            f"{part.noise:.2g}",
+            _estimate(part.top1, ".1f"),
+            _estimate(part.kl, ".2g"),
+            terminal.figure(part.tokens.computed, ","),
         ]
-        for name, own in parts.items()
+        for name, part in parts.items()
     ]
 
 
 def note(result: AuditResult) -> str:
     lines = [f"Rounding is the drift of {result.reference} itself in {result.dtype}, or less if the engine is quieter."]
-    parts = list(result.by_length.items())
-    if kl := next((part.kl for _, part in parts if part.kl), None):
+    lengths = list(result.by_length)
+    if kl := next((part.kl for part in result.by_length.values() if part.kl), None):
         lines += [KL_MEANING, KL_METHODS[kl.method]]
     if result.grows_with_length:
-        lines.append(f"The damage grows with length, from {parts[0][0]} tokens to {parts[-1][0]}.")
+        lines.append(f"The damage grows with length, from {lengths[0]} tokens to {lengths[-1]}.")
     return "\n".join(lines)
 
 
@@ -65,31 +65,33 @@ def results(summary: Summary, already_said: str | None = None) -> str:
 
 def explanation(summary: Summary) -> str:
     assert summary.explanation
-    found, lines = summary.explanation, []
-    if found.where:
-        lines += ["Where", *(f"  {line}" for line in found.where)]
-    if found.suspects:
-        lines += ["Suspects", terminal.table(suspect_rows(summary), left=1)]
-    if found.tensors:
-        lines += ["Tensors that differ most", terminal.table(tensor_rows(summary), left=1)]
-    if found.request:
-        lines.append(f"The smallest request that shows it is in {found.request}")
-    return "\n".join(["", *lines, "", found.sentence])
+    cause, lines = summary.explanation, []
+    if cause.where:
+        lines += ["Where", *(f"  {line}" for line in cause.where)]
+    for title, table in cause_tables(cause).items():
+        lines += [title, terminal.table(table, left=1)]
+    if cause.request:
+        lines.append(f"The smallest request that shows it is in {cause.request}")
+    return "\n".join(["", *lines, "", cause.sentence])
 
 
-def suspect_rows(summary: Summary) -> list[list[str]]:
-    found = summary.explanation.suspects if summary.explanation else []
-    return [["suspect", "at its best", "cosine", "error left"]] + [
-        [own.kind, own.setting, f"{own.cosine:.2f}", f"{own.left:.0%}"] for own in found
-    ]
+def cause_tables(cause: Explanation) -> dict[str, list[list[str]]]:
+    """The tables that have any rows, by title."""
+    tables = {}
+    if cause.suspects:
+        tables["Suspects"] = [["suspect", "at its best", "cosine", "error left"]] + [
+            [suspect.kind, suspect.setting, f"{suspect.cosine:.2f}", f"{suspect.left:.0%}"]
+            for suspect in cause.suspects
+        ]
+    if cause.tensors:
+        tables["Tensors that differ most"] = [["tensor", "relative difference"]] + [
+            [name, "stored in another form" if size is None else f"{size:.2g}"] for name, size in cause.tensors.items()
+        ]
+    return tables
 
 
-def tensor_rows(summary: Summary) -> list[list[str]]:
-    found = summary.explanation.tensors if summary.explanation else {}
-    return [["tensor", "relative difference"]] + [
-        [name, "stored in another form" if size is None else f"{size:.2g}"] for name, size in found.items()
-    ]
-
-
-def _estimate(found: Estimate | None, form: str) -> str:
-    return "-" if found is None else f"{found.value:{form}} ({found.interval[0]:{form}} to {found.interval[1]:{form}})"
+def _estimate(estimate: Estimate | None, form: str) -> str:
+    if estimate is None:
+        return "-"
+    low, high = estimate.interval
+    return f"{estimate.value:{form}} ({low:{form}} to {high:{form}})"

@@ -34,7 +34,9 @@ class Shown:
             return "Comparison"
         if summary.plan or (not summary.search and (summary.runs or summary.checks)):
             return "Sign-off"
-        return "Search" if summary.search else "Audit" if summary.audit else "Run"
+        if summary.search:
+            return "Search"
+        return "Audit" if summary.audit else "Run"
 
     @property
     def manifest(self) -> Manifest | AuditManifest | None:
@@ -47,8 +49,11 @@ class Shown:
     @property
     def started(self) -> str:
         """A build keeps its place in time when it is resumed or judged again."""
-        first = self.run.manifest.first_attempt if self.run else self.audit or self.summary
-        return min((part.started for part in self.parts), default=first.started or "")
+        if self.parts:
+            return min(part.started for part in self.parts)
+        if self.run:
+            return self.run.manifest.first_attempt.started or ""
+        return (self.audit or self.summary).started or ""
 
     @property
     def subject(self) -> Subject:
@@ -96,15 +101,20 @@ def by_cell(records: Sequence[Record]) -> dict[tuple[int, float], list[float]]:
     return dict(cells)
 
 
+def right_of(scores: Sequence[float]) -> str:
+    """The text of a cell, such as 3/5."""
+    return f"{round(sum(scores), 1):g}/{len(scores)}"
+
+
 def shade(score: float) -> dict[str, str]:
-    """It darkens as the score falls, so that it reads in grey too. Any miss is a clear step from none."""
-    depth = 0 if score >= 1 else 0.3 + 0.7 * (1 - score)
-    paper = "".join(f"{round(light + (dark - light) * depth):02x}" for light, dark in zip(PALE, DARK, strict=True))
-    return {"paper": f"#{paper}", "ink": "#ffffff" if depth > 0.62 else "#000000"}
+    """A cell darkens as its score falls, so that it reads in grey too. Any miss is a clear step from none."""
+    darkness = 0 if score >= 1 else 0.3 + 0.7 * (1 - score)
+    paper = "".join(f"{round(light + (dark - light) * darkness):02x}" for light, dark in zip(PALE, DARK, strict=True))
+    return {"paper": f"#{paper}", "ink": "#ffffff" if darkness > 0.62 else "#000000"}
 
 
 def named(runs: Sequence[Shown]) -> list[tuple[str, Shown]]:
-    """By their folders' names, or by their paths where those are alike."""
+    """Each run with its folder's name, or with its path if two folders have the same name."""
     folders = [Path(shown.summary) for shown in runs]
     alike = len({folder.name for folder in folders}) < len(folders)
     return [
@@ -113,9 +123,10 @@ def named(runs: Sequence[Shown]) -> list[tuple[str, Shown]]:
 
 
 def with_parts(shown: Sequence[Shown]) -> list[tuple[str, Shown]]:
-    """Each, and then its parts, all by name."""
-    return [
-        pair
-        for name, own in named(shown)
-        for pair in [(name, own), *((f"{name}/{part}" if shown[1:] else part, each) for part, each in named(own.parts))]
-    ]
+    """Each folder and then its parts, with their names. Among several folders, a part's name includes its folder's."""
+    listed = []
+    for name, folder in named(shown):
+        prefix = f"{name}/" if len(shown) > 1 else ""
+        listed.append((name, folder))
+        listed += [(prefix + part_name, part) for part_name, part in named(folder.parts)]
+    return listed

@@ -27,7 +27,7 @@ class Chart:
 
     @property
     def ticks(self) -> list[tuple[str, float]]:
-        step = -(-len(self.labels) // MOST_LABELS)
+        step = math.ceil(len(self.labels) / MOST_LABELS)
         return [(label, self.x(index)) for index, label in enumerate(self.labels) if index % step == 0]
 
     def points(self, name: str) -> list[dict[str, object]]:
@@ -51,7 +51,9 @@ class Chart:
     @property
     def _top(self) -> float:
         """A round number whose quarters are round too."""
+        if self.percent:
+            return 100
         known = [value for values in self.series.values() for value in values if value and math.isfinite(value)]
         largest = max([*known, self.rule or 0]) or 1
         unit = 10 ** math.floor(math.log10(largest))
-        return 100 if self.percent else next(n * unit for n in (1, 2, 4, 6, 8, 10) if n * unit >= largest)
+        return next(n * unit for n in (1, 2, 4, 6, 8, 10) if n * unit >= largest)

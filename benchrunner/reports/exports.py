@@ -18,43 +18,44 @@ COLUMNS = ("id", "length", "depth", "score", "outcome", "ground_truth", "predict
 
 
 def markdown(path: Path, shown: Sequence[Shown]) -> None:
-    lines = list(_section(history.section(shown))) if shown[1:] else []
-    for name, own in named(shown):
-        summary = own.summary
-        lines += [
-            f"# {own.kind}: {_text(name)}",
-            "",
-            *(f"- **{label}:** {_text(line)}" for label, line in _facts(own)),
-            "",
-        ]
-        if summary.plan:  # indented, since no text can end such a block
-            lines += [
-                "The plan's text:",
-                "",
-                *(f"    {line}" for line in _printable(summary.plan.text).splitlines()),
-                "",
-            ]
-        lines += [
-            f"## {_text('sign-off' if own.kind == 'Sign-off' else name)}: {_text(terminal.headline(summary))}",
-            "",
-            own.tally,
-            "",
-        ]
-        lines += _table(own.gate_rows) if own.gates else []
-        said = [gate.reason for gate in own.gates if gate.verdict.exit_code or not gate.value]
-        lines += [*(f"- {_text(reason)}" for reason in [*said, *own.remarks]), "", *_evidence(summary)]
-        for part, each in named(own.parts):
-            lines += [f"## {_text(part)}: {_text(terminal.headline(each.summary))}", "", *_evidence(each.summary)]
+    lines = list(_section(history.section(shown))) if len(shown) > 1 else []
+    for name, folder in named(shown):
+        lines += _folder(name, folder)
     with replacing(path) as file:
         file.write("\n".join(lines))
+
+
+def _folder(name: str, shown: Shown) -> Iterator[str]:
+    summary = shown.summary
+    yield from [f"# {shown.kind}: {_text(name)}", ""]
+    yield from (f"- **{label}:** {_text(line)}" for label, line in _facts(shown))
+    yield ""
+    if summary.plan:  # indented, since no text can end such a block
+        plan = [f"    {line}" for line in _printable(summary.plan.text).splitlines()]
+        yield from ["The plan's text:", "", *plan, ""]
+    yield from [_heading("sign-off" if shown.kind == "Sign-off" else name, summary), "", shown.tally, ""]
+    if shown.gates:
+        yield from _table(shown.gate_rows)
+    reasons = [gate.reason for gate in shown.gates if gate.verdict.exit_code or not gate.value]
+    yield from (f"- {_text(reason)}" for reason in [*reasons, *shown.remarks])
+    yield from ["", *_evidence(summary)]
+    for part_name, part in named(shown.parts):
+        yield from [_heading(part_name, part.summary), "", *_evidence(part.summary)]
+
+
+def _heading(name: str, summary: Summary) -> str:
+    return f"## {_text(name)}: {_text(terminal.headline(summary))}"
 
 
 def _evidence(summary: Summary) -> Iterator[str]:
     for section in sections.of(summary):
         yield from _section(section)
-    if scores := [
-        [task, str(n), terminal.score(part)] for task, own in summary.tasks.items() for n, part in own.by_length.items()
-    ]:
+    scores = [
+        [task, str(length), terminal.score(score)]
+        for task, result in summary.tasks.items()
+        for length, score in result.by_length.items()
+    ]
+    if scores:
         yield from _table([["Task", "Length", "Score"], *scores])
 
 
@@ -99,17 +100,13 @@ def table(path: Path, shown: Sequence[Shown]) -> None:
 def junit(path: Path, shown: Sequence[Shown]) -> None:
     """A test case for each gate. One that is undecided fails: a skipped test would leave the build green."""
     root = ElementTree.Element("testsuites")
-    for name, own in named(shown):
-        name, summary = "sign-off" if own.kind == "Sign-off" and not shown[1:] else name, own.summary
+    for name, folder in named(shown):
+        summary = folder.summary
+        if folder.kind == "Sign-off" and len(shown) == 1:
+            name = "sign-off"
         suite = ElementTree.SubElement(root, "testsuite", name=_printable(name), tests=str(len(summary.gates)))
-        _add_properties(
-            suite,
-            [
-                ("Verdict", terminal.headline(summary)),
-                *_facts(own),
-                ("Plan's text", summary.plan.text if summary.plan else ""),
-            ],
-        )
+        plan = summary.plan.text if summary.plan else ""
+        _add_properties(suite, [("Verdict", terminal.headline(summary)), *_facts(folder), ("Plan's text", plan)])
         for gate in summary.gates:
             reason = _printable(gate.reason)
             case = ElementTree.SubElement(suite, "testcase", classname=_printable(name), name=_printable(gate.gate))

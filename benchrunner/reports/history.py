@@ -1,8 +1,9 @@
 """Many runs or sign-offs as builds over time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean
+from itertools import chain
 
+from benchrunner.gates.logprobs.token_diff import mean
 from benchrunner.reports.cells import Shown, named
 from benchrunner.reports.charts import Chart
 from benchrunner.reports.sections import Section
@@ -21,9 +22,8 @@ def section(builds: Sequence[Shown]) -> Section:
     charts = []
     for caption, measure in (("Score", _scores), ("Log-odds drift", _drifts), ("Effective length", _lengths)):
         values = [_measured(shown, measure) for _, shown in ordered]
-        series = {
-            name: [own.get(name) for own in values] for name in dict.fromkeys(name for own in values for name in own)
-        }
+        names = dict.fromkeys(chain.from_iterable(values))
+        series = {name: [of_build.get(name) for of_build in values] for name in names}
         if series:
             caption += " of each build." + ("" if bad is None else " The upright line marks the first bad one.")
             charts.append(
@@ -52,13 +52,14 @@ def _finding(names: Sequence[str], verdicts: Sequence[Verdict], bad: int | None)
 
 def _measured(shown: Shown, measure: Measure) -> dict[str, float]:
     """A sign-off's figures are named after its runs. A search has one figure, and its runs are no builds."""
-    parts = [] if shown.summary.search else [(f"{name}: ", part) for name, part in named(shown.parts)]
-    return {
-        name if prefix == f"{name}: " else prefix + name: value
-        for prefix, part in [("", shown), *parts]
-        for name, value in measure(part.summary)
-        if value is not None
-    }
+    figures = {name: value for name, value in measure(shown.summary) if value is not None}
+    if shown.summary.search:
+        return figures
+    for part_name, part in named(shown.parts):
+        for name, value in measure(part.summary):
+            if value is not None:
+                figures[name if name == part_name else f"{part_name}: {name}"] = value
+    return figures
 
 
 def _scores(summary: Summary) -> Iterator[tuple[str, float | None]]:
@@ -66,11 +67,10 @@ def _scores(summary: Summary) -> Iterator[tuple[str, float | None]]:
 
 
 def _drifts(summary: Summary) -> Iterator[tuple[str, float | None]]:
-    yield from (
-        (task, result.drift) for task, result in (summary.comparison.tasks if summary.comparison else {}).items()
-    )
-    if summary.audit and (drifts := [own.drift for own in summary.audit.by_length.values() if own.drift is not None]):
-        yield "audit", fmean(drifts)
+    if summary.comparison:
+        yield from ((task, result.drift) for task, result in summary.comparison.tasks.items())
+    if summary.audit:
+        yield "audit", mean(part.drift for part in summary.audit.by_length.values())
 
 
 def _lengths(summary: Summary) -> Iterator[tuple[str, float | None]]:
@@ -78,5 +78,6 @@ def _lengths(summary: Summary) -> Iterator[tuple[str, float | None]]:
     if summary.search and summary.verdict in (Verdict.MEASURED, Verdict.FAIL):
         yield summary.search.task, summary.effective_length or 0
     for task, result in summary.tasks.items():
-        if (found := result.diagnosis) and (found.effective_length or found.first_failing_length):
-            yield task, found.effective_length or 0
+        diagnosis = result.diagnosis
+        if diagnosis and (diagnosis.effective_length or diagnosis.first_failing_length):
+            yield task, diagnosis.effective_length or 0

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from benchrunner.files.atomic import replacing
 from benchrunner.gates.accuracy import ruler
 from benchrunner.gates.accuracy.diagnosis import sentences
 from benchrunner.reports import charts, history, sections, terminal
-from benchrunner.reports.cells import Shown, by_cell, named, shade
+from benchrunner.reports.cells import Shown, by_cell, named, right_of, shade
 from benchrunner.reports.charts import Chart
 from benchrunner.store.summary import TaskSummary
 from benchrunner.types import Record
@@ -23,11 +24,13 @@ MOST_SIDE_BY_SIDE = 5  # as many as there are line styles
 
 
 def write(path: Path, shown: Sequence[Shown]) -> None:
-    side_by_side = {
-        task: _chart({name: own.summary.tasks[task] for name, own in named(shown) if task in own.summary.tasks})
-        for own in (shown if 1 < len(shown) <= MOST_SIDE_BY_SIDE else ())
-        for task in own.summary.tasks
-    }
+    side_by_side = {}
+    if 1 < len(shown) <= MOST_SIDE_BY_SIDE:
+        by_task: dict[str, dict[str, TaskSummary]] = defaultdict(dict)
+        for name, folder in named(shown):
+            for task, result in folder.summary.tasks.items():
+                by_task[task][name] = result
+        side_by_side = {task: _chart(results) for task, results in by_task.items()}
     over_time = history.section(shown) if len(shown) > 1 else None
     page = _template().render(items=named(shown), over_time=over_time, side_by_side=side_by_side)
     with replacing(path) as file:
@@ -46,8 +49,8 @@ def _template() -> Template:
 
 def _task(records: Sequence[Record], result: TaskSummary) -> dict[str, Any]:
     cells = {
-        (length, depth): {"text": f"{round(sum(g), 1):g}/{len(g)}", "miss": min(g) < 1, **shade(sum(g) / len(g))}
-        for (length, depth), g in by_cell(records).items()
+        cell: {"text": right_of(scores), "miss": min(scores) < 1, **shade(sum(scores) / len(scores))}
+        for cell, scores in by_cell(records).items()
     }
     failures = [record for record in records if record.score < 1 or not record.outcome.counts]
     return {
@@ -69,8 +72,8 @@ def _chart(results: dict[str, TaskSummary]) -> Chart:
         + (f" The dotted line is the {threshold:g}% threshold." if threshold else ""),
         "length in tokens",
         list(map(str, lengths)),
-        {name: [part.score if part else None for part in own] for name, own in parts.items()},
-        {name: [part.interval if part else None for part in own] for name, own in parts.items()},
+        {name: [part.score if part else None for part in series] for name, series in parts.items()},
+        {name: [part.interval if part else None for part in series] for name, series in parts.items()},
         percent=True,
         rule=threshold or None,
         places=list(map(math.log, lengths)),

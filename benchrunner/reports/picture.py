@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchrunner.errors import UsageError
 from benchrunner.gates.findings import by_length
-from benchrunner.reports.cells import Shown, by_cell, shade, with_parts
+from benchrunner.reports.cells import Shown, by_cell, right_of, shade, with_parts
 
 
 def write(path: Path, runs: Sequence[Shown]) -> None:
@@ -18,22 +18,22 @@ def write(path: Path, runs: Sequence[Shown]) -> None:
             name = Path(shown.run.manifest.settings.engine.model).name
         for task, records in shown.records.items():
             cells: dict[tuple[int, float | None], list[float]] = dict(by_cell(records).items())
-            cells = cells or {(length, None): [r.score for r in own] for length, own in by_length(records).items()}
-            if any(cells.values()):
+            if not cells:  # a task without depths gets one column
+                cells = {(length, None): [r.score for r in group] for length, group in by_length(records).items()}
+            if cells:
                 panels.append((f"{name}, {task}: {shown.summary.verdict}", cells))
     if not panels:
         raise UsageError("There are no scores to draw.")
     heights = [1.1 + 0.42 * len({length for length, _ in cells}) for _, cells in panels]
     figure = Figure(figsize=(7.5, sum(heights)), layout="constrained")
-    for axes, (title, cells) in zip(
-        figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0], panels, strict=True
-    ):
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    for axes, (title, cells) in zip(grid.flat, panels, strict=True):
         lengths, depths = sorted({length for length, _ in cells}), sorted({d for _, d in cells}, key=lambda d: d or 0)
-        for (length, depth), scores in filter(lambda cell: cell[1], cells.items()):
+        for (length, depth), scores in cells.items():
             x, y, colours = depths.index(depth), lengths.index(length), shade(sum(scores) / len(scores))
             corner = (x - 0.5, y - 0.5)
             axes.add_patch(Rectangle(corner, 1, 1, facecolor=colours["paper"], edgecolor="white", linewidth=2))
-            axes.text(x, y, f"{round(sum(scores), 1):g}/{len(scores)}", ha="center", va="center", color=colours["ink"])
+            axes.text(x, y, right_of(scores), ha="center", va="center", color=colours["ink"])
         axes.set(xlim=(-0.5, len(depths) - 0.5), ylim=(len(lengths) - 0.5, -0.5))
         axes.set(xlabel="needle depth", ylabel="tokens")
         axes.set_xticks(range(len(depths)), ["all" if depth is None else f"{depth:.0f}%" for depth in depths])

@@ -26,12 +26,12 @@ def rows(result: SearchResult) -> list[list[str]]:
     return [["length", "result", "right", "missed at depth", "prompt tokens"]] + [
         [
             str(length),
-            STATES[own.state],
-            f"{round(own.right, 1):g} of {len(own.ids)}",
-            ", ".join(f"{depth:.0f}%" for depth in own.failing_depths),
-            f"{own.prompt_tokens:,}",
+            STATES[tried.state],
+            f"{round(tried.right, 1):g} of {len(tried.ids)}",
+            ", ".join(f"{depth:.0f}%" for depth in tried.failing_depths),
+            f"{tried.prompt_tokens:,}",
         ]
-        for length, own in result.by_length.items()
+        for length, tried in result.by_length.items()
     ]
 
 
@@ -39,6 +39,6 @@ def results(summary: Summary) -> str:
     blocks = []
     if summary.search and summary.search.by_length:
         spent = f"The search spent {summary.search.prompt_tokens:,} prompt tokens."
-        found = f"Effective length: {summary.effective_length} tokens. " if summary.effective_length else ""
-        blocks.append(f"{terminal.table(rows(summary.search), left=4)}\n{found}{spent}")
+        effective = f"Effective length: {summary.effective_length} tokens. " if summary.effective_length else ""
+        blocks.append(f"{terminal.table(rows(summary.search), left=4)}\n{effective}{spent}")
     return "\n\n".join([*blocks, terminal.verdict(summary)])

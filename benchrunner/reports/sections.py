@@ -24,9 +24,8 @@ class Section:
 
 
 def of(summary: Summary) -> Iterator[Section]:
-    if found := summary.explanation:
-        tables = [rows for rows in (audits.suspect_rows(summary), audits.tensor_rows(summary)) if rows[1:]]
-        yield Section("Cause", [found.sentence, *found.where], tables)
+    if cause := summary.explanation:
+        yield Section("Cause", [cause.sentence, *cause.where], list(audits.cause_tables(cause).values()))
     if summary.audit and summary.audit.by_length:
         yield _audit(summary.audit)
     if summary.search and summary.search.by_length:
@@ -37,20 +36,20 @@ def of(summary: Summary) -> Iterator[Section]:
 
 
 def _audit(result: AuditResult) -> Section:
-    def chart(caption: str, x_title: str, errors: Mapping[str, Errors]) -> Chart:
+    def chart(x_title: str, by_label: Mapping[str, Errors]) -> Chart:
+        labels, points = list(by_label), by_label.values()
+        if not any(errors.drift for errors in points):
+            margins = {"nats below the best token": [errors.shortfall for errors in points]}
+            return Chart(f"Shortfall by {x_title}.", x_title, labels, margins)
         series: dict[str, Sequence[float | None]] = {
-            "the engine": [own.drift for own in errors.values()],
-            f"rounding in {result.dtype}": [own.noise for own in errors.values()],
+            "the engine": [errors.drift for errors in points],
+            f"rounding in {result.dtype}": [errors.noise for errors in points],
         }
-        if not any(series["the engine"]):
-            series, caption = {"nats below the best token": [own.shortfall for own in errors.values()]}, "Shortfall"
-        return Chart(f"{caption} by {x_title}.", x_title, list(errors), series)
+        return Chart(f"Log-odds drift by {x_title}.", x_title, labels, series)
 
-    charts = [chart("Log-odds drift", "position", {f"{start}+": own for start, own in result.by_position.items()})]
+    charts = [chart("position", {f"{start}+": errors for start, errors in result.by_position.items()})]
     charts += [
-        chart(
-            "Log-odds drift", f"quoted depth, at {length} tokens", {f"{depth}%": own for depth, own in depths.items()}
-        )
+        chart(f"quoted depth, at {length} tokens", {f"{depth}%": errors for depth, errors in depths.items()})
         for length, depths in result.by_depth.items()
         if depths
     ]
@@ -64,7 +63,9 @@ def _check(name: str, check: CheckResult) -> Section:
         labels = [row["where"].removeprefix("prefill ") for row in rows]
         means, limit = {"mean error": [row["mean"] for row in rows]}, details["tolerance"]["logprob_mean"]
         caption = "Mean error in log-probability, by position. The dotted line is its limit."
-        tables = [_table(rows, PARITY), *([_table(details["outliers"], OUTLIERS)] if details["outliers"] else [])]
+        tables = [_table(rows, PARITY)]
+        if details["outliers"]:
+            tables.append(_table(details["outliers"], OUTLIERS))
         return Section(title, check.reasons, tables, [Chart(caption, "position", labels, means, rule=limit)])
     if name == "perplexity" and rows:
         losses = {PERPLEXITY[key]: [row[key] for row in rows] for key in ("loss", "reference_loss") if key in rows[0]}

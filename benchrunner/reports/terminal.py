@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from benchrunner.engines.protocol import EngineSettings
 from benchrunner.gates.accuracy import ruler
 from benchrunner.gates.accuracy.diagnosis import sentences
 from benchrunner.gates.logprobs.sameness import describe_step
-from benchrunner.reports.cells import by_cell
+from benchrunner.reports.cells import by_cell, right_of
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.subjects import counted, layout
 from benchrunner.store.summary import Change, Comparison, Conclusion, Score, Summary, TaskSummary
@@ -18,7 +18,7 @@ from benchrunner.tasks.planning.items import TaskPlan
 from benchrunner.types import Record
 
 MOST_FLIPS = 20
-COMPARED = {
+COMPARED = {  # a field of `Change`: (its column's title, its format)
     "n": ("n", "d"),
     "baseline": ("baseline", ".2f"),
     "candidate": ("candidate", ".2f"),
@@ -35,10 +35,11 @@ SMOKE = "Smoke test: no --model was named, so this checks the installation, not 
 def table(rows: Sequence[Sequence[str]], left: int = 0) -> str:
     """Columns are aligned right, except the first `left`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  " + "  ".join((str.ljust if i < left else str.rjust)(cell, widths[i]) for i, cell in enumerate(row)).rstrip()
-        for row in rows
-    )
+
+    def aligned(column: int, cell: str) -> str:
+        return cell.ljust(widths[column]) if column < left else cell.rjust(widths[column])
+
+    return "\n".join("  " + "  ".join(starmap(aligned, enumerate(row))).rstrip() for row in rows)
 
 
 def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan], more: Sequence[tuple[str, str]] = ()) -> str:
@@ -48,18 +49,19 @@ def plan(smoke: bool, engine: EngineSettings, plans: Sequence[TaskPlan], more: S
         ("Engine", ", ".join([engine.name, *known])),
         ("Layout", layout(engine.layout)),
     ]
-    for each in plans:
-        tokens = sum(item.tokens for item in each.items)
-        size = f"{counted(len(each.items), 'example')} at {', '.join(map(str, each.lengths))} tokens"
-        rows.append(("Task", f"{each.task.name}: {size}, about {tokens:,} prompt tokens in all"))
-    if budget := max((each.builder.thinking_budget for each in plans), default=0):
+    for planned in plans:
+        tokens = sum(item.tokens for item in planned.items)
+        size = f"{counted(len(planned.items), 'example')} at {', '.join(map(str, planned.lengths))} tokens"
+        rows.append(("Task", f"{planned.task.name}: {size}, about {tokens:,} prompt tokens in all"))
+    if budget := max((planned.builder.thinking_budget for planned in plans), default=0):
         rows.append(("Thinking", f"up to {counted(budget, 'token')} on top of each length"))
-    return "\n".join([*([SMOKE] if smoke else []), "Plan", table([*rows, *more], left=2)])
+    text = "Plan\n" + table([*rows, *more], left=2)
+    return f"{SMOKE}\n{text}" if smoke else text
 
 
 def results(summary: Summary, run: StoredRun) -> str:
     blocks = [_task(task, result, run.records[task]) for task, result in summary.tasks.items()]
-    blocks += ["\n".join(ruler.sentences(found)) for found in summary.suites.values()]
+    blocks += ["\n".join(ruler.sentences(suite)) for suite in summary.suites.values()]
     if summary.comparison:
         blocks.append(comparison(summary.comparison, run.path))
     missed = any(result.diagnosis and result.diagnosis.kinds for result in summary.tasks.values())
@@ -75,11 +77,10 @@ def scores(summary: Summary) -> str:
         if len(parts) != 1:
             parts["all"] = whole
         for length, part in parts.items():
-            shown = "-" if part.score is None else f"{part.score:.2f}"
             nulls = str(whole.nulls) if part is whole or len(parts) == 1 else ""
             interval = "{:.1f} to {:.1f}".format(*part.interval)
-            rows.append([task, str(length), whole.scorer, str(part.n), shown, interval, nulls])
-    lines = [line for found in summary.suites.values() for line in ruler.sentences(found)]
+            rows.append([task, str(length), whole.scorer, str(part.n), figure(part.score, ".2f"), interval, nulls])
+    lines = [line for suite in summary.suites.values() for line in ruler.sentences(suite)]
     return "\n".join([table(rows, left=3), f"Rules: {summary.rules}.", *lines, "", verdict(summary)])
 
 
@@ -87,7 +88,7 @@ def comparison(result: Comparison, candidate: Path) -> str:
     lines = [f"Against {result.baseline}. Settings that differ: {', '.join(result.settings_changed) or 'none'}"]
     for task, whole in result.tasks.items():
         parts = [*whole.by_length.items(), ("all", whole), ("noise floor", whole.noise_floor)]
-        rows = [[str(name), *map(partial(_figure, part), COMPARED)] for name, part in parts if part]
+        rows = [[str(name), *_figures(part)] for name, part in parts if part]
         lines.append(table([[task, *(title for title, _ in COMPARED.values())], *rows], left=1))
         lines += [
             f"  {'lost' if flip.change < 0 else 'gained'} example {flip.id} at {flip.length}: "
@@ -114,7 +115,9 @@ def verdict(result: Conclusion, already_said: str | None = None, brief: bool = F
 
 
 def headline(result: Conclusion) -> str:
-    narrowed = [*(["smoke test"] if getattr(result, "smoke", False) else []), *result.scope]
+    narrowed = list(result.scope)
+    if getattr(result, "smoke", False):
+        narrowed.insert(0, "smoke test")
     return result.verdict.upper() + (f" ({'; '.join(narrowed)})" if narrowed else "")
 
 
@@ -125,8 +128,12 @@ def score(result: Score) -> str:
     return f"{result.score:.2f}% of {result.n} (95% interval {low:.1f} to {high:.1f})"
 
 
-def _figure(change: Change, name: str) -> str:
-    return "-" if getattr(change, name) is None else format(getattr(change, name), COMPARED[name][1])
+def figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _figures(change: Change) -> list[str]:
+    return [figure(getattr(change, name), form) for name, (_, form) in COMPARED.items()]
 
 
 def _task(task: str, result: TaskSummary, records: Sequence[Record]) -> str:
@@ -135,7 +142,7 @@ def _task(task: str, result: TaskSummary, records: Sequence[Record]) -> str:
     rows = [["length \\ depth" if depths else "length", *(f"{depth:.0f}%" for depth in depths), "score"]]
     for length, part in result.by_length.items():
         groups = [cells.get((length, depth)) for depth in depths]
-        rows.append([str(length), *(f"{round(sum(g), 1):g}/{len(g)}" if g else "-" for g in groups), score(part)])
+        rows.append([str(length), *(right_of(group) if group else "-" for group in groups), score(part)])
     kinds = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in result.outcomes.items())
     lines = [table(rows), f"{task}: {score(result)}; {kinds}"]
     lines += sentences(result.diagnosis) if result.diagnosis else []

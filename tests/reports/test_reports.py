@@ -52,10 +52,10 @@ def test_shades_darken_in_grey_and_keep_their_text_legible():
         return sum(w * ((c + 0.055) / 1.055) ** 2.4 for w, c in zip((0.2126, 0.7152, 0.0722), channels, strict=True))
 
     shades = [shade(score / 20) for score in range(21)]
-    greys = [luminance(each["paper"]) for each in shades]
+    greys = [luminance(colours["paper"]) for colours in shades]
     assert greys == sorted(greys)
-    for each, grey in zip(shades, greys, strict=True):
-        low, high = sorted([grey, luminance(each["ink"])])
+    for colours, grey in zip(shades, greys, strict=True):
+        low, high = sorted([grey, luminance(colours["ink"])])
         assert (high + 0.05) / (low + 0.05) >= 4.5
 
 
