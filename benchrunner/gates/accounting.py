@@ -1,7 +1,7 @@
 """The rule that a pass accounts for every planned example. No gate sees records that have not been through here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -13,6 +13,7 @@ from benchrunner.tasks.scoring import outcomes
 from benchrunner.types import ROUNDING, Outcome, Record
 
 MOST_ALIKE = 0.05  # the share of generated prompts that can equal another by chance
+MOST_LISTED = 3  # example ids in one message
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,11 @@ def repeated(records: Sequence[Record], threshold: float | None) -> str | None:
     """An example that comes again is no new evidence. A few do by chance, and then they must not decide the gate."""
     distinct = {
         (record.prompt_sha256, str(record.ground_truth)): record.score
-        for record in sorted(records, key=lambda record: -record.score)  # so that each keeps its worst
+        for record in sorted(records, key=lambda record: -record.score)  # the last wins, so each keeps its worst
         if record.prompt_sha256
     }
-    if not (repeats := sum(bool(record.prompt_sha256) for record in records) - len(distinct)):
+    repeats = sum(bool(record.prompt_sha256) for record in records) - len(distinct)
+    if not repeats:
         return None
     if repeats > MOST_ALIKE * len(records) or 100 * fmean(distinct.values()) < (threshold or 0) - ROUNDING:
         return f"{repeats} of {len(records)} examples repeat an earlier one. Remove the repeats"
@@ -80,12 +82,12 @@ def accounts(run: StoredRun) -> dict[str, Account]:
 
 
 def first_gap(run: StoredRun) -> str | None:
-    """Why its records are not exactly the planned ones, each seen and answered by the model."""
-    for task, own in accounts(run).items():
-        if own.problems:
-            return f"{task}: {own.problems[0]}"
-        if own.missing:
-            return f"{task} has no valid record of example {_some(own.missing)}"
+    """Why the run's records are not exactly the planned ones, each seen and answered by the model."""
+    for task, tally in accounts(run).items():
+        if tally.problems:
+            return f"{task}: {tally.problems[0]}"
+        if tally.missing:
+            return f"{task} has no valid record of example {_some(tally.missing)}"
     return None
 
 
@@ -121,6 +123,6 @@ def _problems(planned: PlannedTask, ids: range, records: Sequence[Record]) -> It
         yield f"truncation cut {cut} of {len(records)} prompts and removed the needle from {lost}"
 
 
-def _some(ids: Iterable[int]) -> str:
-    shown = list(map(str, ids))
-    return ", ".join(shown[:3]) + (f" and {len(shown) - 3} more" if len(shown) > 3 else "")
+def _some(ids: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ids[:MOST_LISTED]))
+    return f"{listed} and {len(ids) - MOST_LISTED} more" if len(ids) > MOST_LISTED else listed

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.gates import accounting, limits
@@ -34,7 +33,11 @@ class Baseline:
         if why := accounting.foreign(self.whole):
             raise UsageError(f"{asked.baseline} cannot serve as a baseline: {why}.")
         self.run = _narrowed(self.whole, part)
-        self._by_prompt = {_prompt(task, record): record for task, own in self.run.records.items() for record in own}
+        self._by_prompt = {
+            (task, record.id, _prompt(record)): record
+            for task, records in self.run.records.items()
+            for record in records
+        }
         self.noise: Pairing | None = None
         if asked.same:
             need_logprobs(self.run)
@@ -43,33 +46,34 @@ class Baseline:
 
     @classmethod
     def used_by(cls, run: StoredRun) -> "Baseline":
-        """The one that a stored run was judged against, from any working directory."""
+        """The baseline that a stored run was judged against, from any working directory."""
         asked = run.manifest.gates
         baseline = _find_again(run, "baseline", asked.baseline)
         noise = _find_again(run, "noise_floor", asked.noise_floor)
         return cls(replace(asked, baseline=baseline, noise_floor=noise))
 
     @property
-    def yardsticks(self) -> dict[str, StoredRun]:
+    def _runs(self) -> dict[str, StoredRun]:
         return {"baseline": self.run} | ({"noise_floor": self.noise.candidate} if self.noise else {})
 
     def whereabouts(self, folder: Path) -> dict[str, Yardstick]:
-        """For the manifest in `folder`, so that `used_by` finds these very runs."""
-        paths = [run.path.resolve() for run in self.yardsticks.values()]
-        return {
-            name: Yardstick(path=str(path), from_run=os.path.relpath(path, folder.resolve()), sha256=run.sha256)
-            for (name, run), path in zip(self.yardsticks.items(), paths, strict=True)
-        }
+        """What the manifest in `folder` notes, so that `used_by` finds these very runs."""
+
+        def noted(run: StoredRun) -> Yardstick:
+            path = run.path.resolve()
+            return Yardstick(path=str(path), from_run=os.path.relpath(path, folder.resolve()), sha256=run.sha256)
+
+        return {name: noted(run) for name, run in self._runs.items()}
 
     def paired_with(self, other: StoredRun) -> Pairing:
         return Pairing(self.run, other, self.asked.same, self.asked.tolerance, self.noise)
 
     def check(self, other: StoredRun) -> None:
-        """That `other`, which may still lack records, is another run of the same prompts."""
-        for name, own in self.yardsticks.items():
-            if other.is_copy_of(own):
+        """Raises unless `other`, which may still lack records, is another run of the same prompts."""
+        for name, run in self._runs.items():
+            if other.is_copy_of(run):
                 what = name.replace("_", " ")
-                raise UsageError(f"{other.path} cannot be its own {what}: {own.path} holds the same run.")
+                raise UsageError(f"{other.path} cannot be its own {what}: {run.path} holds the same run.")
         for task, ours in other.manifest.tasks.items():
             if (theirs := self.run.manifest.tasks.get(task)) is None:
                 raise self.refusal(other, f"the baseline has no {task}")
@@ -85,18 +89,20 @@ class Baseline:
     def counterparts(
         self, other: StoredRun, records: Mapping[str, Sequence[Record]]
     ) -> list[tuple[str, Record, Record]]:
-        """For some of `other`'s records: the task, the baseline's record of the same prompt, and the record."""
-        found = []
-        for task, own in records.items():
-            for record in own:
-                if (old := self._by_prompt.get(_prompt(task, record))) is None:
+        """(task, the baseline's record of the same prompt, record) for each of `records`, which are `other`'s."""
+        pairs = []
+        for task, of_task in records.items():
+            for record in of_task:
+                if (old := self._by_prompt.get((task, record.id, _prompt(record)))) is None:
                     raise self.refusal(other, f"{task} example {record.id} is not the same")
-                found.append((task, old, record))
-        return found
+                pairs.append((task, old, record))
+        return pairs
 
     def check_usable(self, task: str) -> None:
-        """Before a run is spent on a comparison that could not pass."""
-        for record in self.run.records[task] if self.asked.same else ():
+        """Raises before a run is spent on a comparison that could not pass."""
+        if not self.asked.same:
+            return
+        for record in self.run.records[task]:
             if why := drift.why_unusable(record):
                 raise UsageError(f"--same cannot use {self.run.path}: its reply to {task} example {record.id} {why}.")
 
@@ -108,15 +114,15 @@ class Baseline:
         )
 
     def _noise_floor(self, floor: StoredRun) -> Pairing:
-        """It must be a run of its own, and pass against the baseline at the widest tolerance that noise can need."""
+        """A noise floor must be a separate run, and match the baseline at the widest tolerance that noise can need."""
         if floor.is_copy_of(self.run):
             raise UsageError(f"The noise floor {floor.path} is the baseline itself, so it shows no noise.")
         self.check(floor)
         need_logprobs(floor)
         for run in (self.run, floor):
-            for task, own in accounting.accounts(run).items():
-                if own.unanswered:
-                    raise UsageError(f"{run.path} cannot show a noise floor: in {task}, {own.unanswered}.")
+            for task, account in accounting.accounts(run).items():
+                if account.unanswered:
+                    raise UsageError(f"{run.path} cannot show a noise floor: in {task}, {account.unanswered}.")
         noise = Pairing(self.run, floor)
         widest = Tolerance(limits.PRECISIONS[noise.dtype].noisiest, f"the most for a floor in {noise.dtype}")
         for task, planned in floor.manifest.tasks.items():
@@ -128,16 +134,16 @@ class Baseline:
 
 
 def _narrowed(run: StoredRun, part: StoredRun | None) -> StoredRun:
-    """With the ids of `part`, which follow from its grid. Unless it has all of that run's prompts, it stays whole."""
+    """`run` cut down to the prompts of `part`, under `part`'s ids. If `run` lacks any of them, it stays whole."""
     if part is None:
         return run
     tasks, records = {}, {}
     for task, wanted in part.records.items():
         held = defaultdict(list)
         for record in run.records.get(task, ()):
-            held[_prompt(task, record)[2:]].append(record)
+            held[_prompt(record)].append(record)
         try:
-            records[task] = [replace(held[_prompt(task, own)[2:]].pop(0), id=own.id) for own in wanted]
+            records[task] = [replace(held[_prompt(record)].pop(0), id=record.id) for record in wanted]
             tasks[task] = part.manifest.tasks[task].changed(scorer=run.manifest.tasks[task].scorer)
         except (IndexError, KeyError):
             return run
@@ -162,19 +168,22 @@ def _find_again(run: StoredRun, name: str, typed: Path | None) -> Path | None:
         places = [typed, run.path / noted.from_run, Path(noted.path)]
     else:  # an earlier release noted only the paths as they were typed
         places = [run.path / os.path.relpath(typed, run.manifest.settings.out or "results/run"), typed]
-    found = [StoredRun.read(place) for place in places if (place / MANIFEST).exists()]
-    for each in found:
-        is_older = (each.manifest.first_attempt.started or "") <= (run.manifest.started or "")
-        if each.sha256 == noted.sha256 if noted else is_older:
-            return typed if each.path.resolve() == typed.resolve() else each.path.resolve()
+    candidates = [StoredRun.read(place) for place in places if (place / MANIFEST).exists()]
+    for candidate in candidates:
+        if noted:
+            is_the_same = candidate.sha256 == noted.sha256
+        else:  # with no hash to go by, any run that started before this one will do
+            is_the_same = (candidate.manifest.first_attempt.started or "") <= (run.manifest.started or "")
+        if is_the_same:
+            path = candidate.path.resolve()
+            return typed if path == typed.resolve() else path
     what = f"The {name.replace('_', ' ')} {typed} of {run.path}"
-    if found:
-        origins = [
-            each.manifest.origin for each in found if not (accounting.first_gap(each) or accounting.foreign(each))
-        ]
+    if candidates:
+        intact = [other for other in candidates if not (accounting.first_gap(other) or accounting.foreign(other))]
+        origins = [other.manifest.origin for other in intact]
         raise Changed(f"{what} has changed since it was used. `benchrunner compare` takes it as it is now.", origins)
     raise UsageError(f"{what} is no longer there. `benchrunner compare` takes it from any place.")
 
 
-def _prompt(task: str, record: Record) -> tuple[Any, ...]:
-    return task, record.id, record.prompt_sha256, record.length, str(record.ground_truth)
+def _prompt(record: Record) -> tuple[object, ...]:
+    return record.prompt_sha256, record.length, str(record.ground_truth)

@@ -35,7 +35,8 @@ def conclude(findings: Iterable[Finding]) -> Conclusion:
     """
     order, broken = list(Verdict), (Verdict.INVALID, Verdict.INTERRUPTED)
     ranked = sorted(findings, key=lambda finding: -order.index(finding.verdict))
-    verdict, scope = ranked[0].verdict if ranked else Verdict.MEASURED, []
+    verdict = ranked[0].verdict if ranked else Verdict.MEASURED
+    scope = []
     if verdict in broken:
         ranked = [finding for finding in ranked if finding.verdict in broken]
     if verdict == Verdict.PASS:
@@ -44,18 +45,20 @@ def conclude(findings: Iterable[Finding]) -> Conclusion:
     return Conclusion(
         verdict=verdict,
         reasons=[finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
-        gates=[GateResult(**vars(replace(own, gate=own.gate or own.reason.partition(":")[0]))) for own in ranked],
+        gates=list(map(_gate_result, ranked)),
         scope=scope,
         limits_version=limits.VERSION,
     )
 
 
+def _gate_result(finding: Finding) -> GateResult:
+    """A finding that names no gate goes by the words before the first colon of its reason."""
+    gate = finding.gate or finding.reason.partition(":")[0]
+    return GateResult(**vars(replace(finding, gate=gate)))
+
+
 def would_take(number: int | None, units: str = "examples") -> str:
     return f"It would take {number:,} {units} like these" if number else f"No number of {units} like these would do"
-
-
-def units_of(contexts: Sequence[float] | None) -> str:
-    return "contexts" if contexts else "examples"
 
 
 def by_length(records: Iterable[Record], lengths: Iterable[int] = ()) -> dict[int, list[Record]]:
@@ -90,7 +93,8 @@ def threshold_gate(
     """If the examples share contexts, the bounds rest on the mean score of each of those."""
     score, units = 100 * math.fsum(scores) / len(scores), contexts or scores
     value = f"{score:.2f}% of {len(scores)}" + (f" on {len(contexts)} contexts" if contexts else "")
-    seen, goal, misses = f"{where}: {value}", f"the {threshold:g}% threshold", f" ({misses})" if misses else ""
+    seen, goal = f"{where}: {value}", f"the {threshold:g}% threshold"
+    misses = f" ({misses})" if misses else ""
     finding = partial(Finding, gate=f"{where}: threshold", value=value, limit=f"at least {threshold:g}%")
     if threshold <= 0:
         return finding(Verdict.MEASURED, f"{seen}; a threshold of 0 cannot fail, so it is no gate")
@@ -109,16 +113,12 @@ def threshold_gate(
     if high < threshold:
         return finding(Verdict.FAIL, f"{seen} is below {goal} {level}: its upper bound is {high:.2f}%{misses}")
     reason = f"{seen} does not decide {goal} {level}: its bounds are {low:.2f}% and {high:.2f}%"
-    return finding(
-        Verdict.INCONCLUSIVE, f"{reason}. {would_take(_deciding(units, threshold, levels), units_of(contexts))}"
-    )
 
-
-def _deciding(scores: Sequence[float], threshold: float, levels: Levels) -> int | None:
     def decides(times: float) -> bool:
-        return not lower_bound(scores, levels.passing, times) < threshold <= upper_bound(scores, levels.failing, times)
+        return not lower_bound(units, levels.passing, times) < threshold <= upper_bound(units, levels.failing, times)
 
-    return examples_needed(len(scores), decides)
+    needed = would_take(examples_needed(len(units), decides), "contexts" if contexts else "examples")
+    return finding(Verdict.INCONCLUSIVE, f"{reason}. {needed}")
 
 
 def describe_misses(records: Sequence[Record]) -> str:

@@ -11,7 +11,7 @@ from benchrunner.gates.accuracy import contexts, paired
 from benchrunner.gates.accuracy.reference_gate import reference_gate, too_short
 from benchrunner.gates.findings import Levels, conclude, describe_misses, narrowings, threshold_gate
 from benchrunner.gates.logprobs import sameness
-from benchrunner.gates.pairing import Pairing, Pairs
+from benchrunner.gates.pairing import PairedExamples, Pairing
 from benchrunner.settings.run import Gates
 from benchrunner.store.manifest import CountedGates, PlannedTask
 from benchrunner.store.stored import StoredRun
@@ -27,8 +27,8 @@ class Evidence:
     length: int
     due: int
     records: Sequence[Record] = ()
-    pairs: Pairs | None = None  # with the baseline's records, once it has been read
-    contexts: Sequence[Sequence[int]] = ()  # the ids on each, if they are shared
+    pairs: PairedExamples | None = None  # with the baseline's records, once it has been read
+    contexts: Sequence[Sequence[int]] = ()  # the example ids on each context, if contexts are shared
 
     @property
     def scores(self) -> list[float]:
@@ -40,14 +40,18 @@ class Evidence:
 
     @property
     def independent_scores(self) -> list[float]:
+        if not self.contexts:
+            return self.scores
         known = {record.id: record.score for record in self.records}
-        return contexts.means(defaultdict(lambda: 1.0, known), self.contexts) or self.scores
+        return contexts.means(defaultdict(lambda: 1.0, known), self.contexts)
 
     @property
     def independent_changes(self) -> Sequence[float]:
         changes = self.pairs.changes if self.pairs else [0.0] * self.due
-        by_id = dict(zip(sorted(chain.from_iterable(self.contexts)), changes, strict=False))
-        return contexts.means(by_id, self.contexts) or changes
+        if not self.contexts:
+            return changes
+        ids = sorted(chain.from_iterable(self.contexts))
+        return contexts.means(dict(zip(ids, changes, strict=False)), self.contexts)
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Gate:
 
 
 def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Gate]:
-    where, pairs = seen.where, seen.pairs or Pairs([0.0] * seen.due)
+    where, pairs = seen.where, seen.pairs or PairedExamples([0.0] * seen.due)
     if planned.threshold is not None:
         misses = describe_misses(seen.records)
         shared = seen.independent_scores if seen.contexts else None
@@ -75,9 +79,13 @@ def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Ga
 
 
 def counted(asked: Gates, tasks: Collection[PlannedTask]) -> CountedGates:
-    every = (gate for own in tasks for n in own.lengths for gate in gates_for(asked, own, Evidence("", n, 0)))
-    pooled = {(entry["suite"], n) for own in tasks for n, entry in own.references.items() if entry.get("suite")}
-    return CountedGates(**vars(asked), tests=sum(gate.statistical for gate in every) + len(pooled))
+    """The gates, with the number of statistical tests among them, which a failure is corrected for."""
+    tests, pools = 0, set()
+    for planned in tasks:
+        for length in planned.lengths:
+            tests += sum(gate.statistical for gate in gates_for(asked, planned, Evidence("", length, 0)))
+        pools |= {(entry["suite"], length) for length, entry in planned.references.items() if entry.get("suite")}
+    return CountedGates(**vars(asked), tests=tests + len(pools))
 
 
 def judge_suites(
@@ -91,13 +99,14 @@ def judge_suites(
                 pools[entry["suite"], length][task] = planned
     for (suite, length), members in pools.items():
         seen = [_evidence(task, planned, length, records.get(task, ())) for task, planned in members.items()]
-        scores, where = [score for own in seen for score in own.scores], f"{suite} at {length} tokens"
+        scores, where = [score for member in seen for score in member.scores], f"{suite} at {length} tokens"
         entry, levels = next(iter(members.values())).references[length], Levels(asked.confidence, asked.tests)
-        there = [record for task in members for record in records.get(task, ()) if record.length == length]
-        shared = sum(len(own.independent_scores) for own in seen) if any(own.contexts for own in seen) else 0
+        pooled = [record for task in members for record in records.get(task, ()) if record.length == length]
+        shares_contexts = any(member.contexts for member in seen)
+        shared = sum(len(member.independent_scores) for member in seen) if shares_contexts else 0
         doubts = [too_short(length, entry), *map(_no_evidence, seen, members.values())]
         finding = reference_gate(where, scores, entry, levels, shared)
-        yield _in_doubt(finding, accounting.unanswered(there), next(filter(None, doubts), None))
+        yield _in_doubt(finding, accounting.unanswered(pooled), next(filter(None, doubts), None))
         yield Finding(Verdict.MEASURED, f"{suite}: the suite's reference was held to {', '.join(members)}")
 
 
@@ -115,31 +124,34 @@ def judge_task(
     for length in planned.lengths:
         seen = _evidence(task, planned, length, records)
         where, due = seen.where, seen.due
-        seen = replace(seen, pairs=pairing.at(task, length)) if pairing and due else seen
-        own = list(gates_for(asked, planned, seen))
-        if own and not due:
+        if pairing and due:
+            seen = replace(seen, pairs=pairing.at(task, length))
+        gates = list(gates_for(asked, planned, seen))
+        if gates and not due:
             reason = f"{where} has no example and needs at least 1. Widen --start and --stop"
             findings.append(Finding(Verdict.INCONCLUSIVE, reason, where))
         else:
             unanswered = _unanswered([record for record in records if record.length == length], seen.pairs)
             findings += [
-                _in_doubt(gate.judge(levels), unanswered, gate.doubt or _no_evidence(seen, planned)) for gate in own
+                _in_doubt(gate.judge(levels), unanswered, gate.doubt or _no_evidence(seen, planned)) for gate in gates
             ]
+    if not (findings or planned.references):
+        return []
     # A gate at a requested length cannot be met by shorter prompts.
     untested = [
         Finding(Verdict.INVALID, f"{task} at {length} tokens was not tested: its prompts were cut to {got}")
         for length, got in planned.cut_lengths.items()
     ]
-    return untested + findings if findings or planned.references else []
+    return untested + findings
 
 
-def _unanswered(records: Sequence[Record], pairs: Pairs | None) -> str | None:
+def _unanswered(records: Sequence[Record], pairs: PairedExamples | None) -> str | None:
     of_baseline = f"in the baseline, {pairs.unanswered}" if pairs and pairs.unanswered else None
     return accounting.unanswered(records) or of_baseline
 
 
 def _no_evidence(seen: Evidence, planned: PlannedTask) -> str | None:
-    """Why some of its scores cannot support a pass."""
+    """Why some of the scores cannot support a pass."""
     records = seen.records
     return (
         accounting.collapsed(records) or accounting.overran(records) or accounting.repeated(records, planned.threshold)
@@ -164,9 +176,9 @@ def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding]
     stopped = any(finding.verdict in (Verdict.INVALID, Verdict.INTERRUPTED) for finding in findings)
     findings += problems(accounts)
     progress = [
-        f"{task}: {tasks[task].examples - len(own.missing)} of {tasks[task].examples} examples are done"
-        for task, own in accounts.items()
-        if own.missing
+        f"{task}: {tasks[task].examples - len(account.missing)} of {tasks[task].examples} examples are done"
+        for task, account in accounts.items()
+        if account.missing
     ]
     if not progress:
         findings += _judge_run(run, pairing)
@@ -181,11 +193,11 @@ def verdict(run: StoredRun, pairing: Pairing | None, findings: Sequence[Finding]
 
 def problems(accounts: Mapping[str, accounting.Account]) -> list[Finding]:
     findings = []
-    for task, own in accounts.items():
-        findings += [Finding(Verdict.INVALID, f"{task}: {why}") for why in own.problems]
-        if own.unanswered:
+    for task, account in accounts.items():
+        findings += [Finding(Verdict.INVALID, f"{task}: {why}") for why in account.problems]
+        if account.unanswered:
             cure = "Use --thinking on with a larger --thinking-budget"
-            findings.append(Finding(Verdict.INCONCLUSIVE, f"{task}: {own.unanswered}. {cure}"))
+            findings.append(Finding(Verdict.INCONCLUSIVE, f"{task}: {account.unanswered}. {cure}"))
     return findings
 
 
@@ -197,7 +209,9 @@ def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
         for finding in findings
         if finding.verdict == Verdict.FAIL
     ]
-    return failures + [finding for finding in findings if finding.verdict == Verdict.INVALID] if failures else []
+    if not failures:
+        return []
+    return failures + [finding for finding in findings if finding.verdict == Verdict.INVALID]
 
 
 def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
@@ -211,10 +225,12 @@ def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
     for task, planned in run.manifest.tasks.items():
         yield from narrowings(task, run.records[task])
         findings = judge_task(task, planned, asked, run.records[task], pairing)
-        has_gate = bool(findings or planned.references)
-        yield from findings if has_gate else [Finding(Verdict.MEASURED, f"{task} has no gate")]
+        if not (findings or planned.references):
+            yield Finding(Verdict.MEASURED, f"{task} has no gate")
+            continue
+        yield from findings
         # Planning refuses a generated length that is mostly the reply's budget, but earlier releases ran it.
-        for length in identity.get(f"{task}.lengths", ()) if has_gate else ():
+        for length in identity.get(f"{task}.lengths", ()):
             if 2 * identity[f"{task}.max_new_tokens"] > length:
                 reason = f"{task} at {length} tokens was not tested: most of them were kept for the reply"
                 yield Finding(Verdict.INVALID, reason)

@@ -1,6 +1,6 @@
 """Every limit on log-probabilities, for `--same`, audits, parity and `explain`, with the evidence for it.
 
-The gates share one model of rounding: each token's drift is exponentially distributed, with the tolerance as its mean.
+The gates share one model of noise: each token's drift is exponentially distributed, with the tolerance as its mean.
 A limit is the point of that distribution which a sound engine passes at one of the error rates below. docs/limits.md
 has the measurements, and tests/audits/test_error_rates.py simulates noise that the model does not describe.
 """
@@ -13,14 +13,14 @@ VERSION = 2  # stored in every summary. Raise it with any change here, and store
 
 STRETCH_RATE = 1e-7  # for each stretch of a reply. An audit has about 30,000 of them
 GROUP_RATE = 1e-4  # for each test on a group of requests. An audit has about 40 of them
-PARTING_RATE = 5e-5  # for each pair of replies that part under `--same`
+DIVERGENCE_RATE = 5e-5  # for each pair of replies that diverge under `--same`
 SAMPLING_RATE = 1e-4  # for the test that sampled replies follow their own probabilities
 OUTLIER_RATE = 1e-3  # that the worst outliers are all the engine's, if it is no noisier than the reference
 KL_PASS_RATE = 0.025  # that a build which is over its --max-kl passes
 
 
 @dataclass(frozen=True)
-class Parity:
+class ParityLimits:
     """The defaults of `check parity`'s flags."""
 
     rtol: float
@@ -33,27 +33,27 @@ class Parity:
 class Precision:
     tolerance: float  # on the mean drift of `--same`, where no noise floor was run
     noisiest: float  # a run that drifts by more than this cannot serve as a noise floor
-    parity: Parity
+    parity: ParityLimits
 
 
 # From the finest to the coarsest. A 16-bit limit is at least twice the largest error of the built-in engine on the
 # default model. Those of float32 leave more room, since its errors depend on the order of long sums.
 PRECISIONS = {
-    "float32": Precision(0.001, 0.03, Parity(0.02, 0.02, 0.005, 0.0005)),
-    "float16": Precision(0.03, 0.15, Parity(0.02, 0.02, 0.2, 0.02)),
-    "bfloat16": Precision(0.15, 0.3, Parity(0.1, 0.1, 1.5, 0.12)),
+    "float32": Precision(0.001, 0.03, ParityLimits(0.02, 0.02, 0.005, 0.0005)),
+    "float16": Precision(0.03, 0.15, ParityLimits(0.02, 0.02, 0.2, 0.02)),
+    "bfloat16": Precision(0.15, 0.3, ParityLimits(0.1, 0.1, 1.5, 0.12)),
 }
 
 # What a log-probability can resolve.
 
 SOFTMAX_ERROR = 1e-5  # of a float32 softmax over a whole vocabulary. Near probability 1, log-odds would magnify it
 CLAMP = 1e-4  # probabilities are held this far from 1, which is ten times that error
-RAREST = -30.0  # servers write any lesser log-probability as a constant of their own
-OWN_BEST = 0.01  # a greedy token and its alternatives come from one softmax, so only their printing can reorder them
+RAREST = -30.0  # servers write any lesser log-probability as some constant
+ARGMAX_SLACK = 0.01  # a greedy token and its alternatives come from one softmax, so only printing can reorder them
 
 # From a noise floor to a tolerance.
 
-HEADROOM = 1.75  # an engine may round this much more than the reference. Sound ones have reached 1.25
+HEADROOM = 1.75  # an engine may be this much noisier than the reference. Sound ones have reached 1.25
 FLOOR_RUN_HEADROOM = 2.0  # the same for a run beside its --noise-floor, with room for the chance of a few examples
 SPIKE_HEADROOM = 2.0  # a stretch may drift this much more than the noise floor's worst of its size
 LONGEST_STRETCH = 16  # neighbouring tokens share their errors, so a longer stretch gets no tighter limit
@@ -69,7 +69,7 @@ NOISIEST_FLOOR = 0.5  # above it, the tolerance would hide a RoPE base that is t
 MOST_OUTLIERS = 5  # at one length, for a pass. A sound engine has more in under 1 of 60 audits, whatever its rate
 MOST_OUTLIERS_IN_FLOAT32 = 2  # there a token changes its experts some ten thousand times less often
 RESENDS, REPEATS = 3, 2  # an outlier is sent again this often, and is a fault if it comes back this often
-BEYOND_DOUBT = 2.0  # in limits: it is a fault at once. Rounding has a longer tail than the model, but not this long
+BEYOND_DOUBT = 2.0  # so many times its limit is a fault at once. Real noise has a long tail, but not this long
 BEYOND_ROUTING = 12.0  # the same in nats, with experts. The largest reported effect of another choice of experts is 4.4
 
 # How much evidence a gate needs.
@@ -80,15 +80,15 @@ FEWEST_QUIET_TOKENS = 48  # for a group to show how quiet its engine is
 MOST_UNSCORED = 0.02  # the share of sampled tokens that may lack a log-probability, as parts of a character do
 FEW_UNSCORED = 6  # or this many in a small group, which is two characters
 
-# `--same`, where replies part.
+# `--same`, at the first divergence.
 
 CONFIDENT_GAP = 4.0  # two runs that are each 88% sure of another token. No tolerance excuses that
 LEAST_TIED = 0.01  # the likeliest token is not this unlikely where a reply might well end
-COLDEST = 0.2  # below this temperature, rounding decides a parting more often than chance does
+COLDEST = 0.2  # below this temperature, replies diverge more often by rounding than by sampling
 
-# `--max-kl`. It limits a mean, and some texts are much harder than others.
+# `--max-kl` limits a mean, and some texts are much harder than others.
 
-GROUP_KL = 4.0  # a group of requests fails on its own only if it is this many times further off than all of them
+GROUP_KL = 4.0  # a group of requests fails by itself only if it is this many times further off than all requests
 REQUEST_KL = 20.0  # in limits: for the median token of one request
 FEWEST_FOR_A_MEDIAN = 6
 
@@ -110,5 +110,6 @@ def float16_growth(length: int) -> float:
 
 
 def coarsest(*dtypes: str | None) -> str:
-    """An engine that does not say is taken to run in bfloat16."""
-    return max((dtype if dtype in PRECISIONS else "bfloat16" for dtype in dtypes or [None]), key=list(PRECISIONS).index)
+    """An engine that does not state its precision is taken to run in bfloat16."""
+    known = [dtype if dtype in PRECISIONS else "bfloat16" for dtype in dtypes]
+    return max(known, key=list(PRECISIONS).index, default="bfloat16")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from benchrunner.gates import accounting, limits
 from benchrunner.gates.accuracy import contexts, paired
@@ -18,8 +17,8 @@ from benchrunner.store.summary import Change, Comparison, ExampleDrift, Flip, Ta
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """One task at one length."""
+class PairedExamples:
+    """The examples of one task at one length, each beside the baseline's."""
 
     changes: Sequence[float]  # in score, for every planned example
     drifts: Sequence[Drift] = ()  # of those that have run
@@ -41,11 +40,13 @@ class Pairing:
         self.dtype = _precision(baseline.manifest, candidate.manifest)
         self.drifts = {task: self._measure(task) for task in candidate.records}
 
-    def at(self, task: str, length: int) -> Pairs:
+    def at(self, task: str, length: int) -> PairedExamples:
         scores = {record.id: record.score for record in self.candidate.records[task] if record.outcome.counts}
         before = [record for record in self.baseline.records[task] if record.length == length]
         changes = [scores.get(old.id, 1.0) - old.score for old in before]
-        return Pairs(changes, self._at(task, length), self._tolerance(task, length), accounting.unanswered(before))
+        return PairedExamples(
+            changes, self._drifts_at(task, length), self._tolerance(task, length), accounting.unanswered(before)
+        )
 
     def describe(self) -> Comparison:
         return Comparison(
@@ -63,15 +64,15 @@ class Pairing:
         answered = [old for old in self.baseline.records[task] if old.outcome.counts and old.id in done]
         return [drift.measure(old, done[old.id], decoding) for old in answered]
 
-    def _at(self, task: str, length: int) -> list[Drift]:
-        return [each for each in self.drifts[task] if each.records[0].length == length]
+    def _drifts_at(self, task: str, length: int) -> list[Drift]:
+        return [example for example in self.drifts[task] if example.length == length]
 
     def _tolerance(self, task: str, length: int) -> Tolerance:
         if self.tolerance is not None:
             return Tolerance(self.tolerance, "as given")
         if self.noise:
             basis = f"from the noise floor {self.noise.candidate.path}"
-            return sameness.from_noise(self.noise._at(task, length), basis)
+            return sameness.from_noise(self.noise._drifts_at(task, length), basis)
         before, now = (run.manifest.limits for run in (self.baseline, self.candidate))
         tolerance = limits.PRECISIONS[self.dtype].tolerance
         if (before.sums_in_float16 or now.sums_in_float16) and before.is_quantized == now.is_quantized:
@@ -80,33 +81,42 @@ class Pairing:
 
     def _describe(self, task: str) -> TaskComparison:
         drifts = self.drifts[task]
-        tolerances = {n: self._tolerance(task, n) for n in sorted({each.records[0].length for each in drifts})}
+        lengths = sorted({example.length for example in drifts})
+        tolerances = {length: self._tolerance(task, length) for length in lengths}
 
-        def severity(each: Drift) -> tuple[float, float]:
-            return sameness.severity(each, tolerances[each.records[0].length])
+        def severity(example: Drift) -> tuple[float, float]:
+            return sameness.severity(example, tolerances[example.length])
 
-        def example(each: Drift) -> dict[str, Any]:
-            record = each.records[0]
-            fault = sameness.fault(each, tolerances[record.length]) if self.same else None
-            facts = {"drift": each.mean, "steps": len(each.gaps), "parted": each.parting is not None, "fault": fault}
-            return {"id": record.id, "length": record.length, **facts}
+        def described(example: Drift) -> ExampleDrift:
+            return ExampleDrift(
+                id=example.records[0].id,
+                length=example.length,
+                drift=example.mean,
+                steps=len(example.gaps),
+                parted=example.diverges,
+                fault=sameness.fault(example, tolerances[example.length]) if self.same else None,
+            )
 
         worst = None
         if self.same and drifts:
-            found = max(drifts, key=severity)
-            worst = Worst(**example(found), **dict(sameness.worst_step(found)), severity=severity(found)[0])
+            severest = max(drifts, key=severity)
+            ratio, _ = severity(severest)
+            worst = Worst(**dict(described(severest)), **dict(sameness.worst_step(severest)), severity=ratio)
         return TaskComparison(
             **dict(_change(drifts)),
-            by_length={length: _change(self._at(task, length)) for length in tolerances},
+            by_length={length: _change(self._drifts_at(task, length)) for length in tolerances},
             flipped=list(_flips(drifts)),
             noise_floor=_change(self.noise.drifts[task]) if self.noise else None,
-            examples=[ExampleDrift(**example(each)) for each in drifts],
+            examples=list(map(described, drifts)),
             worst=worst,
         )
 
 
 def _precision(baseline: Manifest, candidate: Manifest) -> str:
-    """The coarser of the two. But quantizing is no rounding, so it gets no room from what the other leaves unsaid."""
+    """The coarser precision of the two runs.
+
+    If only one is quantized, an unstated precision is not taken for bfloat16, whose tolerance could hide the damage.
+    """
     stated = [run.limits.precision or run.identity["dtype"] for run in (baseline, candidate)]
     if baseline.limits.is_quantized != candidate.limits.is_quantized:
         stated = [dtype for dtype in stated if dtype in limits.PRECISIONS] or stated
@@ -114,29 +124,31 @@ def _precision(baseline: Manifest, candidate: Manifest) -> str:
 
 
 def settings_changed(before: StoredRun, now: StoredRun) -> list[str]:
-    old, new = (dict(run.manifest.identity) for run in (before, now))
-    for facts, run in ((old, before), (new, now)):
-        facts["concurrency"] = run.manifest.settings.engine.concurrency
-    if ("weights" in old) != ("weights" in new):  # a server's weights cannot be identified, so only names compare
-        for facts, run in ((old, before), (new, now)):
-            facts |= {"weights": None, "model": run.manifest.settings.engine.model}
-    return differences(old, new)
+    # A server's weights cannot be identified, so beside a checkpoint only the names compare.
+    by_name = ("weights" in before.manifest.identity) != ("weights" in now.manifest.identity)
+
+    def settings(manifest: Manifest) -> dict[str, object]:
+        engine = manifest.settings.engine
+        named = {"weights": None, "model": engine.model} if by_name else {}
+        return {**manifest.identity, "concurrency": engine.concurrency, **named}
+
+    return differences(settings(before.manifest), settings(now.manifest))
 
 
 def _flips(drifts: Sequence[Drift]) -> Iterable[Flip]:
-    for old, new in (each.records for each in drifts):
+    for old, new in (example.records for example in drifts):
         if old.score != new.score:
             replies = {"answer": old.ground_truth, "baseline": old.prediction, "candidate": new.prediction}
             yield Flip(id=old.id, length=old.length, depth=old.depth, change=new.score - old.score, **replies)
 
 
 def _change(drifts: Sequence[Drift]) -> Change:
-    pairs = [each.records for each in drifts]
-    before, after = (100 * fmean([pair[side].score for pair in pairs] or [0]) for side in (0, 1))
+    pairs = [example.records for example in drifts]
+    before = 100 * fmean(old.score for old, _ in pairs) if pairs else 0.0
+    after = 100 * fmean(new.score for _, new in pairs) if pairs else 0.0
     lost, gained = sum(new.score < old.score for old, new in pairs), sum(new.score > old.score for old, new in pairs)
-    changes = contexts.means(
-        {new.id: new.score - old.score for old, new in pairs}, contexts.of_records([n for _, n in pairs])
-    )
+    by_id = {new.id: new.score - old.score for old, new in pairs}
+    changes = contexts.means(by_id, contexts.of_records([new for _, new in pairs]))
     answers = [
         sum(new.answer_logprobs) - sum(old.answer_logprobs)
         for old, new in pairs

@@ -17,7 +17,8 @@ from benchrunner.types import FILE_WORDING, Finding, Outcome, Record
 
 
 def summarize(run: StoredRun, baseline: Baseline | None = None, findings: Sequence[Finding] = ()) -> Summary:
-    manifest, pairing = run.manifest, baseline.paired_with(run) if baseline else None
+    manifest = run.manifest
+    pairing = baseline.paired_with(run) if baseline else None
     tasks = {task: _of_run(planned, run.records[task]) for task, planned in manifest.tasks.items()}
     summary = Summary(
         format=manifest.format,
@@ -34,7 +35,7 @@ def summarize(run: StoredRun, baseline: Baseline | None = None, findings: Sequen
 
 
 def suites(of_ruler: Mapping[str, TaskSummary]) -> dict[str, Any]:
-    """InfiniteBench has no figure across its tasks."""
+    """Figures across the tasks of a suite, which only RULER defines."""
     upstream = all(result.prompts == FILE_WORDING for result in of_ruler.values())
     return {"ruler": ruler.figures(of_ruler, upstream)} if len(of_ruler) > 1 else {}
 

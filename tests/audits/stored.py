@@ -11,7 +11,7 @@ from benchrunner.settings.audit import ReplaySettings
 from benchrunner.store.audit import EXACT, Probe, Replay, Reply, Role, StoredAudit, read_manifest
 from tests.support import ROOT
 
-VOCABULARY, ROUNDING = 200, 0.05
+VOCABULARY, NOISE_FLOOR = 200, 0.05
 MANIFEST = read_manifest(ROOT / "tests/fixtures/audit-1")
 COLD, WARM, TOGETHER = range(4), range(4, 24), range(24, 36)  # the ids of the probes
 
@@ -24,10 +24,11 @@ class At:
 
 
 class Rows:
-    """`fault(logits, at)` changes the engine's logits. `lead` is how far the reference's best token stands out."""
+    """`fault(logits, at)` changes the engine's logits. `top2_margin` is added to the reference's best token."""
 
-    def __init__(self, fault=None, noise=ROUNDING, top=20, lead=0, sampled=False, max_kl=None, **manifest):
-        self.fault, self.noise, self.top, self.lead = fault or (lambda logits, at: logits), noise, top, lead
+    def __init__(self, fault=None, noise=NOISE_FLOOR, top=20, top2_margin=0, sampled=False, max_kl=None, **manifest):
+        self.fault = fault or (lambda logits, at: logits)
+        self.noise, self.top, self.top2_margin = noise, top, top2_margin
         self.rng = np.random.default_rng(0)
         replay = ReplaySettings(max_kl=max_kl, reference_model="original")
         fields = {"dtype": "bfloat16", "probes": [], "replay": replay, "reference": {"weights": "other"}} | manifest
@@ -42,7 +43,7 @@ class Rows:
     def add(self, probe):
         rng, shape = self.rng, (probe.budget, VOCABULARY)
         logits = rng.normal(0, 2, shape)
-        logits[range(probe.budget), logits.argmax(1)] += self.lead
+        logits[range(probe.budget), logits.argmax(1)] += self.top2_margin
         places = (
             At(probe.id if probe.repeats is None else probe.repeats, n, probe.variant > 0) for n in range(len(logits))
         )
@@ -58,7 +59,7 @@ class Rows:
         )
         self.audit.manifest.probes.append(probe)
         self.audit.replies[probe.id] = reply
-        for dtype, error in ((self.audit.manifest.floor, ROUNDING), (EXACT, 0)):
+        for dtype, error in ((self.audit.manifest.floor, NOISE_FLOOR), (EXACT, 0)):
             rows = log_softmax(logits + rng.normal(0, error, shape), axis=1)
             asked = [
                 rows[step, list(reply.reported(step, token)) or [token]].tolist() for step, token in enumerate(ids)

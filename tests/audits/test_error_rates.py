@@ -13,8 +13,7 @@ from benchrunner.gates.audit.audit_gates import same_gate
 from benchrunner.gates.audit.fidelity import Replayed
 from benchrunner.gates.audit.noise_floor import NoiseFloor
 from benchrunner.gates.audit.outliers import outliers
-from benchrunner.gates.logprobs import divergence
-from benchrunner.gates.logprobs.token_diff import TokenDiff
+from benchrunner.gates.logprobs.token_diff import TokenDiff, kl_estimate, kl_lower_bound
 from benchrunner.store.audit import Probe, Reply, Role
 
 # The steps of each request of a default audit, by length.
@@ -23,7 +22,7 @@ SPIKE_RATES = (1e-4, 3e-4, 1e-3, 1e-2)
 
 
 def request(rng, number, steps, factor, spike_rate, repeats=None):
-    """Each token has a sensitivity of its own. Each side rounds on its own, and has its own spikes of 2 to 8 nats."""
+    """Tokens differ in sensitivity. The two sides have independent noise, and independent spikes of 2 to 8 nats."""
     scale = 0.055 * rng.lognormal(0, 0.6, steps) * rng.lognormal(0, 0.2)
     floors, drifts = scale * np.abs(rng.normal(size=(2, steps))) * [[1], [factor]]
     spikes = rng.uniform(2, 8, (2, steps)) * (rng.random((2, steps)) < spike_rate)
@@ -38,7 +37,7 @@ def request(rng, number, steps, factor, spike_rate, repeats=None):
 
 
 def verdict(rng, factor, spike_rate):
-    """Of a whole audit, which sends its suspects again."""
+    """The verdict of a whole audit, which sends its suspects again."""
     lengths = {
         length: [request(rng, number, steps, factor, spike_rate) for number, steps in enumerate(shape)]
         for length, shape in SHAPES.items()
@@ -73,7 +72,7 @@ def test_the_bound_is_below_the_kl_and_the_estimate_has_it_as_its_mean(seed, lis
     logits = rng.normal(0, 1.5, 50)
     reference, engine = log_softmax(logits), log_softmax(logits + rng.normal(0, 0.3, 50))
     exact, top = np.exp(reference) @ (reference - engine), np.argsort(-engine)[:listed].tolist()
-    assert divergence.lower_bound(reference[top], engine[top]) <= exact + 1e-4
+    assert kl_lower_bound(reference[top], engine[top]) <= exact + 1e-4
     orders = [[token, *(other for other in top if other != token)] for token in range(50)]
-    estimates = [divergence.estimate(reference[order], engine[order], order[0] in top) for order in orders]
+    estimates = [kl_estimate(reference[order], engine[order], order[0] in top) for order in orders]
     assert np.exp(engine) @ estimates == pytest.approx(exact, abs=1e-5)

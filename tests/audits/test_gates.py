@@ -12,7 +12,7 @@ from benchrunner.gates.audit.audit_summary import summarize
 from benchrunner.reports.terminal import headline
 from benchrunner.store.audit import EXACT, Probe, Role, StoredAudit
 from benchrunner.store.manifest import Limits
-from tests.audits.stored import COLD, ROUNDING, TOGETHER, VOCABULARY, WARM, Rows
+from tests.audits.stored import COLD, NOISE_FLOOR, TOGETHER, VOCABULARY, WARM, Rows
 from tests.support import ROOT, rows, write_rows
 
 EVERY = range(TOGETHER.stop)
@@ -31,7 +31,7 @@ def test_a_pass_says_what_it_would_have_caught_and_has_no_remark():
     assert (summary.verdict, summary.scope, summary.limits_version) == ("pass", [], limits.VERSION)
     assert summary.reasons == [summary.gates[0].reason] and f"any drift above {tolerance:.2g}" in summary.reasons[0]
     drift = summary.audit.by_length[512].drift
-    assert Rows(noise=1.1 * ROUNDING * tolerance / drift).is_judged("fail", "above the tolerance")
+    assert Rows(noise=1.1 * NOISE_FLOOR * tolerance / drift).is_judged("fail", "above the tolerance")
 
 
 @pytest.mark.parametrize(("group", "name"), [(COLD, "cold"), (TOGETHER, "sent together")])
@@ -43,8 +43,8 @@ def test_certain_tokens_carry_signal_in_their_alternatives():
     def less_sure(logits, at):
         return logits - 4.5 * (logits == logits.max())
 
-    assert Rows(lead=25).is_judged("pass") and Rows(less_sure, lead=25).is_judged("fail")
-    assert Rows(less_sure, lead=25, top=0).is_judged("inconclusive", "too few near ties")
+    assert Rows(top2_margin=25).is_judged("pass") and Rows(less_sure, top2_margin=25).is_judged("fail")
+    assert Rows(less_sure, top2_margin=25, top=0).is_judged("inconclusive", "too few near ties")
 
 
 def test_wrong_alternatives_fail():
@@ -106,15 +106,15 @@ def test_tokens_alone_catch_the_drift_that_their_pass_promises():
 
 def test_the_tolerance_follows_the_precision_that_an_engine_states():
     float16 = {"dtype": "float16", "floor_dtype": "bfloat16"}
-    assert Rows(noise=ROUNDING / 8, **float16).is_judged("pass", "for float16")
-    assert Rows(noise=ROUNDING / 2, **float16).is_judged("fail")
+    assert Rows(noise=NOISE_FLOOR / 8, **float16).is_judged("pass", "for float16")
+    assert Rows(noise=NOISE_FLOOR / 2, **float16).is_judged("fail")
     assert Rows(noise=1e-5, dtype=EXACT).is_judged("pass") and Rows(noise=0.003, dtype=EXACT).is_judged("fail")
 
 
 def test_an_engine_that_sums_in_float16_may_round_more_at_greater_lengths():
     def at_4k(sums_in_float16):
         facts = Limits(max_length=None, takes_chat=False, sums_in_float16=sums_in_float16)
-        audit = Rows(noise=0.8 * ROUNDING, dtype="float16", floor_dtype="bfloat16", limits=facts)
+        audit = Rows(noise=0.8 * NOISE_FLOOR, dtype="float16", floor_dtype="bfloat16", limits=facts)
         audit.audit.manifest.probes = [probe.changed(length=4096) for probe in audit.audit.manifest.probes]
         return audit
 
@@ -144,7 +144,7 @@ def test_an_outlier_of_an_expert_model_is_a_fault_only_if_it_comes_back():
 
 def test_outliers_that_are_too_many_or_too_large_for_routing_fail_at_once():
     assert Rows(spike(probes=WARM), **ROUTED).is_judged("fail")
-    off_by_one_id = Rows(lambda logits, at: np.roll(logits, (at.probe, at.step) == (7, 4)), lead=15, **ROUTED)
+    off_by_one_id = Rows(lambda logits, at: np.roll(logits, (at.probe, at.step) == (7, 4)), top2_margin=15, **ROUTED)
     assert off_by_one_id.is_judged("fail", "below the reference's best")
 
 

@@ -38,20 +38,20 @@ def rates(gate, values, chances, n):
 
 @pytest.mark.parametrize(("n", "threshold"), [(10, 70), (10, 99), (299, 99), (300, 90), (1000, 99)])
 def test_a_threshold_with_confidence_errs_at_most_5_percent_each_way(n, threshold):
-    found = rates(
+    seen_rates = rates(
         lambda scores: threshold_gate("", scores, threshold, SURE),
         [1, 0],
         [threshold / 100, 1 - threshold / 100],
         n,
     )
-    assert found["pass"] <= LIMIT and found["fail"] <= LIMIT
+    assert seen_rates["pass"] <= LIMIT and seen_rates["fail"] <= LIMIT
 
 
 @pytest.mark.parametrize("n", [10, 100])
 def test_fractional_scores_too(n):
     values, chances = [1, 0.9, 0], [0.5, 0.4, 0.1]
-    found = rates(lambda scores: threshold_gate("", scores, 86, SURE), values, chances, n)
-    assert found["pass"] <= LIMIT and found["fail"] <= LIMIT
+    seen_rates = rates(lambda scores: threshold_gate("", scores, 86, SURE), values, chances, n)
+    assert seen_rates["pass"] <= LIMIT and seen_rates["fail"] <= LIMIT
 
 
 @pytest.mark.parametrize("n", [10, 150, 400])
@@ -62,8 +62,8 @@ def test_fractional_scores_too(n):
 )
 def test_a_candidate_exactly_at_the_margin_rarely_passes_or_fails(n, changes, chances):
     assert np.dot(changes, chances) == pytest.approx(-0.02)
-    found = rates(lambda seen: paired.margin_gate("", seen, 2, SURE), changes, chances, n)
-    assert found["pass"] <= LIMIT and found["fail"] <= LIMIT
+    seen_rates = rates(lambda seen: paired.margin_gate("", seen, 2, SURE), changes, chances, n)
+    assert seen_rates["pass"] <= LIMIT and seen_rates["fail"] <= LIMIT
 
 
 @pytest.mark.parametrize("n", [1, 10, 25])

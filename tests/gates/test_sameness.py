@@ -21,7 +21,7 @@ WITH_END_TOKENS = Decoding(end_tokens=(True, True))
 
 
 def said(tokens, *chances, ids=True, ends=True):
-    """`tokens` are parted by "|". An empty one is the end token."""
+    """`tokens` are separated by "|". An empty one is the end token."""
     pieces = tokens.split("|")
     return replace(
         RECORD,
@@ -33,7 +33,7 @@ def said(tokens, *chances, ids=True, ends=True):
 
 
 def verdict(first, second, decoding=GREEDY, tolerance=0.15, among=200):
-    """Of one pair among many that are equal."""
+    """The verdict on one pair among many that are equal."""
     equal = drift.measure(said("a|b", 0.9, 0.9), said("a|b", 0.9, 0.9), decoding)
     drifts = [equal] * (among - 1) + [drift.measure(first, second, decoding)]
     return sameness.same_gate("", drifts, among, Tolerance(tolerance, "")).verdict
@@ -60,17 +60,17 @@ def test_a_near_tie_passes_and_a_confident_flip_fails_in_any_form_of_record(form
         assert [verdict(*flip), verdict(*flip[::-1]), verdict(*flip, tolerance=5)] == ["fail"] * 3
 
 
-def test_the_same_text_in_other_tokens_parts_there():
+def test_the_same_text_in_other_tokens_diverges_there():
     one, other = said("a|bc|d", 0.9, 0.4, 0.999, ids=False), said("a|b|c|d", 0.9, 0.4, 0.2, 0.999, ids=False)
     assert verdict(one, other) == "pass" and len(drift.measure(one, other, GREEDY).gaps) == 1
 
 
-def test_an_end_token_or_a_leading_space_that_only_one_engine_reports_is_no_parting():
-    found = drift.measure(said("a|b|", 0.9, 0.8, 0.99), said(" a|b", 0.9, 0.8, ids=False), GREEDY)
-    assert (found.parting, found.gaps) == (None, (0, 0))
+def test_an_end_token_or_a_leading_space_that_only_one_engine_reports_is_no_divergence():
+    measured = drift.measure(said("a|b|", 0.9, 0.8, 0.99), said(" a|b", 0.9, 0.8, ids=False), GREEDY)
+    assert (measured.divergence_gap, measured.gaps) == (None, (0, 0))
 
 
-def test_stopping_early_and_running_on_have_parted():
+def test_stopping_early_and_running_on_have_diverged():
     whole, unsure, short = said("a|b|c|", *[0.99] * 4), said("a|b|c|", 0.99, 0.45, 0.9, 0.9), said("a", 0.99)
     assert [verdict(whole, short), verdict(short, whole), verdict(unsure, short)] == ["fail", "fail", "inconclusive"]
     assert verdict(unsure, short, WITH_END_TOKENS) == "fail"
@@ -80,7 +80,7 @@ def test_stopping_early_and_running_on_have_parted():
     assert sameness.same_gate("", everywhere, 20, Tolerance(0.15, "")).verdict == "inconclusive"
 
 
-def test_sampled_replies_may_part_unless_one_distribution_cannot_hold_both():
+def test_sampled_replies_may_diverge_unless_one_distribution_cannot_hold_both():
     likely, rare = said("a|b", 0.9, 0.9), said("a|x", 0.9, 0.05)
     assert [verdict(likely, rare, SAMPLED), verdict(likely, rare, GREEDY)] == ["pass", "fail"]
     assert verdict(likely, said("a|x", 0.9, 0.9), SAMPLED) == "fail"
@@ -107,29 +107,29 @@ def test_empty_replies_and_junk_after_the_end_are_no_pass():
     assert sameness.same_gate("", both_empty, 20, Tolerance(0.15, "")).verdict == "inconclusive"
 
 
-def test_a_server_that_strips_its_text_has_not_parted():
+def test_a_server_that_strips_its_text_has_not_diverged():
     tokens = said(" |1|.|\n|", *[0.99] * 5)
     stripped = replace(
         tokens, prediction="1.", output_ids=[], output_ends=_piece_ends([" ", "1", ".", "\n", "</s>"], "1.")
     )
-    assert drift.measure(tokens, stripped, GREEDY).parting is None
+    assert not drift.measure(tokens, stripped, GREEDY).diverges
 
 
 def test_a_short_bad_stretch_fails_a_long_reply_and_is_named():
     tokens = "|".join("a" * 2000)
     clean, spoilt = said(tokens, *[0.99] * 2000), said(tokens, *[0.99] * 1500, *[0.9] * 4, *[0.99] * 496)
-    found = drift.measure(clean, spoilt, GREEDY)
-    assert found.mean < 0.01 and "steps 1500 to 1503" in sameness.fault(found, Tolerance(0.15))
+    measured = drift.measure(clean, spoilt, GREEDY)
+    assert measured.mean < 0.01 and "steps 1500 to 1503" in sameness.fault(measured, Tolerance(0.15))
 
 
 def simulated(rng, noise, temperature=0):
-    """One reply from two engines whose logits differ by `noise`. Close runners-up are common, so some replies part."""
+    """One reply from two engines whose logits differ by `noise`. Close runners-up are common, so some diverge."""
     logits = rng.normal(0, 4, (12, 8))
     records = []
     for _ in range(2):
-        own = logits + rng.laplace(0, noise, logits.shape)
-        logprobs = own - np.logaddexp.reduce(own, axis=1, keepdims=True)
-        tokens = (own + temperature * rng.gumbel(size=own.shape)).argmax(1)
+        noisy = logits + rng.laplace(0, noise, logits.shape)
+        logprobs = noisy - np.logaddexp.reduce(noisy, axis=1, keepdims=True)
+        tokens = (noisy + temperature * rng.gumbel(size=noisy.shape)).argmax(1)
         records.append(said("|".join(map(str, tokens)), *np.exp(logprobs[range(12), tokens])))
     return drift.measure(*records, SAMPLED if temperature else GREEDY)
 
@@ -139,16 +139,16 @@ def simulated(rng, noise, temperature=0):
 @pytest.mark.parametrize("dtype", PRECISIONS)
 def test_rounding_noise_and_near_ties_never_fail(dtype, temperature, examples, seeds):
     """The noise drifts by half the tolerance, as bfloat16 does on the default model."""
-    tolerance, parted, means = PRECISIONS[dtype].tolerance, 0, []
+    tolerance, diverging, means = PRECISIONS[dtype].tolerance, 0, []
     for seed in range(seeds):
         rng = np.random.default_rng(seed)
         drifts = [simulated(rng, tolerance / 4, temperature) for _ in range(examples)]
         finding = sameness.same_gate("", drifts, examples, Tolerance(tolerance, ""))
         assert finding.verdict == "pass", finding
         means.append(sameness.mean_drift(drifts))
-        parted += sum(each.parting is not None for each in drifts)
+        diverging += sum(example.diverges for example in drifts)
     assert np.mean(means) > tolerance / 4
-    assert parted or dtype == "float32"
+    assert diverging or dtype == "float32"
 
 
 PIECES = st.lists(st.sampled_from(["a", "ab", " ", "b", "", "é"]), min_size=1, max_size=5)
@@ -158,7 +158,7 @@ PIECES = st.lists(st.sampled_from(["a", "ab", " ", "b", "", "é"]), min_size=1, 
 def test_any_two_replies_can_be_judged_and_described(one, other, forms):
     first = said("|".join(one), *[0.99] * len(one), ids=forms[0], ends=forms[1])
     second = said("|".join(other), *[0.99] * len(other), ids=forms[2], ends=forms[3])
-    found = drift.measure(first, second, GREEDY)
-    assert sameness.describe_step(sameness.worst_step(found)).startswith("at step")
-    assert first.text.strip() == second.text.strip() or sameness.fault(found, Tolerance(0.15))
-    assert drift.measure(first, first, GREEDY).parting is None
+    measured = drift.measure(first, second, GREEDY)
+    assert sameness.describe_step(sameness.worst_step(measured)).startswith("at step")
+    assert first.text.strip() == second.text.strip() or sameness.fault(measured, Tolerance(0.15))
+    assert not drift.measure(first, first, GREEDY).diverges

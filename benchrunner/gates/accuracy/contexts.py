@@ -10,21 +10,19 @@ from benchrunner.types import Record
 
 
 def means(values: Mapping[int, float], contexts: Sequence[Sequence[int]]) -> list[float]:
-    """`values` are by id, and `contexts` has the ids on each."""
+    """The mean on each context. `values` are by example id, and each context is a list of ids."""
     return [fmean(values[number] for number in ids) for ids in contexts]
 
 
 def of_records(records: Sequence[Record]) -> list[list[int]]:
-    """An example that shares no context has one of its own."""
+    """The example ids on each context. An example that shares no context forms a group alone."""
     groups = defaultdict(list)
     for record in records:
-        groups[record.length, record.context, record.id if record.context is None else None].append(record.id)
+        key = ("example", record.id) if record.context is None else ("context", record.context)
+        groups[record.length, key].append(record.id)
     return list(groups.values())
 
 
-def independent_scores(records: Sequence[Record]) -> list[float]:
-    return means({record.id: record.score for record in records}, of_records(records))
-
-
 def score(records: Sequence[Record]) -> Score:
-    return measure([record.score for record in records], independent_scores(records))
+    by_id = {record.id: record.score for record in records}
+    return measure([record.score for record in records], means(by_id, of_records(records)))

@@ -13,7 +13,7 @@ from benchrunner.errors import UsageError, first_problem
 from benchrunner.files.atomic import replacing
 from benchrunner.files.text import read_text
 from benchrunner.gates import accounting
-from benchrunner.gates.accuracy.reference_gate import spread
+from benchrunner.gates.accuracy.reference_gate import cannot_be_missed, spread
 from benchrunner.gates.findings import by_length
 from benchrunner.settings.values import UNITS
 from benchrunner.store.stored import StoredRun
@@ -37,7 +37,7 @@ class Entry(BaseModel):
     higher_is_better: bool = True
     threshold: float | None = None
     reference_note: str | None = None
-    # Ours. An entry without them applies to every task and length.
+    # Our additions to the format. An entry without them applies to every task and length.
     task: str | None = None
     length: PositiveInt | None = None
 
@@ -47,14 +47,14 @@ def find(path: Path, model: str, spec: Mapping[str, Any], task: str, length: int
     if unknown := spec.keys() - {"model", *SELECTORS}:
         raise UsageError(f"--reference-spec {min(unknown)}: use model, {', '.join(SELECTORS)}.")
     content, model = _read(path), spec.get("model", model)
-    wanted = {name: spec.get(name, default) for name, default in SELECTORS.items()}
+    wanted = _selectors(spec)
     if model not in content:
         raise UsageError(
             f"{path} has no entry for {model}. "
             f"Name one of {', '.join(content) or 'none'} with --reference-spec model=NAME."
         )
     defaults = PASSKEY_DEFAULTS if path.stem.lower().startswith(PASSKEY_FILES) else {}
-    for raw in sorted(content[model], key=lambda raw: (raw.get("task") is None) + (raw.get("length") is None)):
+    for raw in sorted(content[model], key=_wildcards):
         try:
             entry = Entry.model_validate(defaults | {key: value for key, value in raw.items() if key not in SELECTORS})
         except ValidationError as error:
@@ -72,7 +72,7 @@ def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
     """Adds an entry for each task and length, in place of any that it would hide. Returns how many."""
     content = _read(path) if path.exists() else {}
     chosen = {"model": run.manifest.settings.engine.model, "dtype": run.manifest.asked_dtype, **spec}
-    selectors = {name: chosen[name] for name in SELECTORS if chosen.get(name, SELECTORS[name]) != SELECTORS[name]}
+    selectors = {name: value for name, value in _selectors(chosen).items() if value != SELECTORS[name]}
     entries = []
     for task, stored in accounting.whole(run).records.items():
         for length, group in by_length(stored).items():
@@ -93,16 +93,19 @@ def record(run: StoredRun, path: Path, spec: Mapping[str, Any]) -> int:
 def _by_name(path: Path, entry: Entry, suite: str) -> dict[str, Any]:
     """As in TensorRT-LLM: ruler.yaml has one figure for all of that suite's tasks, and passkey_128k.yaml one length."""
     words = re.split(r"[\W_]+", path.stem.lower())
-    found: dict[str, Any] = {}
+    implied: dict[str, Any] = {}
     if suite and suite in words and not entry.task:
-        found["suite"] = suite
+        implied["suite"] = suite
     if not entry.length and (length := _named_length(path)):
-        found["made_for"] = length
-    return found
+        implied["made_for"] = length
+    return implied
 
 
 def _named_length(path: Path) -> int | None:
-    """Many millions, as in 135m, are a model's size. A plain number counts only if it is a power of two."""
+    """The length that a file or its folder is named for.
+
+    Many millions, as in 135m, are a model's size. A plain number counts only if it is a power of two.
+    """
     folder = path.parent.name if re.fullmatch(r"\d+[km]?", path.parent.name, re.IGNORECASE) else ""
     for digits, unit in re.findall(r"(?<![\d.])(\d{1,8})([km]?)(?![a-z\d])", f"{path.stem} {folder}".lower()):
         length = int(digits) * UNITS.get(unit, 1)
@@ -113,14 +116,19 @@ def _named_length(path: Path) -> int | None:
 
 def _checked(entry: Entry, where: str) -> Entry:
     recorded = entry.task and entry.length and entry.num_samples  # by `record-reference`
-    for name, value in (("accuracy", None if recorded else entry.accuracy), ("threshold", entry.threshold)):
+    typed = {} if recorded else {"accuracy": entry.accuracy}
+    for name, value in {**typed, "threshold": entry.threshold}.items():
         if value is not None and 0 < value <= 1:
             raise UsageError(f"{where}: {name} {value:g} is ambiguous. The scale is 0 to 100.")
-    if entry.threshold is not None and (entry.threshold <= 0 if entry.higher_is_better else entry.threshold >= 100):
+    if entry.threshold is not None and cannot_be_missed(entry.threshold, entry.higher_is_better):
         raise UsageError(f"{where}: no score can miss the threshold {entry.threshold:g}. The scale is 0 to 100.")
     if recorded and entry.sigma == 0:  # earlier releases recorded no spread for equal scores
         return entry.model_copy(update={"sigma": spread([entry.accuracy] * (entry.num_samples or 1))})
     return entry
+
+
+def _wildcards(entry: Mapping[str, Any]) -> int:
+    return sum(entry.get(name) is None for name in ("task", "length"))
 
 
 def _selectors(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,10 @@ def limit(entry: Mapping[str, Any], n: int, alpha: float) -> float:
     return entry["accuracy"] + (shift if entry["higher_is_better"] else -shift)
 
 
+def cannot_be_missed(threshold: float, higher_is_better: bool) -> bool:
+    return threshold <= 0 if higher_is_better else threshold >= 100
+
+
 def theta(entry: Mapping[str, Any], n: int) -> float:
     """The smallest regression that the test catches with probability 1 - beta."""
     return abs((NormalDist().inv_cdf(entry["alpha"]) + NormalDist().inv_cdf(entry["beta"])) * _scale(entry, n))
@@ -40,19 +44,20 @@ def reference_gate(
     if len(scores) < due:
         reason = f"{where}: {len(scores)} examples are fewer than the reference's. {would_take(due)}"
         return Finding(Verdict.INCONCLUSIVE, reason, gate, f"{len(scores)} examples", f"at least {due}")
-    score, sign = 100 * math.fsum(scores) / len(scores), 1 if entry["higher_is_better"] else -1
+    score = 100 * math.fsum(scores) / len(scores)
+    sign = 1 if entry["higher_is_better"] else -1
     passing = limit(entry, due, entry["alpha"])
     failing = limit(entry, min(due, contexts or due), entry["alpha"] / levels.tests)
     allowing = f"on {contexts} shared contexts" if contexts else f"for one of {levels.tests} tests"
     value = f"{score:.2f}% of {len(scores)}"
     seen = f"{where}: {value} against the reference {entry['accuracy']:g}"
     finding = partial(Finding, gate=gate, value=value, limit=f"at {'least' if sign > 0 else 'most'} {passing:.2f}%")
-    if (passing <= 0) if entry["higher_is_better"] else (passing >= 100):
+    if cannot_be_missed(passing, entry["higher_is_better"]):
         reason = f"{seen} proves nothing: its threshold is {passing:.4f}, which no score can miss"
         return finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more examples, or another reference")
-    if sign * (score - passing) >= -ROUNDING and (why := _too_weak(entry, sign * (entry["accuracy"] - score), due)):
-        return finding(Verdict.INCONCLUSIVE, f"{seen} is within its threshold {passing:.4f}, but {why}")
     if sign * (score - passing) >= -ROUNDING:
+        if why := _too_weak(entry, sign * (entry["accuracy"] - score), due):
+            return finding(Verdict.INCONCLUSIVE, f"{seen} is within its threshold {passing:.4f}, but {why}")
         reason = f"{seen} meets its threshold {passing:.4f}, which catches a drop of {theta(entry, due):.4f}"
         return finding(Verdict.PASS, reason)
     if sign * (score - failing) < -ROUNDING:
@@ -72,10 +77,8 @@ def _too_weak(entry: Mapping[str, Any], drop: float, n: int) -> str | None:
         return f"{drop:.3g} points below it. That takes more examples, in the reference too"
     # No scores from 0 to 100 with this mean have a wider spread.
     widest = math.sqrt(max(entry["accuracy"] * (100 - entry["accuracy"]), 0))
-    if (
-        entry.get("sigma_assumed")
-        and drop > abs(limit({**entry, "sigma": widest}, n, entry["alpha"]) - entry["accuracy"]) + ROUNDING
-    ):
+    drop_by_chance = abs(limit({**entry, "sigma": widest}, n, entry["alpha"]) - entry["accuracy"])
+    if entry.get("sigma_assumed") and drop > drop_by_chance + ROUNDING:
         return (
             f"only by a sigma of {entry['sigma']:g} that the entry does not state. Give it a `sigma` or a `threshold`"
         )

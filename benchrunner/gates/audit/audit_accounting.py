@@ -20,7 +20,8 @@ def first_gap(audit: StoredAudit, record_only: bool = False) -> str | None:
 def unjudged(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Finding]:
     """What was planned and has no verdict. Each of these stops a pass."""
     scored = any(request.reply.logprobs for request in requests)
-    if scored and (bare := [request for request in requests if request.reply.ids and not request.reply.logprobs]):
+    bare = [request for request in requests if request.reply.ids and not request.reply.logprobs]
+    if scored and bare:
         yield Finding(Verdict.INVALID, f"request {bare[0].probe.id} has no log-probabilities, although others have")
     if not audit.manifest.greedy and judged_by_choices(requests):
         yield Finding(Verdict.INVALID, "replies that are not greedy can only be judged by their log-probabilities")
@@ -42,7 +43,7 @@ def unjudged(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Findi
 
 
 def narrowings(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Finding]:
-    """What the user's flags, or the engine's own nature, left out of the plan."""
+    """What the user's flags, or the engine's capabilities, left out of the plan."""
     manifest, said = audit.manifest, []
     together = [request for request in requests if request.probe.together]
     if manifest.run:
@@ -56,9 +57,8 @@ def narrowings(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Fin
     if any(map(judged_by_choices, by_length(requests).values())):
         said.append("by its choice of tokens, as it gave too few log-probabilities")
     has_same_weights = manifest.identity.get("weights") == manifest.reference_weights
-    if manifest.replay.max_kl and (
-        has_same_weights or manifest.replay.reference_model in (None, manifest.engine.model)
-    ):
+    has_same_name = manifest.replay.reference_model in (None, manifest.engine.model)
+    if manifest.replay.max_kl and (has_same_weights or has_same_name):
         said.append("against the checkpoint that --model names")
     elif manifest.engine.name == "transformers" and has_same_weights:
         said.append("against the same engine in float32")

@@ -13,7 +13,7 @@ from benchrunner.types import Finding, Verdict
 def same_gate(
     where: str, requests: Sequence[Replayed], floor: NoiseFloor, precision: str, resent: Sequence[Replayed] = ()
 ) -> Finding:
-    rows, found = rows_of(requests), outliers(floor, requests, resent)
+    rows, suspects = rows_of(requests), outliers(floor, requests, resent)
     drift, tolerance = mean(row.drift for row in rows), floor.limit(rows)
     by_choices = judged_by_choices(requests)
 
@@ -23,8 +23,11 @@ def same_gate(
             figures = f"{sum(row.margin > 0 for row in rows)} of {len(rows)} tokens differ", "near ties only"
         return Finding(verdict, f"{where}: {reason}", f"{where}: same model", *figures)
 
-    faults = list(floor.group_faults(requests))[:1]
-    faulty = {each.request.probe.id: (each.request, each.reason) for each in found if each.verdict == Verdict.FAIL}
+    faults = []
+    if group_fault := next(floor.group_faults(requests), None):
+        faults.append(group_fault)
+    failed = [outlier for outlier in suspects if outlier.verdict == Verdict.FAIL]
+    faulty = {outlier.request.probe.id: (outlier.request, outlier.reason) for outlier in failed}
     faulty |= {request.probe.id: (request, fault) for request in requests if (fault := decoding_fault(request))}
     if faulty:
         request, fault = min(faulty.values(), key=lambda pair: pair[0].probe.size)
@@ -40,10 +43,10 @@ def same_gate(
         return finding(
             Verdict.INCONCLUSIVE, f"{len(rows)} tokens are too few to judge. It takes {limits.FEWEST_TOKENS}"
         )
-    if suspect := next((each for each in found if each.verdict == Verdict.INCONCLUSIVE), None):
+    if suspect := next((outlier for outlier in suspects if outlier.verdict == Verdict.INCONCLUSIVE), None):
         return finding(Verdict.INCONCLUSIVE, f"in {suspect.request.name}, {suspect.reason}")
     basis = "that the engine's own quietest requests set" if floor.is_measured else f"for {precision}"
-    excused = f". {len(found)} outlier(s) did not come back when sent again" if found else ""
+    excused = f". {len(suspects)} outlier(s) did not come back when sent again" if suspects else ""
     if by_choices:
         smallest = floor.smallest_caught_by_choices(by_choices)
         if smallest > limits.CONFIDENT_GAP:
@@ -61,7 +64,7 @@ def same_gate(
 
 
 def judged_by_choices(requests: Sequence[Replayed]) -> Sequence[Replayed]:
-    """Those whose decode steps mostly lack a log-probability, as from a server that speculates or gives text."""
+    """The requests whose decode steps mostly lack a log-probability, as when a server speculates or gives text."""
     if sum(row.drift is not None for row in rows_of(requests)) < limits.FEWEST_TOKENS:
         return requests
 
@@ -74,10 +77,10 @@ def judged_by_choices(requests: Sequence[Replayed]) -> Sequence[Replayed]:
 
 
 def decoding_fault(request: Replayed) -> str | None:
-    """What no rounding or quantization explains, since the engine contradicts itself."""
+    """A fault that no noise or quantization explains, since the engine contradicts itself."""
     if request.reply.ran_on_at is not None:
         return f"the reply runs on after its end token at step {request.reply.ran_on_at}"
     for row in request.rows:
-        if row.is_greedy and row.engine and max(row.engine) > row.engine[0] + limits.OWN_BEST:
+        if row.is_greedy and row.engine and max(row.engine) > row.engine[0] + limits.ARGMAX_SLACK:
             return f"the token of step {row.step} is not the one that the engine itself finds likeliest"
     return None

@@ -10,8 +10,7 @@ from benchrunner.gates.audit.fidelity import Replayed, rows_of
 from benchrunner.gates.audit.noise_floor import NoiseFloor
 from benchrunner.gates.audit.outliers import outliers
 from benchrunner.gates.findings import conclude
-from benchrunner.gates.logprobs import divergence
-from benchrunner.gates.logprobs.token_diff import TokenDiff, by_position, mean
+from benchrunner.gates.logprobs.token_diff import TokenDiff, by_position, kl_lower_bound, mean
 from benchrunner.store.audit import SHORT, Probe, StoredAudit
 from benchrunner.store.summary import AuditResult, Errors, Fidelity, Summary, Tokens
 from benchrunner.types import Finding, Verdict
@@ -20,7 +19,7 @@ GROWTH = 2.0  # the factor in KL divergence, from the shortest length to the lon
 
 
 class Evidence:
-    """Of an audit in which every request has its reply and its replays."""
+    """What the gates judge of an audit in which every request has its reply and its replays."""
 
     def __init__(self, audit: StoredAudit) -> None:
         self.audit, self.requests = audit, fidelity.replayed(audit)
@@ -30,6 +29,7 @@ class Evidence:
         self.kl_doubt = kl_gate.why_only_a_bound(self.requests)
 
     def _stated_share(self, length: int) -> float:
+        """The fraction of the rounded reference's drift that fits the precision which the engine states."""
         manifest = self.audit.manifest
         if manifest.precision == manifest.floor:
             return 1.0
@@ -46,7 +46,7 @@ class Evidence:
                 yield same_gate(where, requests, self.floors[length], manifest.precision, self.resent)
 
     def suspects(self) -> list[Probe]:
-        """Those that must be sent again before the audit can pass."""
+        """The probes that must be sent again before the audit can pass."""
         if self.audit.manifest.replay.max_kl or any(gate.verdict == Verdict.FAIL for gate in self.gates()):
             return []
         return [
@@ -114,14 +114,14 @@ def _errors(rows: Sequence[TokenDiff], scale: float) -> Errors:
 def _fidelity(evidence: Evidence, length: int) -> Fidelity:
     requests, floor = evidence.lengths[length], evidence.floors[length]
     rows, computed = rows_of(requests), [request.reply.computed_tokens for request in requests]
-    rounding_kl = mean(divergence.lower_bound(row.reference, row.rounded) for row in rows) or 0.0
+    floor_kl = mean(kl_lower_bound(row.reference, row.rounded) for row in rows) or 0.0
     return Fidelity(
         **dict(_errors(rows, floor.scale)),
         requests=len(requests),
         tolerance=floor.limit(rows),
         top1=kl_gate.agreement(requests),
         kl=kl_gate.divergence(requests, is_known=not evidence.kl_doubt),
-        rounding_kl=floor.scale**2 * rounding_kl,
+        rounding_kl=floor.scale**2 * floor_kl,
         tokens=Tokens(
             prompt=sum(request.probe.size for request in requests),
             computed=None if None in computed else sum(filter(None, computed)),
@@ -130,7 +130,7 @@ def _fidelity(evidence: Evidence, length: int) -> Fidelity:
 
 
 def _by_depth(requests: Sequence[Replayed], scale: float) -> dict[int, Errors]:
-    """In tenths, of the requests on the longest context."""
+    """The errors in each tenth of the depth, for the requests on the longest context."""
     cells: dict[int, list[TokenDiff]] = defaultdict(list)
     longest = max(request.probe.size for request in requests)
     for request in requests:
@@ -140,7 +140,7 @@ def _by_depth(requests: Sequence[Replayed], scale: float) -> dict[int, Errors]:
 
 
 def _grows(lengths: Sequence[Fidelity]) -> bool:
-    """Beyond chance, and beyond what rounding itself does at the longest length."""
+    """Whether KL grows with length beyond chance, and the drift at the longest length is beyond the tolerance."""
     if len(lengths) < 2 or not (lengths[0].kl and lengths[-1].kl):
         return False
     first, last = lengths[0].kl, lengths[-1].kl

@@ -1,4 +1,4 @@
-"""An audit's replies beside their replays, token by token, and the groups in which its requests are judged."""
+"""An audit's replies beside the teacher-forced reference, token by token, and the groups in which they are judged."""
 
 import math
 from collections import defaultdict
@@ -7,8 +7,15 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from benchrunner.gates.limits import RAREST
-from benchrunner.gates.logprobs import divergence
-from benchrunner.gates.logprobs.token_diff import SUREST, TokenDiff, drift
+from benchrunner.gates.logprobs.token_diff import (
+    SUREST,
+    TokenDiff,
+    drift,
+    kl_choice_bound,
+    kl_estimate,
+    kl_greedy_bound,
+    kl_lower_bound,
+)
 from benchrunner.store.audit import EXACT, LONG_REPLY, SHORT, Probe, Replay, Reply, StoredAudit
 
 WARM_SHARE = 0.25  # a request is warm if a cache supplied more than this share of its prompt
@@ -17,7 +24,7 @@ LATE_STEPS = LONG_REPLY // 4
 
 @dataclass(frozen=True)
 class Replayed:
-    """One request."""
+    """One request, with a row for each token that the reference was teacher-forced on."""
 
     probe: Probe
     reply: Reply
@@ -26,7 +33,7 @@ class Replayed:
 
     @property
     def is_warm(self) -> bool:
-        """By the engine's own count, where it gives one."""
+        """Whether a cache supplied the prompt: by the engine's count where it gives one, and otherwise by the plan."""
         computed = self.reply.computed_tokens
         return self.probe.warm if computed is None else computed < (1 - WARM_SHARE) * self.probe.size
 
@@ -85,15 +92,16 @@ def _row(
         kl=exact.kl[step] if step < len(exact.kl) else None,
     )
     if not engine:
-        bound = divergence.choice_bound(reference[0], best[first]) if margin else 0.0
-        return replace(row, kl_bound=bound if is_greedy else None)
+        if not is_greedy:
+            return row
+        return replace(row, kl_bound=kl_choice_bound(reference[0], best[first]) if margin else 0.0)
     if reply.top_is_whole and len(engine) > 1:
         # A token that the engine leaves out of its list is at most as likely as the least that it lists.
         omitted = [value - min(engine) for other, value in best.items() if other not in reported and value > RAREST]
         row = replace(row, drift=max(row.drift or 0.0, max(omitted, default=0.0) / 2))
     if margin and len(engine) == 1:
-        return replace(row, kl_bound=divergence.greedy_bound(reference[0], best[first], engine[0]))
-    row = replace(row, kl_bound=divergence.lower_bound(reference, engine))
+        return replace(row, kl_bound=kl_greedy_bound(reference[0], best[first], engine[0]))
+    row = replace(row, kl_bound=kl_lower_bound(reference, engine))
     if not is_greedy and len(engine) > 1:
         row = replace(row, agrees=max(reported, key=reported.__getitem__) == first)
     return _sampled(row, reply.top[step] if reply.top else {}, best) if probe.sampled else row
@@ -104,13 +112,14 @@ def _sampled(row: TokenDiff, listed: Mapping[int, float], best: Mapping[int, flo
     likeliest = listed or best
     return replace(
         row,
-        kl=divergence.estimate(row.reference, row.engine, is_listed=row.token in listed),
+        kl=kl_estimate(row.reference, row.engine, is_listed=row.token in listed),
         is_rare=row.token not in likeliest,
         rare_chance=max(1 - math.fsum(map(math.exp, likeliest.values())), 0.0),
     )
 
 
 def _at_most(best: Mapping[int, float], token: int) -> float:
+    """The token's log-probability, or an upper bound on it if the token is not among the best."""
     return best.get(token, min(best.values()))
 
 
@@ -119,7 +128,7 @@ def rows_of(requests: Iterable[Replayed]) -> list[TokenDiff]:
 
 
 def by_length(requests: Iterable[Replayed]) -> dict[int, list[Replayed]]:
-    """Without the outliers that were sent again, which would count twice."""
+    """Leaves out the outliers that were sent again, which would count twice."""
     lengths = defaultdict(list)
     for request in requests:
         if request.probe.repeats is None:
@@ -128,7 +137,7 @@ def by_length(requests: Iterable[Replayed]) -> dict[int, list[Replayed]]:
 
 
 def groups(requests: Sequence[Replayed]) -> Iterator[tuple[str, list[Replayed]]]:
-    """Each with the words that open a sentence about it. A fault that is confined to one must not be averaged away."""
+    """Each group, with the words that open a sentence about it. A fault in one group must not be averaged away."""
     alone = [request for request in requests if not request.probe.together]
     yield "", list(requests)
     yield "in cold requests, ", [request for request in alone if not request.is_warm]

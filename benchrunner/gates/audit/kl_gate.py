@@ -22,15 +22,16 @@ BLOCK = limits.LONGEST_STRETCH  # the tokens of a reply are not independent, so 
 def kl_gate(where: str, requests: Sequence[Replayed], limit: float, doubt: str | None) -> Finding:
     """`doubt` is why these requests cannot show the true divergence."""
     shown, top1 = divergence(requests, is_known=not doubt), agreement(requests)
+    or_more = " or more" if doubt else ""
 
     def finding(verdict: Verdict, reason: str) -> Finding:
-        value = f"{shown.value:.2g} nats{'' if doubt is None else ' or more'}, top-1 {top1.value:.1f}%" if shown else ""
+        value = f"{shown.value:.2g} nats{or_more}, top-1 {top1.value:.1f}%" if shown else ""
         return Finding(verdict, f"{where}: {reason}", f"{where}: KL divergence", value, f"at most {limit:g}")
 
     if shown is None or not any(row.engine for row in rows_of(requests)):
         return finding(Verdict.INVALID, "--max-kl needs log-probabilities, and the engine gave none")
     low, high = shown.interval
-    seen = f"KL divergence {shown.value:.2g} nats{' or more' if doubt else ''} (95% interval {low:.2g} to {high:.2g})"
+    seen = f"KL divergence {shown.value:.2g} nats{or_more} (95% interval {low:.2g} to {high:.2g})"
     meaning = f"The engine's likeliest token is the reference's {top1.value:.1f}% of the time"
     if fault := next(_faults(requests, limit, is_known=not doubt), None):
         return finding(Verdict.FAIL, f"{seen}: {fault}. {meaning}")
@@ -46,7 +47,7 @@ def kl_gate(where: str, requests: Sequence[Replayed], limit: float, doubt: str |
 
 
 def why_only_a_bound(requests: Sequence[Replayed]) -> str | None:
-    """Of all of an audit's requests, since the test of sampling needs many tokens."""
+    """Why the true KL is unknown. Takes all of an audit's requests, since the test of sampling needs many tokens."""
     sampled = [request for request in requests if request.probe.sampled]
     if not sampled:
         is_exact = all(row.kl is not None for row in rows_of(requests) if row.token is not None)
@@ -62,14 +63,16 @@ def why_only_a_bound(requests: Sequence[Replayed]) -> str | None:
 
 
 def divergence(requests: Sequence[Replayed], is_known: bool) -> Divergence | None:
-    found = _estimate(requests, _true if is_known else _bound)
-    is_sampled = any(request.probe.sampled for request in requests)
-    method = "lower bound" if not is_known else "sampled" if is_sampled else "exact"
-    return Divergence(**dict(found), method=method) if found else None
+    if is_known:
+        estimate = _estimate(requests, _true)
+        method = "sampled" if any(request.probe.sampled for request in requests) else "exact"
+    else:
+        estimate, method = _estimate(requests, _bound), "lower bound"
+    return Divergence(**dict(estimate), method=method) if estimate else None
 
 
 def agreement(requests: Sequence[Replayed]) -> Estimate:
-    """In percent. The interval is the wider of the exact one for independent tokens and Student's over blocks."""
+    """Top-1 agreement in percent. Its interval covers both Clopper-Pearson's over tokens and Student's over blocks."""
     blocks = _blocks(requests, lambda row: None if row.agrees is None else 100.0 * row.agrees)
     low, high = intervals.measure([value / 100 for block in blocks for value in block]).interval
     value, error = _mean_and_error(blocks, limits.KL_PASS_RATE) if blocks else (0.0, 0.0)
@@ -89,13 +92,15 @@ def _best_known(row: TokenDiff) -> float | None:
 
 
 def _faults(requests: Sequence[Replayed], limit: float, is_known: bool) -> Iterator[str]:
-    for measure in (_true, _bound) if is_known else (_bound,):
-        whole = _estimate(requests, measure)
-        if whole and whole.interval[0] > limit:
+    measures = [_true, _bound] if is_known else [_bound]
+    for measure in measures:
+        if not (whole := _estimate(requests, measure)):
+            continue
+        if whole.interval[0] > limit:
             yield f"that is above the limit of {limit:g}"
-        for name, group in groups(requests) if whole else ():
+        for name, group in groups(requests):
             part = _estimate(group, measure, limits.GROUP_RATE)
-            if part and whole and part.interval[0] > limit and part.value > limits.GROUP_KL * whole.value:
+            if part and part.interval[0] > limit and part.value > limits.GROUP_KL * whole.value:
                 yield f"{name}it is {part.value:.2g}, far above the limit of {limit:g}"
     for name, group in groups([request for request in requests if request.probe.sampled]):
         if _rare_beyond_chance([row for row in rows_of(group) if len(row.engine) > 1]) > 1:

@@ -1,4 +1,4 @@
-"""What rounding alone does to an audit's requests, and the tests of an engine against that."""
+"""The noise floor, which is the drift of the reference at the engine's precision, and the tests against it."""
 
 import math
 from collections import defaultdict
@@ -12,15 +12,15 @@ from benchrunner.gates.audit.fidelity import Replayed, groups, rows_of
 from benchrunner.gates.logprobs.token_diff import TokenDiff, mean
 from benchrunner.gates.logprobs.tolerance import Stretch, Tolerance, bernstein, by_chance
 
-ROUNDS = 8  # of cutting spikes short, since their height depends on the mean that they are part of
+ROUNDS = 8  # of clipping spikes, since their height depends on the mean that they are part of
 SHORT_TOKENS = 128  # about the size of a short prompt
 
 
 @dataclass(frozen=True)
 class NoiseFloor:
-    """Of the requests at one length."""
+    """The noise floor of the requests at one length."""
 
-    mean: float  # of a token's drift, with spikes cut short
+    mean: float  # of a token's drift, with spikes clipped
     scale: float  # below 1 if the engine is more precise than the rounded reference
     tolerance: Tolerance
     top2_errors: np.ndarray  # in rising order
@@ -33,7 +33,7 @@ class NoiseFloor:
     ) -> dict[int, "NoiseFloor"]:
         """`is_routed` says that the model's tokens choose among experts or keys.
 
-        `stated` gives, for a length, the share of the rounded reference's drift that fits the engine's own precision.
+        `stated` gives, for a length, the share of the rounded reference's drift that fits the engine's precision.
         """
         quietest, floors = {length: _quietest(requests) for length, requests in lengths.items()}, {}
         for length, requests in lengths.items():
@@ -58,13 +58,13 @@ class NoiseFloor:
         return cls(typical, scale, tolerance, errors, is_routed or tolerance.has_spikes, is_measured)
 
     def limit(self, rows: Sequence[TokenDiff]) -> float:
-        """On their mean drift. Some tokens are noisier than others, so their own floor counts if it is the larger."""
+        """The limit on the rows' mean drift. Some tokens are noisier than most, so the rows' floor counts if larger."""
         observations = self._observations(rows)
         floor = max(self.mean, self._without_spikes(observations, lambda row: self.scale * row.floor))
         return limits.HEADROOM * floor * by_chance(max(len(observations), 1), limits.GROUP_RATE)
 
     def drift(self, rows: Sequence[TokenDiff]) -> float:
-        """Their mean. Spikes are cut short, since a few of them say nothing of it and have tests of their own."""
+        """The rows' mean drift. Spikes are clipped: a few say nothing of the mean, and other tests cover them."""
         return self._without_spikes(self._observations(rows), lambda row: row.drift or 0.0)
 
     def outlier(self, request: Replayed) -> Stretch | None:
@@ -110,29 +110,36 @@ class NoiseFloor:
         from scipy.special import bdtrc
 
         height = limits.SPIKE * self.mean
-        ours = sum(any((row.drift or 0.0) > limits.HEADROOM * height for row in request.rows) for request in requests)
-        theirs = sum(any(row.floor > height for row in request.rows) for request in requests)
-        share = limits.HEADROOM / (limits.HEADROOM + 1)
-        if not ours or bdtrc(ours - 1, ours + theirs, share) >= limits.GROUP_RATE:
+        engine_height = limits.HEADROOM * height
+        in_engine = sum(any((row.drift or 0.0) > engine_height for row in request.rows) for request in requests)
+        in_reference = sum(any(row.floor > height for row in request.rows) for request in requests)
+        engine_chance = limits.HEADROOM / (limits.HEADROOM + 1)
+        if not in_engine or bdtrc(in_engine - 1, in_engine + in_reference, engine_chance) >= limits.GROUP_RATE:
             return None
-        return f"the drift has spikes in {ours} requests, and the reference's own rounding in {theirs}"
+        return f"the drift has spikes in {in_engine} requests, and the reference's own rounding in {in_reference}"
 
     def _choice_fault(self, requests: Sequence[Replayed]) -> str | None:
         """Rounding overturns each of the reference's near ties with a known chance, and loses its margin by that."""
         rows = _choices(requests)
         loss = math.fsum(min(row.margin, self._most_loss) for row in rows)
-        if not loss or loss <= (limit := self._loss_limit(np.array([row.top2_margin for row in rows]))):
+        if not loss:
+            return None
+        limit = self._loss_limit(np.array([row.top2_margin for row in rows]))
+        if loss <= limit:
             return None
         missed = f"{sum(row.margin > 0 for row in rows)} of {len(rows)} tokens are below the reference's best"
         return f"{missed}, by {loss:.2g} nats in all, where rounding explains {limit:.2g}"
 
     @property
     def _most_loss(self) -> float:
-        """That one token counts for."""
+        """The most logit margin that one token counts for."""
         return limits.SPIKE / 2 * self.mean
 
     def _expected_loss(self, margins: np.ndarray, factor: float) -> tuple[float, float]:
-        """Its mean and its variance, for an engine with so many times the floor's errors. Half of them point down."""
+        """The mean and variance of the total logit margin, for an engine with `factor` times the floor's errors.
+
+        Only half of the errors point towards the second token.
+        """
         chances = (1 - np.searchsorted(factor * self.top2_errors, margins) / len(self.top2_errors)) / 2
         losses = np.minimum(margins, self._most_loss)
         return float(chances @ losses), float(chances @ losses**2)
@@ -153,7 +160,7 @@ def _choices(requests: Sequence[Replayed]) -> list[TokenDiff]:
 
 
 def _typical(rows: Sequence[TokenDiff]) -> float:
-    """The mean of their floors, with spikes cut short."""
+    """The mean of the rows' floors, with spikes clipped."""
     floors = np.array([row.floor for row in rows] or [0.0])
     typical = float(floors.mean())
     for _ in range(ROUNDS):

@@ -1,4 +1,4 @@
-"""Requests with a stretch that rounding does not explain, and whether each is a fault or bad luck.
+"""Requests with a stretch that noise does not explain, and whether each is a fault or bad luck.
 
 A deterministic engine would repeat either one on the same text. So a suspect is sent again in the same shape, with
 another text: a fault of lengths, caches or batches comes back, and a near tie between two experts does not.
@@ -28,11 +28,13 @@ class Outlier:
 
 
 def outliers(floor: NoiseFloor, requests: Sequence[Replayed], resent: Sequence[Replayed]) -> list[Outlier]:
-    found = [(request, stretch) for request in requests if (stretch := floor.outlier(request))]
-    judged = [_judged(floor, request, stretch, resent, len(found)) for request, stretch in found]
-    numbers = {request.probe.id for request in requests}
-    for again in (again for again in resent if again.probe.repeats in numbers):
-        if (stretch := floor.outlier(again)) and _is_plain(floor, stretch):
+    suspects = [(request, stretch) for request in requests if (stretch := floor.outlier(request))]
+    judged = [_judged(floor, request, stretch, resent, len(suspects)) for request, stretch in suspects]
+    ids = {request.probe.id for request in requests}
+    for again in resent:
+        if again.probe.repeats not in ids:
+            continue
+        if (stretch := floor.outlier(again)) and _is_beyond_doubt(floor, stretch):
             judged.append(Outlier(again, Verdict.FAIL, describe(again, stretch)))
     return judged
 
@@ -49,9 +51,9 @@ def describe_choice(row: TokenDiff) -> str:
 
 
 def _judged(floor: NoiseFloor, request: Replayed, stretch: Stretch, resent: Sequence[Replayed], count: int) -> Outlier:
-    """`count` is that of the outliers at its length."""
+    """`count` is the number of outliers at the request's length."""
     reason = describe(request, stretch)
-    if _is_plain(floor, stretch) or count >= TOO_MANY:
+    if _is_beyond_doubt(floor, stretch) or count >= TOO_MANY:
         return Outlier(request, Verdict.FAIL, reason)
     again = [other for other in resent if other.probe.repeats == request.probe.id]
     if (repeats := sum(_repeats(floor, other, stretch) for other in again)) >= limits.REPEATS:
@@ -66,11 +68,11 @@ def _judged(floor: NoiseFloor, request: Replayed, stretch: Stretch, resent: Sequ
     return Outlier(request, Verdict.INCONCLUSIVE, f"{reason}. {doubt}", is_open=True)
 
 
-def _is_plain(floor: NoiseFloor, stretch: Stretch) -> bool:
+def _is_beyond_doubt(floor: NoiseFloor, stretch: Stretch) -> bool:
     return stretch.drift > limits.BEYOND_ROUTING if floor.has_outliers else stretch.severity > limits.BEYOND_DOUBT
 
 
 def _repeats(floor: NoiseFloor, again: Replayed, stretch: Stretch) -> bool:
-    """Only near the same step, since a long reply has many chances of a spike."""
+    """Whether the outlier comes back near the same step. Elsewhere, a long reply has many chances of a spike."""
     reach = limits.LONGEST_STRETCH
     return floor.outlier(again.within(stretch.steps.start - reach, stretch.steps.stop + reach)) is not None

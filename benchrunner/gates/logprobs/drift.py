@@ -1,7 +1,7 @@
-"""Two replies to one prompt, token by token: how far their log-odds drift, and where they part."""
+"""Two replies to one prompt, token by token: how far their log-odds drift, and where they first diverge."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -26,16 +26,18 @@ class Decoding:
     end_tokens: tuple[bool, ...] = (False, False)  # whether each is known to report the token that ends a reply
 
     @classmethod
-    def of(cls, options: Sequence[Sampling], records: Sequence[Sequence[Record]]) -> "Decoding":
-        stop_strings = any(own.stop_strings for own in options)
+    def of(cls, samplings: Sequence[Sampling], records: Sequence[Sequence[Record]]) -> "Decoding":
+        """Both arguments have an entry for the baseline, and then one for the candidate."""
+        stop_strings = any(sampling.stop_strings for sampling in samplings)
         return cls(
-            temperature=max(own.temperature for own in options),
+            temperature=max(sampling.temperature for sampling in samplings),
             penalty=max(
-                abs(own.presence_penalty) + LARGEST_LOGIT * abs(math.log(own.repetition_penalty)) for own in options
+                abs(sampling.presence_penalty) + LARGEST_LOGIT * abs(math.log(sampling.repetition_penalty))
+                for sampling in samplings
             ),
-            frequency_penalty=max(abs(own.frequency_penalty) for own in options),
+            frequency_penalty=max(abs(sampling.frequency_penalty) for sampling in samplings),
             stop_strings=stop_strings,
-            end_tokens=tuple(not stop_strings and _reports_end_tokens(own) for own in records),
+            end_tokens=tuple(not stop_strings and any(map(_has_end_token, of_run)) for of_run in records),
         )
 
     def penalty_at(self, step: int) -> float:
@@ -49,11 +51,19 @@ class Drift:
     records: tuple[Record, Record]
     decoding: Decoding
     rows: Sequence[TokenDiff] = ()  # for each step at which both took the same token
-    parting: float | None = None  # if they part after those: the least gap that could make them
-    unchecked: bool = False  # a probability that would show whether that parting was a near tie is missing
-    broken: str | None = None  # a difference that no rounding explains
+    divergence_gap: float | None = None  # if they diverge after those steps: the least gap that could cause it
+    unchecked: bool = False  # a probability that would show whether the divergence was a near tie is missing
+    broken: str | None = None  # a difference that no noise explains
     unusable: str | None = None  # why the two cannot be compared
-    stops_unseen: bool = False  # one reply ends at that parting, and does not say how likely its end was
+    stops_unseen: bool = False  # one reply ends at the divergence, and does not say how likely its end was
+
+    @property
+    def diverges(self) -> bool:
+        return self.divergence_gap is not None
+
+    @property
+    def length(self) -> int:
+        return self.records[0].length
 
     @property
     def gaps(self) -> tuple[float, ...]:
@@ -61,42 +71,45 @@ class Drift:
 
     @property
     def steps(self) -> tuple[float, ...]:
-        """A parting that implies no gap says nothing of the drift."""
-        return (*self.gaps, self.parting) if self.parting else self.gaps
+        """The gaps, with that of the first divergence. A divergence that implies no gap says nothing of the drift."""
+        return (*self.gaps, self.divergence_gap) if self.divergence_gap else self.gaps
 
     @property
     def mean(self) -> float | None:
         return fmean(self.steps) if self.steps else None
 
 
-def measure(first: Record, second: Record, decoding: Decoding) -> Drift:
-    drift = partial(Drift, (first, second), decoding)
-    if why := why_incomparable(first, second):
+def measure(baseline: Record, candidate: Record, decoding: Decoding) -> Drift:
+    drift = partial(Drift, (baseline, candidate), decoding)
+    if why := why_incomparable(baseline, candidate):
         return drift(unusable=why)
-    one, other = first.output_logprobs or [], second.output_logprobs or []
-    prompt, pairs = sum(first.input_lengths), enumerate(zip(one, other, strict=False))
-    rows = [TokenDiff.of(prompt + step, step, [candidate], [baseline]) for step, (baseline, candidate) in pairs]
-    if not (steps := _parting_steps(first, second, decoding)):
+    before, after = baseline.output_logprobs or [], candidate.output_logprobs or []
+    prompt, pairs = sum(baseline.input_lengths), enumerate(zip(before, after, strict=False))
+    rows = [TokenDiff.of(prompt + step, step, [new], [old]) for step, (old, new) in pairs]
+    if not (steps := _divergence_steps(baseline, candidate, decoding)):
         return drift(rows)
 
     def taken(step: int) -> list[float]:
-        """The log-probability that each run gave its own token. A reply that has stopped has none."""
-        return [own[step] for own in (one, other) if step < len(own)]
+        """The log-probability that each run gave the token that it took. A reply that has stopped has none."""
+        return [logprobs[step] for logprobs in (before, after) if step < len(logprobs)]
 
-    parting, step = min((_parting_gap(taken(step), step, decoding), step) for step in steps)
-    stopped = next((side for side, own in enumerate((one, other)) if step >= len(own)), None)
+    gap, step = min((_divergence_gap(taken(step), step, decoding), step) for step in steps)
+    baseline_stops, candidate_stops = step >= len(before), step >= len(after)
+    stops = baseline_stops or candidate_stops
     broken = None
-    if first.text.strip() and not second.text.strip():
+    if baseline.text.strip() and not candidate.text.strip():
         broken = "the candidate's reply is empty"
-    elif stopped is not None:
+    elif stops:
+        baseline_reports_end, candidate_reports_end = decoding.end_tokens
+        lacks_end_token = baseline_reports_end if baseline_stops else candidate_reports_end
         no_tie = not decoding.temperature and taken(step)[0] + decoding.penalty_at(step) < math.log(LEAST_TIED)
-        if decoding.end_tokens[stopped] or no_tie:
-            broken = "the candidate's reply stops early" if stopped else "the candidate's reply runs on"
-    return drift(rows[:step], parting, stopped is not None or len(steps) > 2, broken, stops_unseen=stopped is not None)
+        if lacks_end_token or no_tie:
+            broken = "the candidate's reply runs on" if baseline_stops else "the candidate's reply stops early"
+    return drift(rows[:step], divergence_gap=gap, unchecked=stops or len(steps) > 2, broken=broken, stops_unseen=stops)
 
 
-def why_incomparable(first: Record, second: Record) -> str | None:
-    for name, record, counterpart in (("baseline", first, second), ("candidate", second, first)):
+def why_incomparable(baseline: Record, candidate: Record) -> str | None:
+    for name, record, counterpart in (("baseline", baseline, candidate), ("candidate", candidate, baseline)):
         if why := why_unusable(record) or _normalized(record, counterpart):
             return f"the {name}'s reply {why}"
     return None
@@ -116,15 +129,21 @@ def why_unusable(record: Record) -> str | None:
     return None
 
 
-def _reports_end_tokens(records: Iterable[Record]) -> bool:
-    """Whether some reply's last token adds no text."""
-    return any([0, *ends][-2] >= len(record.text) for record in records if (ends := _ends(record)))
+def _has_end_token(record: Record) -> bool:
+    """Whether the reply's last token adds no text."""
+    if not (spans := _spans(_ends(record))):
+        return False
+    last_start, _ = spans[-1]
+    return last_start >= len(record.text)
 
 
 def piece(record: Record, step: int) -> str | None:
     """A token's text, where the record shows it."""
     ends = _ends(record)
-    return record.text[[0, *ends][step] : ends[step]] if step < len(ends) else None
+    if step >= len(ends):
+        return None
+    start = ends[step - 1] if step else 0
+    return record.text[start : ends[step]]
 
 
 def _normalized(record: Record, other: Record) -> str | None:
@@ -134,24 +153,27 @@ def _normalized(record: Record, other: Record) -> str | None:
     return None
 
 
-def _parting_gap(taken: Sequence[float], step: int, decoding: Decoding) -> float:
+def _divergence_gap(taken: Sequence[float], step: int, decoding: Decoding) -> float:
     """The least by which two runs must disagree, in log-odds, to take these tokens."""
     odds, penalty = list(map(log_odds, taken)), decoding.penalty_at(step)
     if len(taken) < 2:
         # A greedy run that stopped gave the other's token at most one half.
         return 0.0 if decoding.temperature else max(odds[0] - penalty, 0.0)
-    # Each run gives the other's token at most what its own leaves over. If greedy, also at most what its own has.
+    # Each run gives the other's token at most what its choice leaves over, and if greedy no more than its choice.
+    if decoding.temperature:
+        return max(sum(odds), 0.0)
     apart = abs(taken[0] - taken[1]) - penalty if penalty else abs(odds[0] - odds[1])
-    return max(sum(odds), 0.0 if decoding.temperature else apart, 0.0)
+    return max(sum(odds), apart, 0.0)
 
 
-def _parting_steps(first: Record, second: Record, decoding: Decoding) -> Sequence[int]:
-    """The step at which they part, or all that it may be where text alone cannot tell. Empty if they do not."""
+def _divergence_steps(first: Record, second: Record, decoding: Decoding) -> Sequence[int]:
+    """The step of the first divergence, or every step that it may be if text alone cannot tell. Empty if none."""
     shorter, longer = sorted(len(record.output_logprobs or ()) for record in (first, second))
-    if first.output_ids and second.output_ids:
-        steps: Sequence[int] = _first_difference(first.output_ids, second.output_ids)
-    else:
-        steps = _parting_in_text(first, second, shorter)
+    steps: Sequence[int] = []
+    if not (first.output_ids and second.output_ids):
+        steps = _divergence_in_text(first, second, shorter)
+    elif (mismatch := _first_mismatch(first.output_ids, second.output_ids)) is not None:
+        steps = [mismatch]
     if steps:
         return [min(step, shorter, longer - 1) for step in steps]
     # With the same text, one more token is an end token that only one engine reports.
@@ -159,35 +181,44 @@ def _parting_steps(first: Record, second: Record, decoding: Decoding) -> Sequenc
     return [] if alike or longer == shorter else [shorter]
 
 
-def _parting_in_text(first: Record, second: Record, shorter: int) -> Sequence[int]:
+def _divergence_in_text(first: Record, second: Record, shorter: int) -> Sequence[int]:
     """Spaces at the edges are left out: some decoders drop the first token's, and some servers strip their text."""
     texts = [record.text.strip() for record in (first, second)]
-    shared = min([*_first_difference(*texts), *map(len, texts)])
-    ends = [
-        [min(max(end - record.text.index(text), 0), len(text)) for end in _ends(record)]
-        for record, text in zip((first, second), texts, strict=True)
-    ]
-    # Engines split a character that takes several tokens in their own ways.
-    split_apart = _first_difference(*ends) if texts[0][:shared].isascii() else []
+    mismatch = _first_mismatch(*texts)
+    shared = min(texts, key=len) if mismatch is None else texts[0][:mismatch]
+    ends = [_ends_in_stripped_text(record) for record in (first, second)]
+    # Engines differ in how they split a character that takes several tokens, so only ASCII shows a boundary that moved.
+    moved_boundary = _first_mismatch(*ends) if shared.isascii() else None
     if texts[0] == texts[1]:
-        return split_apart if len(ends[0]) != len(ends[1]) else []
-    # A reply's tokens that lie within the shared text. An end token has no text, and is not among them.
-    known = [
-        len([start for start, end in pairwise([0, *own]) if end <= shared and start < len(text)])
-        for own, text in zip(ends, texts, strict=True)
-        if own
+        return [moved_boundary] if moved_boundary is not None and len(ends[0]) != len(ends[1]) else []
+    # How many tokens of each reply lie within the shared text. An end token has no text, and is not among them.
+    counts = [
+        sum(end <= len(shared) and start < len(text) for start, end in _spans(token_ends))
+        for token_ends, text in zip(ends, texts, strict=True)
+        if token_ends
     ]
-    if len(known) == 2:
-        return [min(*known, *split_apart)]
-    # Where only one reply's tokens are known, the other's last shared one may have been longer.
-    return range(max(known[0] - 1, 0), known[0] + 1) if known else range(shorter + 1)
+    if not counts:
+        return range(shorter + 1)
+    if len(counts) == 1:  # only one reply's tokens are known, and the other's last shared one may have been longer
+        return range(max(counts[0] - 1, 0), counts[0] + 1)
+    return [min(counts) if moved_boundary is None else min(*counts, moved_boundary)]
 
 
-def _first_difference(one: Sequence[object], other: Sequence[object]) -> list[int]:
-    return [step for step, (own, theirs) in enumerate(zip(one, other, strict=False)) if own != theirs][:1]
+def _first_mismatch(first: Sequence[object], second: Sequence[object]) -> int | None:
+    return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
 
 
 def _ends(record: Record) -> list[int]:
-    """Nothing, if its tokens do not add up to its text."""
+    """Where each token ends in the reply's text. Empty if the tokens do not add up to the text."""
     ends = record.output_ends or []
     return ends if ends and ends[-1] >= len(record.text) else []
+
+
+def _ends_in_stripped_text(record: Record) -> list[int]:
+    text = record.text.strip()
+    offset = record.text.index(text)
+    return [min(max(end - offset, 0), len(text)) for end in _ends(record)]
+
+
+def _spans(ends: Sequence[int]) -> list[tuple[int, int]]:
+    return list(pairwise([0, *ends]))

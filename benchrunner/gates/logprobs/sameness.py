@@ -1,4 +1,4 @@
-"""The gate "the same model": on the mean drift, on the worst stretch of each reply, and on every parting."""
+"""The gate "the same model": on the mean drift, on the worst stretch of each reply, and on every first divergence."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +26,8 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
     """Examples that are planned but not yet among `drifts` count as equal, so a failure found early is certain."""
 
     def finding(verdict: Verdict, reason: str) -> Finding:
-        value = "" if (drift := mean_drift(drifts)) is None else f"drift {drift:.2g}"
+        drift = mean_drift(drifts)
+        value = "" if drift is None else f"drift {drift:.2g}"
         return Finding(verdict, f"{where}: {reason}", f"{where}: same model", value, f"at most {tolerance.mean:.2g}")
 
     if unusable := [drift for drift in drifts if drift.unusable]:
@@ -40,11 +41,12 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
     faults = [f"{seen} above {limit}"] if average > tolerance.mean else []
     if faulty := [drift for drift in drifts if fault(drift, tolerance)]:
         example = max(faulty, key=lambda drift: severity(drift, tolerance))
-        share = f"{len(faulty)} of {planned} examples differ by more than rounding"
-        faults.append(f"{share}. In example {example.records[0].id}, {fault(example, tolerance)}")
+        how_many = f"{len(faulty)} of {planned} examples differ by more than rounding"
+        faults.append(f"{how_many}. In example {example.records[0].id}, {fault(example, tolerance)}")
         faults.append(describe_step(worst_step(example)))
-    if drifts and drifts[0].decoding.temperature and not pending:
-        faults += filter(None, [_improbable_sampling(drifts, limits.FLOOR_RUN_HEADROOM * tolerance.mean)])
+    is_sampled = bool(drifts and drifts[0].decoding.temperature)
+    if is_sampled and not pending and (why := _improbable_sampling(drifts, limits.FLOOR_RUN_HEADROOM * tolerance.mean)):
+        faults.append(why)
     if faults:
         return finding(Verdict.FAIL, "; ".join(faults))
     compared = pending + sum(bool(drift.gaps and drift.records[1].text.strip()) for drift in drifts)
@@ -52,13 +54,13 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
         which = "" if compared == planned else " that have text and start with the same token"
         reason = f"{compared} examples{which} are too few for drift. It takes {limits.FEWEST_EXAMPLES}"
         return finding(Verdict.INCONCLUSIVE, reason)
-    # Where text alone cannot tell the step of a parting, it was judged at each. A stop was not judged at all.
+    # Where text alone cannot tell the step of a divergence, each possible step was judged. A stop was not judged.
     unchecked = sum(drift.unchecked for drift in drifts)
     if unchecked > max(1, planned / 10) or any(drift.stops_unseen for drift in drifts):
         reason = f"{unchecked} of {planned} replies stop or part where an engine gave no probability to judge that by"
         return finding(Verdict.INCONCLUSIVE, reason)
-    parted = sum(drift.parting is not None for drift in drifts)
-    explained = f"; {parted} part where rounding or sampling explains it" if parted else ""
+    diverging = sum(drift.diverges for drift in drifts)
+    explained = f"; {diverging} part where rounding or sampling explains it" if diverging else ""
     return finding(Verdict.PASS, f"{seen} within {limit}, so any drift above that would have been caught{explained}")
 
 
@@ -67,19 +69,22 @@ def _improbable_sampling(drifts: Sequence[Drift], slack: float) -> str | None:
     from scipy.special import expit, pdtrc
 
     def chance_to_leave(logprob: float, step: int, decoding: Decoding) -> float:
-        """At most. Above a temperature of 1, it is greatest if the rest is spread over the whole vocabulary."""
+        """An upper bound. Above temperature 1, the chance is greatest if the rest is spread over the vocabulary."""
         temperature = max(decoding.temperature, limits.COLDEST)
-        lead = log_odds(logprob) - slack - decoding.penalty_at(step)
-        return expit(max(1 - 1 / temperature, 0) * math.log(LARGEST_VOCABULARY) - lead / temperature)
+        margin = log_odds(logprob) - slack - decoding.penalty_at(step)
+        return expit(max(1 - 1 / temperature, 0) * math.log(LARGEST_VOCABULARY) - margin / temperature)
 
-    for side, name in ((0, "candidate"), (1, "baseline")):
+    # Each run is held to the probabilities of the other.
+    for other_side, name in ((0, "candidate"), (1, "baseline")):
         left, expected = 0, 0.0
         for drift in drifts:
-            parted = drift.parting is not None
-            logprobs = (drift.records[side].output_logprobs or [])[: len(drift.gaps) + parted]
+            shared = len(drift.gaps)
+            compared = shared + 1 if drift.diverges else shared
+            logprobs = (drift.records[other_side].output_logprobs or [])[:compared]
             likely = {step: logprob for step, logprob in enumerate(logprobs) if logprob > math.log(0.5)}
             expected += math.fsum(chance_to_leave(value, step, drift.decoding) for step, value in likely.items())
-            left += parted and len(drift.gaps) in likely
+            if drift.diverges and shared in likely:
+                left += 1
         if left and pdtrc(left - 1, expected) < limits.SAMPLING_RATE:
             return f"{left} of the {name}'s replies leave a likely token, where chance explains {expected:.2g}"
     return None
@@ -96,13 +101,15 @@ def severity(drift: Drift, tolerance: Tolerance) -> tuple[float, float]:
 
 
 def worst_step(drift: Drift) -> Step:
-    steps = drift.gaps if drift.parting is None else (*drift.gaps, math.inf if drift.broken else drift.parting)
-    step = max(range(len(steps)), key=steps.__getitem__, default=0)
+    gaps = list(drift.gaps)
+    if drift.divergence_gap is not None:
+        gaps.append(math.inf if drift.broken else drift.divergence_gap)
+    step = gaps.index(max(gaps)) if gaps else 0
     baseline, candidate = (_token(record, step) for record in drift.records)
     return Step(step=step, baseline=baseline, candidate=candidate)
 
 
-def describe_step(found: Step) -> str:
+def describe_step(worst: Step) -> str:
     def shown(token: Token | None) -> str:
         if token is None:
             return "no token"
@@ -111,16 +118,16 @@ def describe_step(found: Step) -> str:
         name = " = ".join(names) or ("its end token" if token.text == "" else "a token")
         return f"{name} with probability {token.probability:.6g}"
 
-    baseline, candidate = shown(found.baseline), shown(found.candidate)
-    return f"at step {found.step} the baseline has {baseline} and the candidate {candidate}"
+    baseline, candidate = shown(worst.baseline), shown(worst.candidate)
+    return f"at step {worst.step} the baseline has {baseline} and the candidate {candidate}"
 
 
 def _against_limits(drift: Drift, tolerance: Tolerance) -> Iterator[tuple[float, str]]:
-    """For each limit on one example: how much of it is used, and what to say if that is above 1."""
-    if drift.unusable or drift.broken:
-        yield math.inf, drift.unusable or drift.broken or ""
-    if drift.parting:
-        used = drift.parting / max(tolerance.parting_limit, 1e-12)
+    """Yields, for each limit on one example, the fraction of it that is used and what to say if that is above 1."""
+    if why := drift.unusable or drift.broken:
+        yield math.inf, why
+    if drift.divergence_gap:
+        used = drift.divergence_gap / max(tolerance.divergence_limit, 1e-12)
         yield used, f"the replies part at step {len(drift.gaps)}, which was no near tie"
     stretch = tolerance.worst_stretch(drift.steps)
     yield stretch.severity, stretch.describe() if stretch.steps else ""

@@ -22,7 +22,7 @@ class TokenDiff:
     reference: Sequence[float] = ()
     drift: float | None = None
 
-    # The rest is known only where the reference has replayed the engine's tokens.
+    # The rest is known only where the reference was teacher-forced on the engine's tokens.
     situation: int = 0  # a hash of the prompt and the two tokens before. A reply that loops meets the same one again
     rounded: Sequence[float] = ()  # the same log-probabilities, from the reference at the engine's precision
     floor: float = 0.0  # their drift, or the `top2_error` of a token that has none
@@ -30,7 +30,7 @@ class TokenDiff:
     margin: float = 0.0  # how far a greedy token is below the reference's best, in nats
     floor_margin: float = 0.0  # the same for the token that the rounded reference would take
     top2_margin: float = math.inf  # of the reference's best over its second
-    top2_error: float = 0.0  # by how much rounding moves that
+    top2_error: float = 0.0  # by how much the engine's precision moves that margin
     agrees: bool | None = None  # whether both have the same likeliest token
     kl_bound: float | None = None  # a lower bound, from the tokens that the engine reported
     kl: float | None = None  # the true value, or an unbiased estimate of it
@@ -43,7 +43,7 @@ class TokenDiff:
 
     @property
     def error(self) -> float:
-        """In the token's log-probability."""
+        """The absolute error in the token's log-probability."""
         return abs(self.engine[0] - self.reference[0])
 
     @property
@@ -51,7 +51,7 @@ class TokenDiff:
         return abs(math.exp(self.engine[0]) - math.exp(self.reference[0]))
 
     def residuals(self, logprobs: Sequence[float]) -> list[float]:
-        """The signed errors in log-odds, of the engine's or of another account of the same tokens."""
+        """The signed errors in log-odds of `logprobs`, which are the engine's or any others for the same tokens."""
         return [log_odds(value) - log_odds(exact) for value, exact in zip(logprobs, self.reference, strict=True)]
 
 
@@ -61,7 +61,7 @@ def log_odds(logprob: float) -> float:
 
 
 def gap(one: float, other: float) -> float:
-    """Between two log-probabilities of one token, in log-odds, beyond what a softmax's own error explains."""
+    """The distance in log-odds between two log-probabilities of a token, beyond what softmax error explains."""
     low, high = sorted((one, other))
     return max(log_odds(high) - log_odds(low + SOFTMAX_ERROR), 0.0)
 
@@ -92,3 +92,41 @@ def by_position(rows: Iterable[TokenDiff]) -> dict[range, list[TokenDiff]]:
     for row in sorted(rows, key=lambda row: row.position):
         groups.setdefault(position_range(row.position), []).append(row)
     return groups
+
+
+def kl_lower_bound(reference: Sequence[float], engine: Sequence[float]) -> float:
+    """KL(reference || engine) in nats, over the given tokens with all the rest as one. Merging can only lower it."""
+    pairs = zip([*reference, _rest(reference)], [*engine, _rest(engine)], strict=True)
+    return max(math.fsum(math.exp(exact) * (exact - reported) for exact, reported in pairs), 0.0)
+
+
+def kl_greedy_bound(of_chosen: float, of_best: float, reported: float) -> float:
+    """A bound on KL from the greedy token alone: the engine finds the reference's best no likelier than its choice."""
+    nearest = of_best + _rest([reported]) - _rest([of_chosen])
+    return kl_lower_bound([of_chosen, of_best], [reported, min(nearest, reported)])
+
+
+def kl_choice_bound(of_chosen: float, of_best: float) -> float:
+    """A bound on KL with no log-probability: a greedy engine finds its choice as likely as the best, at the least."""
+    even = math.log((math.exp(of_chosen) + math.exp(of_best)) / 2)
+    return kl_lower_bound([of_chosen, of_best], [even, even])
+
+
+def kl_estimate(reference: Sequence[float], engine: Sequence[float], is_listed: bool) -> float:
+    """An unbiased estimate of KL, if the first token was sampled at temperature 1 and the others are the likeliest.
+
+    The divergence is the bound over the listed tokens, plus that within the rest. A token that was not listed is a draw
+    from the rest. With r as the ratio of its two probabilities there, r log r - r + 1 has that part as its mean.
+    """
+    if is_listed:
+        return kl_lower_bound(reference, engine)
+    (exact, *exact_listed), (reported, *listed) = reference, engine
+    log_weight = _rest(exact_listed) - _rest(listed)
+    log_ratio = min(exact - reported - log_weight, 50.0)
+    within = math.exp(log_ratio) * (log_ratio - 1) + 1
+    return kl_lower_bound(exact_listed, listed) + math.exp(log_weight) * within
+
+
+def _rest(logprobs: Sequence[float]) -> float:
+    """The log-probability of all other tokens."""
+    return math.log(max(1 - math.fsum(map(math.exp, logprobs)), SOFTMAX_ERROR))

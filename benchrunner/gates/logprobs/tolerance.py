@@ -35,7 +35,7 @@ class Stretch:
 
     @property
     def severity(self) -> float:
-        """Above 1, rounding does not explain it."""
+        """The drift in units of its limit. Above 1, noise does not explain the stretch."""
         return self.drift / max(self.limit, 1e-12)
 
     def describe(self) -> str:
@@ -53,7 +53,7 @@ class Tolerance:
 
     @classmethod
     def beside(cls, floor: Iterable[Sequence[float]], mean: float, basis: str = "") -> Self:
-        """Wide enough for the outliers of a noise floor, which is given as each of its replies' drifts."""
+        """A tolerance wide enough for the outliers of a noise floor, given as the drifts of each reply."""
         spikes = [0.0] * len(SIZES)
         for drifts in floor:
             for steps, drift in _worst_of_each_size(drifts):
@@ -69,27 +69,27 @@ class Tolerance:
 
     @property
     def has_spikes(self) -> bool:
-        """Whether the noise floor itself has tokens that the model of rounding does not explain."""
+        """Whether the noise floor itself has tokens that the model of noise does not explain."""
         return self.spikes[0] > self.mean * by_chance(1, limits.STRETCH_RATE)
 
     @property
-    def parting_limit(self) -> float:
-        by_rounding = max(self.mean * by_chance(1, limits.PARTING_RATE), limits.SPIKE_HEADROOM * self.spikes[0])
-        return min(by_rounding, limits.CONFIDENT_GAP)
+    def divergence_limit(self) -> float:
+        """The largest gap at a first divergence that still counts as a near tie."""
+        by_noise = max(self.mean * by_chance(1, limits.DIVERGENCE_RATE), limits.SPIKE_HEADROOM * self.spikes[0])
+        return min(by_noise, limits.CONFIDENT_GAP)
 
     def worst_stretch(self, drifts: Sequence[float], first_step: int = 0) -> Stretch:
         stretches = [
-            Stretch(
-                range(first_step + steps.start, first_step + steps.stop), drift, self.stretch_limits[len(steps) - 1]
-            )
-            for steps, drift in _worst_of_each_size(drifts)
+            Stretch(steps, drift, self.stretch_limits[len(steps) - 1])
+            for steps, drift in _worst_of_each_size(drifts, first_step)
         ]
         return max(stretches, key=lambda stretch: stretch.severity, default=Stretch(range(0), 0.0, 1.0))
 
 
-def _worst_of_each_size(drifts: Sequence[float]) -> Iterator[tuple[range, float]]:
+def _worst_of_each_size(drifts: Sequence[float], first_step: int = 0) -> Iterator[tuple[range, float]]:
     totals = [0.0, *accumulate(drifts)]
     for size in SIZES[: len(drifts)]:
         sums = [after - before for before, after in zip(totals, totals[size:], strict=False)]
-        start = sums.index(max(sums))
-        yield range(start, start + size), sums[start] / size
+        worst = max(sums)
+        start = first_step + sums.index(worst)
+        yield range(start, start + size), worst / size
