@@ -15,7 +15,7 @@ from benchrunner.settings.engine import Sampling as Sampling
 
 Answer = Any  # a JSON value; the task's scorer says which shapes it takes
 FILE_WORDING = "data file"  # whose wording a task has when its rows bring whole prompts
-ROUNDING = 1e-9  # a score equal to its threshold passes
+SCORE_EPSILON = 1e-9  # a score equal to its threshold passes
 MINUS_INFINITY = -9999  # as vLLM's server writes it
 ROUNDED_ZERO = 1e-4  # a certain token's log-probability may come out this far above zero
 

@@ -7,7 +7,7 @@ from benchrunner.audits.recording import write_context
 from benchrunner.files import digests
 from benchrunner.gates import limits
 from benchrunner.gates.audit import audit_accounting
-from benchrunner.gates.audit.audit_summary import Evidence
+from benchrunner.gates.audit.audit_summary import AuditEvidence
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.settings.audit import ProbeSettings
 from benchrunner.store.audit import Probe, StoredAudit
@@ -15,7 +15,7 @@ from benchrunner.store.audit import Probe, StoredAudit
 
 def suspects(audit: StoredAudit) -> list[Probe]:
     """None until the audit has its replays."""
-    return [] if audit_accounting.first_gap(audit) else Evidence(audit).suspects()
+    return [] if audit_accounting.first_gap(audit) else AuditEvidence(audit).suspects()
 
 
 def plan(audit: StoredAudit, found: list[Probe], tokenizer: Tokenizer, asked: ProbeSettings) -> None:

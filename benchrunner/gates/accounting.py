@@ -10,7 +10,7 @@ from benchrunner.store.manifest import PlannedTask
 from benchrunner.store.records import noted_replies, reply_hash
 from benchrunner.store.stored import StoredRun
 from benchrunner.tasks.scoring import outcomes
-from benchrunner.types import ROUNDING, Outcome, Record
+from benchrunner.types import SCORE_EPSILON, Outcome, Record
 
 MOST_ALIKE = 0.05  # the share of generated prompts that can equal another by chance
 MOST_LISTED = 3  # example ids in one message
@@ -68,7 +68,7 @@ def repeated(records: Sequence[Record], threshold: float | None) -> str | None:
     repeats = sum(bool(record.prompt_sha256) for record in records) - len(distinct)
     if not repeats:
         return None
-    if repeats > MOST_ALIKE * len(records) or 100 * fmean(distinct.values()) < (threshold or 0) - ROUNDING:
+    if repeats > MOST_ALIKE * len(records) or 100 * fmean(distinct.values()) < (threshold or 0) - SCORE_EPSILON:
         return f"{repeats} of {len(records)} examples repeat an earlier one. Remove the repeats"
     return None
 

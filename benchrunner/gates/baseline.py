@@ -12,7 +12,8 @@ from benchrunner.gates.logprobs import drift, sameness
 from benchrunner.gates.logprobs.tolerance import Tolerance
 from benchrunner.gates.pairing import Pairing, settings_changed
 from benchrunner.settings.run import ComparisonSettings
-from benchrunner.store.manifest import Yardstick
+from benchrunner.store import migrations
+from benchrunner.store.manifest import NotedRun
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.types import Record, Verdict
 
@@ -56,12 +57,12 @@ class Baseline:
     def _runs(self) -> dict[str, StoredRun]:
         return {"baseline": self.run} | ({"noise_floor": self.noise.candidate} if self.noise else {})
 
-    def whereabouts(self, folder: Path) -> dict[str, Yardstick]:
+    def whereabouts(self, folder: Path) -> dict[str, NotedRun]:
         """What the manifest in `folder` notes, so that `used_by` finds these very runs."""
 
-        def noted(run: StoredRun) -> Yardstick:
+        def noted(run: StoredRun) -> NotedRun:
             path = run.path.resolve()
-            return Yardstick(path=str(path), from_run=os.path.relpath(path, folder.resolve()), sha256=run.sha256)
+            return NotedRun(path=str(path), from_run=os.path.relpath(path, folder.resolve()), sha256=run.sha256)
 
         return {name: noted(run) for name, run in self._runs.items()}
 
@@ -166,14 +167,13 @@ def _find_again(run: StoredRun, name: str, typed: Path | None) -> Path | None:
     noted = run.manifest.yardsticks.get(name)
     if noted:
         places = [typed, run.path / noted.from_run, Path(noted.path)]
-    else:  # an earlier release noted only the paths as they were typed
-        places = [run.path / os.path.relpath(typed, run.manifest.settings.out or "results/run"), typed]
+    else:
+        places = migrations.places_of_unnoted_baseline(run, typed)
     candidates = [StoredRun.read(place) for place in places if (place / MANIFEST).exists()]
     for candidate in candidates:
-        if noted:
-            is_the_same = candidate.sha256 == noted.sha256
-        else:  # with no hash to go by, any run that started before this one will do
-            is_the_same = (candidate.manifest.first_attempt.started or "") <= (run.manifest.started or "")
+        is_the_same = (
+            candidate.sha256 == noted.sha256 if noted else migrations.could_be_unnoted_baseline(run, candidate)
+        )
         if is_the_same:
             path = candidate.path.resolve()
             return typed if path == typed.resolve() else path

@@ -9,7 +9,7 @@ from functools import partial
 from benchrunner.gates import limits
 from benchrunner.gates.accuracy.intervals import examples_needed, lower_bound, upper_bound
 from benchrunner.store.summary import Conclusion, GateResult
-from benchrunner.types import ROUNDING, Finding, Outcome, Record, Verdict
+from benchrunner.types import SCORE_EPSILON, Finding, Outcome, Record, Verdict
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def threshold_gate(
     if threshold <= 0:
         return finding(Verdict.MEASURED, f"{seen}; a threshold of 0 cannot fail, so it is no gate")
     if levels.confidence is None:
-        if score < threshold - ROUNDING:
+        if score < threshold - SCORE_EPSILON:
             return finding(Verdict.FAIL, f"{seen} is below {goal}{misses}")
         low = lower_bound(units, levels.passing)
         return finding(Verdict.PASS, f"{seen} meets {goal}; the true score could be as low as {low:.1f}%")

@@ -13,9 +13,10 @@ from benchrunner.gates.findings import Levels, conclude, describe_misses, narrow
 from benchrunner.gates.logprobs import sameness
 from benchrunner.gates.pairing import PairedExamples, Pairing
 from benchrunner.settings.run import Gates
+from benchrunner.store import migrations
 from benchrunner.store.manifest import CountedGates, PlannedTask
 from benchrunner.store.stored import StoredRun
-from benchrunner.store.summary import Conclusion
+from benchrunner.store.summary import Conclusion, SearchResult
 from benchrunner.types import Finding, Record, Verdict
 
 
@@ -215,7 +216,7 @@ def certain_failures(run: StoredRun, pairing: Pairing | None) -> list[Finding]:
 
 
 def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
-    asked, identity = run.manifest.gates, run.manifest.identity
+    asked = run.manifest.gates
     yield from judge_suites(run.manifest.tasks, asked, run.records)
     asks_for_max = "max" in (run.manifest.settings.data.lengths or ("max",))
     if asks_for_max and not run.manifest.smoke and (line := run.manifest.limits.narrower_window):
@@ -229,8 +230,19 @@ def _judge_run(run: StoredRun, pairing: Pairing | None) -> Iterator[Finding]:
             yield Finding(Verdict.MEASURED, f"{task} has no gate")
             continue
         yield from findings
-        # Planning refuses a generated length that is mostly the reply's budget, but earlier releases ran it.
-        for length in identity.get(f"{task}.lengths", ()):
-            if 2 * identity[f"{task}.max_new_tokens"] > length:
-                reason = f"{task} at {length} tokens was not tested: most of them were kept for the reply"
-                yield Finding(Verdict.INVALID, reason)
+        for length in migrations.untested_lengths(run.manifest, task):
+            reason = f"{task} at {length} tokens was not tested: most of them were kept for the reply"
+            yield Finding(Verdict.INVALID, reason)
+
+
+def judge_search(result: SearchResult, recoveries: Sequence[int]) -> Iterator[Finding]:
+    (low, high), goal = result.bracket, f"the {result.threshold:g}% threshold"
+    if recoveries:
+        reason = f"the score is not monotonic: it holds again at {', '.join(map(str, recoveries))} tokens"
+        yield Finding(Verdict.MEASURED, reason, "monotonic")
+    if low is None:
+        yield Finding(Verdict.FAIL, f"{result.task} misses {goal} even at {high} tokens, the shortest tried", "search")
+        return
+    above = f"and misses it at {high}" if high else "the longest that was searched"
+    reason = f"{result.task} meets {goal} at {low} tokens, on {result.by_length[low].planned} examples, {above}"
+    yield Finding(Verdict.MEASURED, reason, "effective length", f"{low} tokens")

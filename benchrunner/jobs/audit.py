@@ -119,7 +119,7 @@ class Audit(StoredJob):
                 self.stored.replays |= {(row.dtype, row.id): row for row in rows}
 
     def describe(self) -> str:
-        results = printed.results(self.summary, already_said=self.ending.reason if self.ending else None)
+        results = printed.results(self.summary, self.already_said)
         return "\n".join([results, f"Run folder: {self.path}", "" if self.ending else self.advice()]).rstrip()
 
     def advice(self) -> str:

@@ -109,8 +109,8 @@ class Checks(Job[CheckSummary]):
     def describe(self) -> str:
         checks = self.summary.checks
         if len(checks) < 2:
-            return f"\n{self.verdict_lines()}"
-        table = terminal.table([[name, check.verdict, check.reasons[0]] for name, check in checks.items()], left=3)
-        said = [*(check.reasons[0] for check in checks.values()), *(ending.reason for ending in self.endings)]
-        unsaid = [reason for reason in self.summary.reasons if reason not in said]
-        return f"\n{table}\n\n{terminal.verdict(self.summary.changed(reasons=unsaid))}"
+            return f"\n{terminal.verdict(self.summary, self.already_said)}"
+        rows = [[name, check.verdict, check.reasons[0]] for name, check in checks.items()]
+        unsaid = [reason for reason in self.summary.reasons if reason not in (row[2] for row in rows)]
+        verdict = terminal.verdict(self.summary.changed(reasons=unsaid), self.already_said)
+        return f"\n{terminal.table(rows, left=3)}\n\n{verdict}"

@@ -11,7 +11,7 @@ from benchrunner.errors import Interrupted, RunError, UsageError, about_a_file, 
 from benchrunner.files.secrets import scrub
 from benchrunner.gates.findings import conclude
 from benchrunner.gates.standing import beside_failures
-from benchrunner.reports import files, terminal
+from benchrunner.reports import files
 from benchrunner.runtime.session import Session
 from benchrunner.store.folder import Folder
 from benchrunner.store.manifest import FORMAT
@@ -87,9 +87,10 @@ class Job(ABC, Generic[Result]):
     def endings(self) -> list[Finding]:
         return [self.ending] if self.ending else []
 
-    def verdict_lines(self, brief: bool = False) -> str:
-        """The verdict and its reasons, but for the ending, which has been printed already."""
-        return terminal.verdict(self.summary, self.ending.reason if self.ending else None, brief)
+    @property
+    def already_said(self) -> str | None:
+        """The ending is printed as it happens, so the verdict need not repeat it."""
+        return self.ending.reason if self.ending else None
 
     def _as_finding(self, caught: BaseException) -> Finding:
         if isinstance(caught, KeyboardInterrupt):

@@ -135,8 +135,9 @@ class Run(StoredJob):
         )
 
     def describe(self) -> str:
-        results = self.verdict_lines() if self.ending else terminal.results(self.summary, self.stored)
-        return f"{results}\nRun folder: {self.path}"
+        if self.ending:
+            return f"{terminal.verdict(self.summary, self.already_said)}\nRun folder: {self.path}"
+        return f"{terminal.results(self.summary, self.stored)}\nRun folder: {self.path}"
 
     def save(self) -> None:
         if self.loop:

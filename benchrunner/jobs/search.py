@@ -9,7 +9,7 @@ from benchrunner.gates.accuracy.diagnosis import RULER_BAR
 from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.run import Run
-from benchrunner.reports import searches, terminal
+from benchrunner.reports import terminal
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import SearchSettings
 from benchrunner.settings.values import Lengths
@@ -98,7 +98,7 @@ class Search(StoredJob):
         decided = {length: run.summary for length, run in sorted(self.decided.items())}
         doubts = self.endings or self.doubts
         resumed = sum(run.resumed for run in self.runs.values())
-        return self.summary_of(doubts or list(searches.findings(result, recoveries))).changed(
+        return self.summary_of(doubts or list(judging.judge_search(result, recoveries))).changed(
             smoke=self.asked.smoke,
             layout=self.session.layout,
             effective_length=None if doubts else low,
@@ -108,7 +108,7 @@ class Search(StoredJob):
         )
 
     def describe(self) -> str:
-        return f"\n{searches.results(self.summary)}\nRun folder: {self.path}"
+        return f"\n{terminal.search_results(self.summary, self.already_said)}\nRun folder: {self.path}"
 
     def needs_resume_flag(self) -> bool:
         return any(run.needs_resume_flag() for run in self.runs.values())

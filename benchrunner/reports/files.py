@@ -9,7 +9,7 @@ from benchrunner import log
 from benchrunner.errors import UsageError
 from benchrunner.gates.findings import conclude
 from benchrunner.gates.standing import overall, standing, with_findings
-from benchrunner.reports import exports, html, picture
+from benchrunner.reports import exports, html
 from benchrunner.reports.cells import Shown
 from benchrunner.store import audit, comparisons
 from benchrunner.store.folder import REPORT
@@ -20,7 +20,7 @@ from benchrunner.types import Finding, Verdict
 
 WRITERS = {
     ".html": html.write,
-    ".png": picture.write,
+    ".png": exports.png,
     ".md": exports.markdown,
     ".csv": exports.table,
     ".xml": exports.junit,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from benchrunner.reports import audits, searches
+from benchrunner.reports import audits, terminal
 from benchrunner.reports.charts import Chart
 from benchrunner.store.summary import AuditResult, CheckResult, Errors, Summary
 
@@ -30,7 +30,7 @@ def of(summary: Summary) -> Iterator[Section]:
         yield _audit(summary.audit)
     if summary.search and summary.search.by_length:
         spent = f"It spent {summary.search.prompt_tokens:,} prompt tokens."
-        yield Section("Search", [spent], [searches.rows(summary.search)])
+        yield Section("Search", [spent], [terminal.search_rows(summary.search)])
     for name, check in summary.checks.items():
         yield _check(name, check)
 

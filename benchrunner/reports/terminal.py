@@ -13,7 +13,7 @@ from benchrunner.gates.logprobs.sameness import describe_step
 from benchrunner.reports.cells import by_cell, right_of
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.subjects import counted, layout
-from benchrunner.store.summary import Change, Comparison, Conclusion, Score, Summary, TaskSummary
+from benchrunner.store.summary import Change, Comparison, Conclusion, Score, SearchResult, Summary, TaskSummary
 from benchrunner.tasks.planning.items import TaskPlan
 from benchrunner.types import Record
 
@@ -29,6 +29,7 @@ COMPARED = {  # a field of `Change`: (its column's title, its format)
     "drift": ("drift", ".2g"),
     "answer_logprob_change": ("answer logprob", "+.3f"),
 }
+SEARCH_STATES = {"open": "undecided", "screened": "passes a screening", "passed": "passes", "failed": "fails"}
 SMOKE = "Smoke test: no --model was named, so this checks the installation, not a model of yours."
 
 
@@ -150,3 +151,25 @@ def _task(task: str, result: TaskSummary, records: Sequence[Record]) -> str:
     if (tokens := result.tokens) and tokens.computed:
         lines.append(f"Computed {tokens.computed:,} of {tokens.prompt:,} prompt tokens.")
     return "\n".join(lines)
+
+
+def search_rows(result: SearchResult) -> list[list[str]]:
+    return [["length", "result", "right", "missed at depth", "prompt tokens"]] + [
+        [
+            str(length),
+            SEARCH_STATES[tried.state],
+            f"{round(tried.right, 1):g} of {len(tried.ids)}",
+            ", ".join(f"{depth:.0f}%" for depth in tried.failing_depths),
+            f"{tried.prompt_tokens:,}",
+        ]
+        for length, tried in result.by_length.items()
+    ]
+
+
+def search_results(summary: Summary, already_said: str | None) -> str:
+    blocks = []
+    if summary.search and summary.search.by_length:
+        spent = f"The search spent {summary.search.prompt_tokens:,} prompt tokens."
+        effective = f"Effective length: {summary.effective_length} tokens. " if summary.effective_length else ""
+        blocks.append(f"{table(search_rows(summary.search), left=4)}\n{effective}{spent}")
+    return "\n\n".join([*blocks, verdict(summary, already_said)])

@@ -83,7 +83,7 @@ class Limits(Stored):
         return cls(**{name: getattr(facts, name) for name in cls.model_fields})
 
 
-class Yardstick(Stored):
+class NotedRun(Stored):
     """Where a baseline or a noise floor was, and what it held."""
 
     path: str
@@ -102,7 +102,7 @@ class Manifest(Attempt):
     asked_dtype: str
     tasks: dict[str, PlannedTask]
     launcher: str
-    yardsticks: dict[str, Yardstick] = {}
+    yardsticks: dict[str, NotedRun] = {}
     earlier: list[Attempt] = []
 
     @property

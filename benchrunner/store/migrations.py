@@ -1,9 +1,12 @@
-"""What earlier releases stored differently, and how it is read today. Each has a fixture in tests/fixtures."""
+"""What earlier releases stored differently, and how it is read today."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from benchrunner.store.manifest import Manifest
+from benchrunner.store.stored import StoredRun
 
 LATER_IN_IDENTITY = ("engine_code", "server")
 
@@ -18,3 +21,19 @@ def run_identity(stored: Manifest, now: Mapping[str, Any]) -> dict[str, Any]:
     if stored.settings.engine.prefix_reuse and now.get("prefix_reuse"):
         return stored.identity | {"prefix_reuse": True}
     return stored.identity
+
+
+def places_of_unnoted_baseline(run: StoredRun, typed: Path) -> list[Path]:
+    """An earlier release noted a baseline only by its path as typed."""
+    return [run.path / os.path.relpath(typed, run.manifest.settings.out or "results/run"), typed]
+
+
+def could_be_unnoted_baseline(run: StoredRun, other: StoredRun) -> bool:
+    """With no hash to go by, any run that started before this one will do."""
+    return (other.manifest.first_attempt.started or "") <= (run.manifest.started or "")
+
+
+def untested_lengths(manifest: Manifest, task: str) -> list[int]:
+    """Planning refuses a generated length that is mostly the reply's budget, but an earlier release ran it."""
+    identity = manifest.identity
+    return [length for length in identity.get(f"{task}.lengths", ()) if 2 * identity[f"{task}.max_new_tokens"] > length]

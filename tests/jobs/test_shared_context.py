@@ -77,8 +77,8 @@ def test_bounds_hold_however_alike_the_answers_on_one_context_are(spread):
             Record(n, "", "", [], s, 1, None, "", [], Outcome.of(s), context=n // 10) for n, s in enumerate(scores)
         ]
         units = judging.Evidence("", 1, 120, records, None, groups).independent_scores
-        passes += judging.gates.threshold_gate("", list(scores), 85, Levels(0.95), "", units).verdict == "pass"
-        naive += judging.gates.threshold_gate("", list(scores), 85, Levels(0.95)).verdict == "pass"
+        passes += judging.threshold_gate("", list(scores), 85, Levels(0.95), "", units).verdict == "pass"
+        naive += judging.threshold_gate("", list(scores), 85, Levels(0.95)).verdict == "pass"
         low, high = contexts.score(records).interval
         covered += low <= 85 <= high
     print(spread, passes / rounds, naive / rounds, covered / rounds)

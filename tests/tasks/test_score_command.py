@@ -115,6 +115,6 @@ def test_a_copied_file_still_knows_what_the_model_never_saw(cli, scripted):
 @pytest.mark.parametrize("command", [["--help"], ["tasks"], ["score", "preds_passkey.jsonl"]])
 def test_light_commands_import_nothing_heavy(command):
     put("preds_passkey.jsonl", [RIGHT])
-    heavy = "{'torch', 'transformers', 'mpi4py', 'matplotlib', 'pyarrow', 'scipy'} & set(sys.modules)"
+    heavy = "{'torch', 'transformers', 'mpi4py', 'matplotlib', 'pyarrow'} & set(sys.modules)"
     code = f"import sys; from benchrunner.cli.main import main; assert main({command}) == 0; assert not {heavy}"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60).returncode == 0

@@ -7,7 +7,7 @@ import numpy as np
 from benchrunner.gates import limits
 from benchrunner.gates.audit import outliers
 from benchrunner.gates.audit.audit_gates import decoding_fault
-from benchrunner.gates.audit.audit_summary import Evidence
+from benchrunner.gates.audit.audit_summary import AuditEvidence
 from benchrunner.gates.audit.fidelity import Replayed, by_length, rows_of
 from benchrunner.gates.logprobs.token_diff import mean
 from benchrunner.store.audit import StoredAudit
@@ -25,7 +25,7 @@ def cosine(one: np.ndarray, other: np.ndarray) -> float:
 
 class Residuals:
     def __init__(self, audit: StoredAudit) -> None:
-        evidence = Evidence(audit)
+        evidence = AuditEvidence(audit)
         self.lengths, self.floors = evidence.lengths, evidence.floors
         self.requests = [request for request in evidence.requests if request.probe.repeats is None]
         self.least = min(floor.mean for floor in self.floors.values())

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from benchrunner.gates.findings import by_length
 from benchrunner.store.summary import Diagnosis
-from benchrunner.types import ROUNDING, Outcome, Record
+from benchrunner.types import SCORE_EPSILON, Outcome, Record
 
 RULER_BAR = 85.6  # for a task without a threshold
 FEWEST_ON_EACH_SIDE = 2
@@ -20,7 +20,7 @@ def effective_length(holds: Mapping[int, bool]) -> int | None:
 
 def diagnose(records: Sequence[Record], threshold: float | None) -> Diagnosis:
     groups, bar = by_length(records), threshold or RULER_BAR
-    meets_bar = {length: 100 * fmean(r.score for r in group) >= bar - ROUNDING for length, group in groups.items()}
+    meets_bar = {length: 100 * fmean(r.score for r in group) >= bar - SCORE_EPSILON for length, group in groups.items()}
     first_failing = next((length for length in groups if not meets_bar[length]), None)
     # The replies that were finished do not speak for a length at which others were not.
     undecided = {record.length: False for record in records if record.outcome == Outcome.OUT_OF_BUDGET}

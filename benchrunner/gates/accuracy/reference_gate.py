@@ -7,7 +7,7 @@ from statistics import NormalDist, pstdev
 from typing import Any
 
 from benchrunner.gates.findings import Levels, would_take
-from benchrunner.types import ROUNDING, Finding, Verdict
+from benchrunner.types import SCORE_EPSILON, Finding, Verdict
 
 LARGEST_DROP = 15  # points, which is three of twenty
 
@@ -55,12 +55,12 @@ def reference_gate(
     if cannot_be_missed(passing, entry["higher_is_better"]):
         reason = f"{seen} proves nothing: its threshold is {passing:.4f}, which no score can miss"
         return finding(Verdict.INCONCLUSIVE, f"{reason}. It takes more examples, or another reference")
-    if sign * (score - passing) >= -ROUNDING:
+    if sign * (score - passing) >= -SCORE_EPSILON:
         if why := _too_weak(entry, sign * (entry["accuracy"] - score), due):
             return finding(Verdict.INCONCLUSIVE, f"{seen} is within its threshold {passing:.4f}, but {why}")
         reason = f"{seen} meets its threshold {passing:.4f}, which catches a drop of {theta(entry, due):.4f}"
         return finding(Verdict.PASS, reason)
-    if sign * (score - failing) < -ROUNDING:
+    if sign * (score - failing) < -SCORE_EPSILON:
         corrected = f" ({failing:.4f} {allowing})" if failing != passing else ""
         return finding(Verdict.FAIL, f"{seen} misses its threshold {passing:.4f}{corrected}")
     needed = math.ceil(due * ((failing - entry["accuracy"]) / (score - entry["accuracy"])) ** 2)
@@ -73,12 +73,12 @@ def _too_weak(entry: Mapping[str, Any], drop: float, n: int) -> str | None:
     """The test passes whatever it cannot prove to be worse, which on few examples is nearly anything."""
     if entry.get("threshold") is not None:
         return None
-    if drop > LARGEST_DROP + ROUNDING:
+    if drop > LARGEST_DROP + SCORE_EPSILON:
         return f"{drop:.3g} points below it. That takes more examples, in the reference too"
     # No scores from 0 to 100 with this mean have a wider spread.
     widest = math.sqrt(max(entry["accuracy"] * (100 - entry["accuracy"]), 0))
     drop_by_chance = abs(limit({**entry, "sigma": widest}, n, entry["alpha"]) - entry["accuracy"])
-    if entry.get("sigma_assumed") and drop > drop_by_chance + ROUNDING:
+    if entry.get("sigma_assumed") and drop > drop_by_chance + SCORE_EPSILON:
         return (
             f"only by a sigma of {entry['sigma']:g} that the entry does not state. Give it a `sigma` or a `threshold`"
         )

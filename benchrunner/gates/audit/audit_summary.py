@@ -18,7 +18,7 @@ from benchrunner.types import Finding, Verdict
 GROWTH = 2.0  # the factor in KL divergence, from the shortest length to the longest, that is called out
 
 
-class Evidence:
+class AuditEvidence:
     """What the gates judge of an audit in which every request has its reply and its replays."""
 
     def __init__(self, audit: StoredAudit) -> None:
@@ -73,7 +73,7 @@ def summarize(audit: StoredAudit, findings: Sequence[Finding] = (), record_only:
     elif record_only:
         findings.append(Finding(Verdict.MEASURED, f"{len(audit.replies)} replies are recorded, and not yet judged"))
     else:
-        evidence = Evidence(audit)
+        evidence = AuditEvidence(audit)
         result = _measured(result, evidence)
         findings += [*evidence.gates(), *audit_accounting.unjudged(audit, evidence.requests)]
         if conclude(findings).verdict == Verdict.PASS:
@@ -89,7 +89,7 @@ def summarize(audit: StoredAudit, findings: Sequence[Finding] = (), record_only:
     )
 
 
-def _measured(result: AuditResult, evidence: Evidence) -> AuditResult:
+def _measured(result: AuditResult, evidence: AuditEvidence) -> AuditResult:
     lengths = {length: _fidelity(evidence, length) for length in evidence.lengths}
     short, scale = lengths.pop(SHORT, None), min(floor.scale for floor in evidence.floors.values())
     positions = by_position(row for requests in evidence.lengths.values() for row in rows_of(requests))
@@ -111,7 +111,7 @@ def _errors(rows: Sequence[TokenDiff], scale: float) -> Errors:
     )
 
 
-def _fidelity(evidence: Evidence, length: int) -> Fidelity:
+def _fidelity(evidence: AuditEvidence, length: int) -> Fidelity:
     requests, floor = evidence.lengths[length], evidence.floors[length]
     rows, computed = rows_of(requests), [request.reply.computed_tokens for request in requests]
     floor_kl = mean(kl_lower_bound(row.reference, row.rounded) for row in rows) or 0.0

@@ -85,7 +85,8 @@ class Signoff(StoredJob):
     def describe(self) -> str:
         shown = Shown(self.summary)
         table = [terminal.table(shown.gate_rows, left=4)] if shown.gates else []
-        return "\n".join(["\nSign-off", *table, self.verdict_lines(brief=True), f"Report: {self.path / REPORT}"])
+        verdict = terminal.verdict(self.summary, self.already_said, brief=True)
+        return "\n".join(["\nSign-off", *table, verdict, f"Report: {self.path / REPORT}"])
 
     def _begin_candidate(self) -> None:
         """Every part is planned before any begins, so that a refusal moves no records aside."""

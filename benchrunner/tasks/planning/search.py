@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from benchrunner.tasks.grid import Cell, spread
-from benchrunner.types import ROUNDING
+from benchrunner.types import SCORE_EPSILON
 
 State = Literal["open", "screened", "passed", "failed"]
 SCREENED_FOR_EACH_MISS = 2  # examples, for each miss that it takes to fail
@@ -24,13 +24,15 @@ class Trial:
     @property
     def state(self) -> State:
         """A length is `screened` once the examples that are likeliest to fail have not."""
-        spare = len(self.cells) * (1 - self.threshold / 100) + ROUNDING
+        spare = len(self.cells) * (1 - self.threshold / 100) + SCORE_EPSILON
         if math.fsum(1 - score for score in self.scores.values()) > spare:
             return "failed"
         if len(self.scores) == len(self.cells):
             return "passed"
         is_enough = len(self.scores) >= SCREENED_FOR_EACH_MISS * (int(spare) + 1)
-        return "screened" if is_enough and 100 * fmean(self.scores.values()) >= self.threshold - ROUNDING else "open"
+        return (
+            "screened" if is_enough and 100 * fmean(self.scores.values()) >= self.threshold - SCORE_EPSILON else "open"
+        )
 
 
 def next_length(trials: Mapping[int, Trial], shortest: int, longest: int, precision: float) -> int | None:
