@@ -1,0 +1,1 @@
+"""The session that holds an engine, and the ranks and clusters that it runs on."""

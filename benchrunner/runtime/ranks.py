@@ -14,9 +14,8 @@ from benchrunner.engines.protocol import EngineSettings, Loaded
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError, UsageError
 from benchrunner.files.secrets import scrub
 from benchrunner.runtime import stalls
-from benchrunner.runtime.mpi.clock import Clock
 from benchrunner.runtime.mpi.messages import Done, Failed, Here, Order, Progress, RollCall, Signalled
-from benchrunner.runtime.mpi.watchdog import Watchdog
+from benchrunner.runtime.mpi.watchdog import Clock, Watchdog
 from benchrunner.runtime.mpi.world import Channel, World
 from benchrunner.settings.engine import DEFAULT_STALL_S, Layout
 

@@ -1,13 +1,27 @@
-"""What a task's TOML file may say."""
+"""What a task's TOML file may say, and how its template is filled."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from string import Formatter
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from benchrunner.files import digests
-from benchrunner.tasks.fields import placeholders
 from benchrunner.tasks.scoring.scorers import SCORERS
+from benchrunner.types import Answer, Example, Span, Turn
+
+
+def placeholders(template: str) -> list[str]:
+    try:
+        return [name for _, name, _, _ in Formatter().parse(template) if name is not None]
+    except ValueError as error:
+        raise ValueError(f"the template is malformed ({error}). Write a literal brace twice") from None
+
+
+def render(template: str, values: Mapping[str, str]) -> str:
+    """Puts text in place of each placeholder. Unlike str.format, it evaluates no attribute, index or format."""
+    return "".join(text + (values[name] if name else "") for text, name, _, _ in Formatter().parse(template))
 
 
 class Definition(BaseModel):
@@ -222,6 +236,23 @@ class Task(Definition):
     def identity(self) -> str:
         unseen = {"source", "suite", "description", "threshold", "prompts", "data", "hub", "files"}
         return digests.of_value(self.model_dump(exclude=unseen, exclude_defaults=True))
+
+    @property
+    def system_turns(self) -> tuple[Turn, ...]:
+        return (Turn("system", self.system),) if self.system else ()
+
+    def fill(self, values: Mapping[str, str], answer: Answer, needles: Sequence[Span] = ()) -> Example:
+        """The example that the template makes of `values`. `needles` count from the start of values["context"]."""
+        values = {"question": values.get("input", ""), **values}
+        text, context = "", Span(0, 0)
+        for literal, name, _, _ in Formatter().parse(self.template):
+            text += literal
+            if name == "context":
+                context = Span(len(text), len(text) + len(values[name]))
+            if name is not None:
+                text += values[name]
+        spans = tuple(span.shifted(context.start) for span in needles)
+        return Example(text, render(self.cue, values), answer, context, spans, self.system_turns)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -11,7 +11,7 @@ from benchrunner.tasks.generators.haystacks import haystack
 from benchrunner.tasks.grid import Cell
 from benchrunner.tasks.prompts import fitting
 from benchrunner.tasks.prompts.builder import Builder
-from benchrunner.tasks.prompts.truncation import truncate
+from benchrunner.tasks.prompts.fitting import truncate
 from benchrunner.tasks.scoring.scorers import SCORERS
 from tests import tiny
 from tests.solvers import solve

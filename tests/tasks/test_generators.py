@@ -13,11 +13,11 @@ from benchrunner.settings.run import DataSettings, RunSettings
 from benchrunner.tasks import catalog
 from benchrunner.tasks.generators.base import word_list
 from benchrunner.tasks.generators.haystacks import haystack
-from benchrunner.tasks.generators.materials import Materials
+from benchrunner.tasks.generators.materials import LONGEST, Materials, sentences
 from benchrunner.tasks.grid import Cell
 from benchrunner.tasks.planning.planner import plan_tasks
 from benchrunner.tasks.prompts import fitting
-from benchrunner.tasks.readers import prose, questions
+from benchrunner.tasks.readers import questions
 from benchrunner.tasks.scoring.scorers import SCORERS
 from tests import corpora, solvers
 
@@ -147,6 +147,6 @@ def test_sentences_keep_all_the_text_in_short_pieces(tmp_path_factory, text):
     assume(text.strip())
     path = tmp_path_factory.getbasetemp() / "text.txt"
     path.write_text(text * 3, encoding="utf-8")
-    pieces = prose.sentences(path)
+    pieces = sentences(path)
     assert "".join("".join(pieces).split()) == "".join((text * 3).split())
-    assert max(len(piece.strip()) for piece in pieces) <= prose.LONGEST + 2
+    assert max(len(piece.strip()) for piece in pieces) <= LONGEST + 2

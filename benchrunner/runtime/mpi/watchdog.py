@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +11,6 @@ from typing import NoReturn
 import psutil
 
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError
-from benchrunner.runtime.mpi.clock import Clock
 from benchrunner.runtime.mpi.messages import Failed, Here, Pulse, RollCall, Signalled
 from benchrunner.runtime.mpi.signals import GRACE_S, Signals
 from benchrunner.runtime.mpi.world import Channel, World
@@ -19,6 +19,20 @@ TICK_S = 0.1
 # How long the coordinator gets to end the job in good order after an alarm, beyond a signal's grace.
 PATIENCE_S = 10.0
 KILLED = "was killed or crashed (the system's out-of-memory killer is the usual cause)"
+
+
+class Clock:
+    """Seconds that its owner has been awake, so that a job which Slurm suspends and resumes has not stalled."""
+
+    LONGEST_TICK_S = 2.0
+
+    def __init__(self) -> None:
+        self._last, self._total = time.monotonic(), 0.0
+
+    def now(self) -> float:
+        last, self._last = self._last, time.monotonic()
+        self._total += min(self._last - last, self.LONGEST_TICK_S)
+        return self._total
 
 
 class Watchdog(threading.Thread):

@@ -1,0 +1,1 @@
+"""Writing a Slurm batch script for a command, submitting it, and waiting for its verdict."""

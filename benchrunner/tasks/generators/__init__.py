@@ -1,1 +1,1 @@
-"""One example at any size, from a seed."""
+"""The generators of synthetic tasks, each of which makes one example at any size from a seed."""

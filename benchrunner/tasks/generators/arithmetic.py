@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from benchrunner.tasks.definitions import ExtremesSpec, SumsSpec
-from benchrunner.tasks.fields import render
+from benchrunner.tasks.definitions import ExtremesSpec, SumsSpec, render
 from benchrunner.tasks.generators.base import Recipe, hide, indexed, spans
-from benchrunner.tasks.templates import fill
 from benchrunner.types import Example, Span
 
 RANKS = ("smallest", "second smallest", "third smallest", "median", "third largest", "second largest", "largest")
@@ -30,7 +28,7 @@ class Extremes:
         context, target = f"[{''.join(parts)[1:-1]}]", f"the {self.rank} number"
         values = {"context": context, "target": target, "input": render(self.spec.question, {"target": target})}
         evidence = [*spans(parts, places[:1]), Span(0, len(context))]
-        return fill(self.recipe.task, values, self.planted[0], evidence)
+        return self.recipe.task.fill(values, self.planted[0], evidence)
 
     def _pairs(self) -> Iterator[str]:
         rng = self.recipe.rng
@@ -54,7 +52,7 @@ class Sums:
         places = range(1, items + FEWEST_TERMS)
         context = str(self._total(0)) + "".join(map(self._term, places))
         values = {"context": context, "input": self.spec.question}
-        return fill(self.recipe.task, values, [self._total(i) for i in places], [Span(0, len(context))])
+        return self.recipe.task.fill(values, [self._total(i) for i in places], [Span(0, len(context))])
 
     def _total(self, index: int) -> int:
         while len(self.totals) <= index:

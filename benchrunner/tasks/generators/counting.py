@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from benchrunner.tasks.definitions import CommonWordsSpec, ZipfSpec
 from benchrunner.tasks.generators.base import Recipe, distinct, indexed, word_list
-from benchrunner.tasks.templates import fill
 from benchrunner.types import Example, Span
 
 ASKED, HEAD_START = 3, 3
@@ -32,7 +31,7 @@ class CommonWords:
         words = self.common * self.often + [self._other(i) for i in range(items)] * self.seldom
         context = "".join(f"{number}. {word}\n" for number, word in enumerate(_shuffled(words, self.order), 1))
         values = {"context": context, "input": self.spec.question}
-        return fill(self.recipe.task, values, self.common, [Span(0, len(context))])
+        return self.recipe.task.fill(values, self.common, [Span(0, len(context))])
 
     def _other(self, index: int) -> str:
         """When the list runs out, its words are joined."""
@@ -50,7 +49,7 @@ class Zipf:
         words = [f" {word}" for word in self.answer] * HEAD_START + [self.item(i) for i in range(items)]
         context = "".join(_shuffled(words, self.order))[1:]
         values = {"context": context, "input": self.spec.question}
-        return fill(self.recipe.task, values, self.answer, [Span(0, len(context))])
+        return self.recipe.task.fill(values, self.answer, [Span(0, len(context))])
 
     def _made_up(self) -> str:
         return "".join(self.recipe.rng.choices("abcdefghijklmnopqrstuvwxyz", k=6))

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from benchrunner.files import digests
 from benchrunner.tasks.definitions import DocumentsSpec
 from benchrunner.tasks.generators.base import Recipe, hide, indexed, spans
-from benchrunner.tasks.templates import fill
 from benchrunner.types import Example
 
 
@@ -26,7 +25,7 @@ class Documents:
         passages, places = hide(self.question.passages, self.depths, [self.decoy(i) for i in range(items)])
         parts = [_numbered(number, passage) for number, passage in enumerate(passages, 1)]
         values = {"context": "".join(parts), "input": self.question.text, "query": self.question.text}
-        return fill(self.recipe.task, values, list(self.question.answers), spans(parts, places))
+        return self.recipe.task.fill(values, list(self.question.answers), spans(parts, places))
 
     def _decoys(self, rng: random.Random) -> Iterator[str]:
         """All the others, in random order, and round again if the length asks for more."""

@@ -7,9 +7,13 @@ from pathlib import Path
 
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
+from benchrunner.files.text import read_text
 from benchrunner.models import hub
+from benchrunner.tasks.catalog import ROW_SUFFIXES
 from benchrunner.tasks.definitions import DocumentsSpec, KeyedSpec, NeedleSpec, Task
-from benchrunner.tasks.readers import prose, questions
+from benchrunner.tasks.readers import questions
+from benchrunner.tasks.readers.rows import read_rows
+from benchrunner.tasks.readers.whole_prompts import CHAT_MARKER
 
 ESSAYS = ("baber/paul_graham_essays", "essays.parquet")
 # (data set, file, what a local copy is called)
@@ -17,6 +21,10 @@ QA_SETS = {
     "squad": ("rajpurkar/squad_v2", "squad_v2/validation-00000-of-00001.parquet", "squad|^dev-v"),
     "hotpotqa": ("hotpotqa/hotpot_qa", "distractor/validation-00000-of-00001.parquet", "hotpot"),
 }
+LONGEST = 300  # characters in a sentence
+_END = r"""(?:[.!?\u2026\u061f\u06d4\u0964\u1362]["')\u201d\u2019]*\s|[\u3002\uff01\uff1f][\u201d\u300d]?|\n|\Z)"""
+# Where no sentence ends in time, a word does. Failing that too, the text is cut anywhere.
+_SENTENCE = re.compile(rf"(?s)(?:.{{1,{LONGEST}}}?{_END}|.{{1,{LONGEST}}}\s|.{{{LONGEST}}})\s*")
 
 
 def flag_for(task: Task) -> str | None:
@@ -68,7 +76,7 @@ class Materials:
 
     @cached_property
     def _sentences(self) -> list[str]:
-        return prose.sentences(self._prose_file)
+        return sentences(self._prose_file)
 
     def _qa_file(self, dataset: str) -> Path:
         repo, name, local = QA_SETS[dataset]
@@ -80,3 +88,17 @@ class Materials:
         if len(found) != 1:
             raise UsageError(f"--qa-data {self.qa_data} must hold one file named after {dataset}, not {len(found)}.")
         return found[0]
+
+
+def sentences(path: Path) -> list[str]:
+    """A text in any script, as sentences that needles can go between."""
+    if path.name.lower().endswith(ROW_SUFFIXES):
+        text = "\n".join(row.text("text", "content", "context") for row in read_rows(path))
+    else:
+        text = read_text(path)
+    text = "".join(f"{line}\n" for line in map(str.strip, text.split("\n")) if line)
+    pieces = [piece for piece in _SENTENCE.findall(text) if not CHAT_MARKER.search(piece)]
+    if not pieces or "\0" in text:
+        raise UsageError(f"{path} has no text to use as a haystack.")
+    # A digit at the end of one piece must not join one at the start of the next.
+    return [f"{piece} " if piece[-1].isdigit() else piece for piece in pieces]

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import count
 
-from benchrunner.tasks.definitions import KeyedSpec, NeedleSpec, PairsSpec
-from benchrunner.tasks.fields import render
+from benchrunner.tasks.definitions import KeyedSpec, NeedleSpec, PairsSpec, render
 from benchrunner.tasks.generators.base import (
     Recipe,
     cycle,
@@ -18,7 +17,6 @@ from benchrunner.tasks.generators.base import (
     spans,
     word_list,
 )
-from benchrunner.tasks.templates import fill
 from benchrunner.types import Example, Span
 
 KEYED_DIGITS = 7
@@ -34,7 +32,7 @@ class Needle:
         needle = render(self.spec.needle, {"value": self.value})
         parts, places = hide([needle], [self.recipe.cell.depth], [self.item(i) for i in range(items)])
         values = {"context": "".join(parts), "input": self.spec.question}
-        return fill(self.recipe.task, values, self.value, spans(parts, places))
+        return self.recipe.task.fill(values, self.value, spans(parts, places))
 
 
 def _digit_runs(rng: random.Random, size: int) -> str:
@@ -58,7 +56,7 @@ class Pairs:
         context = "{\n" + "".join(parts).removesuffix(",\n") + "\n}\n"
         (key, value), start = self.pairs[asked], len("{\n") + sum(map(len, parts[: places[asked]]))
         values = {"context": context, "input": render(self.spec.question, {"key": key})}
-        return fill(self.recipe.task, values, value, [Span(start, start + len(needles[asked]) - len(",\n"))])
+        return self.recipe.task.fill(values, value, [Span(start, start + len(needles[asked]) - len(",\n"))])
 
 
 class Keyed:
@@ -88,7 +86,7 @@ class Keyed:
         question = render(spec.question, {"query": query, "noun": spec.value})
         values = {"context": "".join(parts), "input": question, "query": query}
         values["type_needle_v"] = f"{spec.value}s" if spec.queries * spec.values > 1 else spec.value
-        return fill(self.recipe.task, values, self.values[asked], spans(parts, places[asked]))
+        return self.recipe.task.fill(values, self.values[asked], spans(parts, places[asked]))
 
     def _needle(self, key: str, value: str) -> str:
         return render(self.spec.needle, {"key": key, "value": value, "noun": self.spec.value})

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from itertools import count, pairwise
 
-from benchrunner.tasks.definitions import CallsSpec, ChainSpec
-from benchrunner.tasks.fields import render
+from benchrunner.tasks.definitions import CallsSpec, ChainSpec, render
 from benchrunner.tasks.generators.base import Recipe, cycle, digits, distinct, hide, indexed, spans
-from benchrunner.tasks.templates import fill
 from benchrunner.types import Example
 
 CONSONANTS = "BCDFGHJKLMNPQRSTVWXZ"  # so that no name is part of a word in the reply
@@ -31,7 +29,7 @@ class Chain:
         parts, places = hide(self.needles, self.depths, [self.spec.filler] * items)
         values = {"query": self.asked, "num_v": str(len(self.answer))}
         values |= {"context": "".join(parts), "input": render(self.spec.question, values)}
-        return fill(self.recipe.task, values, self.answer, spans(parts, places[: len(self.answer)]))
+        return self.recipe.task.fill(values, self.answer, spans(parts, places[: len(self.answer)]))
 
 
 class Calls:
@@ -50,7 +48,7 @@ class Calls:
         call = f"{self._name(0)}({self.argument})"
         values = {"context": "".join(parts), "func": self._name(0), "func_call": call}
         values["input"] = render(self.spec.question, {"call": call})
-        return fill(self.recipe.task, values, self.answer, spans(parts, places))
+        return self.recipe.task.fill(values, self.answer, spans(parts, places))
 
     def _name(self, index: int) -> str:
         return f"func_{(self.start + index * self.stride) % NAMES + index // NAMES * NAMES}"

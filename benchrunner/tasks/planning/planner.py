@@ -1,9 +1,11 @@
 """From a run's settings to a plan for each task: all that can be checked before the weights load."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from benchrunner.engines.protocol import Facts
@@ -16,7 +18,6 @@ from benchrunner.tasks import catalog
 from benchrunner.tasks.definitions import Task
 from benchrunner.tasks.generators.materials import Materials, flag_for
 from benchrunner.tasks.planning import from_file, synthetic
-from benchrunner.tasks.planning.chat_settings import check_chat_settings
 from benchrunner.tasks.planning.items import Item, Limits, TaskPlan
 from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.tasks.readers import prompt_files, sources
@@ -24,11 +25,12 @@ from benchrunner.tasks.scoring.scorers import SCORERS
 from benchrunner.types import Answer, Prompt, Record
 
 PREAMBLE_TOKENS = 16
+PASSED_ON = {"tools", "documents"}  # the parameters of apply_chat_template that are variables of the template too
 
 
 def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check: Callable[[], None]) -> list[TaskPlan]:
     data, limits = settings.data, Limits(facts.max_length, settings.data, partial(_yarn_for, settings, facts))
-    check_chat_settings(settings, tokenizer, facts.takes_chat)
+    _check_chat_settings(settings, tokenizer, facts.takes_chat)
     if data.bos == "on" and not tokenizer.bos_ids:
         raise UsageError("--bos on: this tokenizer has no BOS token.")
     if data.data and data.data.is_file() and len(settings.tasks) > 1:
@@ -67,6 +69,41 @@ def rebuilt(task: str, item: Item, record: Record) -> Prompt:
     if prompt.sha256 != record.prompt_sha256:
         raise UsageError(f"{task} example {record.id} cannot be rebuilt: its data or tokenizer has since changed.")
     return prompt
+
+
+def _check_chat_settings(settings: RunSettings, tokenizer: Tokenizer, takes_chat: bool) -> None:
+    """Refuses the settings of chat and thinking that could not take effect."""
+    data = settings.data
+    if data.chat == "on" and not tokenizer.chat_template:
+        raise UsageError("--chat on: this tokenizer has no chat template. Use --chat off, or another --tokenizer.")
+    if data.thinking == "on" and settings.engine.sampling.stop_strings:
+        raise UsageError("--stop-string would end a thought as well as an answer. Leave it out with --thinking on.")
+    if data.thinking == "on" and not data.chat_template_arg.get("enable_thinking", True):
+        raise UsageError("--chat-template-arg enable_thinking would turn --thinking on off again. Leave one out.")
+    ours = {"messages", *inspect.signature(tokenizer.backend.apply_chat_template).parameters} - PASSED_ON
+    if taken := ours & data.chat_template_arg.keys():
+        raise UsageError(f"--chat-template-arg cannot set {min(taken)}.")
+    if takes_chat:  # the server has a template, which may not be the one that is here
+        return
+    template = tokenizer.chat_template if data.chat != "off" else None
+    for flag, given in (("--thinking on", data.thinking == "on"), ("--chat-template-arg", data.chat_template_arg)):
+        if given and not template:
+            why = "--chat is off" if data.chat == "off" else "this tokenizer has none"
+            raise UsageError(f"{flag} needs a chat template, and {why}.")
+    for name in data.chat_template_arg:
+        if name not in _template_variables(template or ""):
+            raise UsageError(f"--chat-template-arg {name}: the tokenizer's chat template has no such variable.")
+
+
+def _template_variables(template: str) -> set[str]:
+    """The names in a template's code, other than attributes. A word of its text, such as <think>, is no variable."""
+    from jinja2 import Environment, TemplateSyntaxError
+
+    try:
+        tokens = [(kind, text) for _, kind, text in Environment().lex(template) if kind != "whitespace"]
+    except TemplateSyntaxError as error:
+        raise UsageError(f"The tokenizer's chat template failed ({error}). Use --chat off.") from error
+    return {text for (_, before), (kind, text) in pairwise(tokens) if kind == "name" and before != "."}
 
 
 def _check_can_share(task: Task, data: DataSettings, has_files: bool) -> None:

@@ -9,7 +9,7 @@ from benchrunner.tasks.definitions import Task
 from benchrunner.tasks.planning.items import Limits
 from benchrunner.tasks.prompts import prepared
 from benchrunner.tasks.prompts.builder import Builder
-from benchrunner.tasks.prompts.truncation import truncate
+from benchrunner.tasks.prompts.fitting import truncate
 from benchrunner.tasks.readers import examples, whole_prompts
 from benchrunner.tasks.readers.rows import Row
 from benchrunner.tasks.scoring.scorers import SCORERS

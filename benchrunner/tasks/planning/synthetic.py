@@ -17,7 +17,6 @@ from benchrunner.tasks.grid import Cell
 from benchrunner.tasks.planning.items import Item, Limits, TaskPlan, nothing_selected
 from benchrunner.tasks.prompts import fitting
 from benchrunner.tasks.prompts.builder import Builder
-from benchrunner.tasks.prompts.truncation import truncate
 from benchrunner.tasks.scoring.scorers import SCORERS
 from benchrunner.types import Prompt
 
@@ -69,7 +68,7 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
             prompt = fitting.fit(builder, source(cell), cell.length - budget)
         prompt = replace(prompt, length=cell.length, depth=cell.depth if spec.has_depth else None)
         own_room = limits.room(prompt.max_new_tokens)
-        return truncate(prompt, own_room, data.truncate) if own_room else prompt
+        return fitting.truncate(prompt, own_room, data.truncate) if own_room else prompt
 
     def tested(length: int) -> int:
         return min(length, room + budget) if room else length

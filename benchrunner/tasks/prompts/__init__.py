@@ -1,0 +1,1 @@
+"""Turning an example into token ids that fit a length, and storing those ids as prepared rows."""

@@ -1,8 +1,13 @@
-"""Sizing a generated example to a number of tokens."""
+"""Fitting a prompt to a number of tokens: a generated one by its filler, and any by truncation if the user asks."""
 
+from dataclasses import replace
+from typing import Literal
+
+from benchrunner.errors import UsageError
+from benchrunner.settings.run import Side
 from benchrunner.tasks.generators.base import Haystack
 from benchrunner.tasks.prompts.builder import Builder
-from benchrunner.types import Prompt
+from benchrunner.types import Prompt, Span
 
 PROBE_ITEMS, ADDITIVE_ITEMS = 32, 256
 # How far an item's cost beside its neighbour may be from its cost in the whole prompt.
@@ -62,3 +67,31 @@ def fit_and_count(builder: Builder, haystack: Haystack, room: int) -> tuple[Prom
         else:
             too_many = items
     return best, fits
+
+
+def truncate(prompt: Prompt, room: int, side: Side | Literal["start"], leading: int = 0) -> Prompt:
+    """Cuts token ids from the context alone, so that chat markers and the question stay as they were.
+
+    The side "start" is TensorRT-LLM's cut, which spares nothing but the `leading` special tokens.
+    """
+    excess = len(prompt.ids) - room
+    if excess <= 0:
+        return prompt
+    if side == "start":
+        prompt, side = replace(prompt, context=Span(leading, len(prompt.ids))), "left"
+    first, last = prompt.context.start, prompt.context.stop - excess
+    if last < first:
+        fixed = len(prompt.ids) - (prompt.context.stop - prompt.context.start)
+        raise UsageError(f"Truncation cannot reach {room} tokens: the template and question alone take {fixed}.")
+    # InfiniteBench keeps the same number of tokens from each end of the whole prompt.
+    start = {"left": first, "right": last, "middle": min(max(room // 2, first), last)}[side]
+    stop = start + excess
+    kept = [span for span in prompt.needles if span.stop <= start or span.start >= stop]
+    return replace(
+        prompt,
+        ids=prompt.ids[:start] + prompt.ids[stop:],
+        context=Span(first, last),
+        needles=tuple(span if span.stop <= start else span.shifted(-excess) for span in kept),
+        truncated=prompt.truncated + excess,
+        evidence_lost=prompt.evidence_lost or len(kept) < len(prompt.needles),
+    )

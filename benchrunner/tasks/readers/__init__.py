@@ -1,0 +1,1 @@
+"""Readers of outside files: data sets, prediction files and prompt templates."""

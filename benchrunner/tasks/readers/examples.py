@@ -2,16 +2,20 @@
 
 import re
 
-from benchrunner.tasks import fields
-from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.definitions import Task, placeholders
 from benchrunner.tasks.readers.rows import Row
 from benchrunner.tasks.scoring import labels
 from benchrunner.tasks.scoring.scorers import SCORERS
-from benchrunner.tasks.templates import fill
 from benchrunner.types import Answer, Example, Span
 
-ALIASES = {"context": ("content", "context")}
 OPTIONS = {f"OPTION_{letter}": index for index, letter in enumerate(labels.LETTERS)}
+# Fields that InfiniteBench takes out of a row's `input`.
+DERIVED = {
+    "question": r"(?s)(.*)",
+    "func_call": r"(func_[0-9]+\(-?[0-9]+\))",
+    "func": r"(func_[0-9]+)\(-?[0-9]+\)",
+    "target": r"(The .+) of",
+}
 
 
 def read_answer(task: Task, row: Row) -> Answer:
@@ -46,13 +50,13 @@ def _options(row: Row) -> list[str]:
 
 
 def read_example(task: Task, row: Row) -> Example:
-    values = {name: _value(row, name) for name in (*fields.placeholders(task.template), *fields.placeholders(task.cue))}
+    values = {name: _value(row, name) for name in (*placeholders(task.template), *placeholders(task.cue))}
     answer = read_answer(task, row)
     if not values["context"].strip():
         raise row.error("the field 'context' is empty.")
     if task.evidence == "answer":
-        return fill(task, values, answer, answer_spans(task, row, "context", values["context"], answer))
-    return fill(task, values, answer, [Span(0, len(values["context"]))] if task.evidence == "context" else [])
+        return task.fill(values, answer, answer_spans(task, row, "context", values["context"], answer))
+    return task.fill(values, answer, [Span(0, len(values["context"]))] if task.evidence == "context" else [])
 
 
 def answer_spans(task: Task, row: Row, field: str, text: str, answer: Answer) -> list[Span]:
@@ -74,12 +78,14 @@ def _find(wanted: str, text: str) -> int:
 def _value(row: Row, name: str) -> str:
     if name in OPTIONS:
         return _options(row)[OPTIONS[name]]
-    if name in fields.DERIVED and row.get(name) is None:
-        try:
-            return fields.derive(name, row.text("input"))
-        except ValueError as error:
-            raise row.error(f"{error}.") from None
-    return row.text(next((alias for alias in ALIASES.get(name, ()) if row.get(alias) is not None), name.lower()))
+    if name in DERIVED and row.get(name) is None:
+        match = re.search(DERIVED[name], row.text("input"))
+        if not match:
+            raise row.error(f"the field 'input' does not name the {name.replace('_', ' ')} that the template needs.")
+        return match[1].lower() if name == "target" else match[1]
+    if name == "context" and row.get("content") is not None:
+        return row.text("content")
+    return row.text(name.lower())
 
 
 def _clause_start(text: str, at: int) -> int:

@@ -12,7 +12,6 @@ from benchrunner import log
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
 from benchrunner.tasks.definitions import Task
-from benchrunner.tasks.fields import escaped
 
 RULER_KEYS = {"answer_prefix": "cue", "tokens_to_generate": "max_new_tokens"}
 
@@ -58,9 +57,13 @@ def _math_prefix(path: Path) -> str:
                 targets=[ast.Name(id="prefix")],
                 value=ast.JoinedStr([ast.Constant(str(before)), ast.FormattedValue(), ast.Constant(str(after))]),
             ):
-                return f"{escaped(before)}{{target}}{escaped(after)}"
+                return f"{_escaped(before)}{{target}}{_escaped(after)}"
     log.warn(f"warning: math_find's {{prefix}} is worded by us. Upstream's would be read from {beside}")
     return "Find {target} in this list."
+
+
+def _escaped(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def _split(spec: str) -> tuple[Path, str]:

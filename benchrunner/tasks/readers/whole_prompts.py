@@ -1,20 +1,20 @@
 """Examples from rows that bring their own wording: RULER's, MRCR's and users'."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from benchrunner.errors import UsageError
-from benchrunner.tasks import fields
-from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.definitions import Task, render
 from benchrunner.tasks.readers.examples import answer_spans, read_answer
-from benchrunner.tasks.readers.prose import MARKER
 from benchrunner.tasks.readers.rows import Row
-from benchrunner.tasks.templates import opening
 from benchrunner.types import Example, Span, Turn
 
 ROLES = ("system", "developer", "user", "assistant")
+# Text that a tokenizer would read as part of a chat template.
+CHAT_MARKER = re.compile(r"<[|\uff5c][^<>\n]{1,40}[|\uff5c]>|\[/?INST\]|</?s>|<(?:start|end)_of_turn>|<[be]os>")
 
 
 def is_ruler(row: Row) -> bool:
@@ -40,7 +40,7 @@ def reply_prefix(row: Row) -> str:
 def has_markup(row: Row) -> bool:
     """Whether a chat template has been applied to it already."""
     text = row.get("input") if is_ruler(row) else row.get("prompt")
-    return isinstance(text, str) and not is_mrcr(row) and MARKER.search(text[:500] + text[-500:]) is not None
+    return isinstance(text, str) and not is_mrcr(row) and CHAT_MARKER.search(text[:500] + text[-500:]) is not None
 
 
 def read_example(task: Task, row: Row) -> Example:
@@ -48,7 +48,7 @@ def read_example(task: Task, row: Row) -> Example:
     if is_ruler(row):
         turns, cue = [Turn("user", row.text("input"))], reply_prefix(row)
     else:
-        turns, cue = _turns(row), reply_prefix(row) or ("" if task.template else fields.render(task.cue, {}))
+        turns, cue = _turns(row), reply_prefix(row) or ("" if task.template else render(task.cue, {}))
         if turns[-1].role == "assistant":
             cue = turns.pop().content
     if not turns or turns[-1].role != "user" or not turns[-1].content.strip():
@@ -57,7 +57,7 @@ def read_example(task: Task, row: Row) -> Example:
         )
     text, history = turns[-1].content, tuple(turns[:-1])
     context = _cuttable(text)
-    example = Example(text, cue, answer, context, history=history if history else opening(task))
+    example = Example(text, cue, answer, context, history=history or task.system_turns)
     if task.evidence == "context":
         return replace(example, needles=(context,))
     if task.evidence == "answer":
@@ -100,7 +100,7 @@ def _is_text_part(part: Any) -> bool:
 
 def _cuttable(text: str) -> Span:
     """The longest stretch without chat markers, less its first line and its last: the instruction and the question."""
-    edges = [0, *(edge for marker in MARKER.finditer(text) for edge in marker.span()), len(text)]
+    edges = [0, *(edge for marker in CHAT_MARKER.finditer(text) for edge in marker.span()), len(text)]
     start, stop = max(zip(edges[::2], edges[1::2], strict=True), key=lambda pair: pair[1] - pair[0])
     body = text[start:stop]
     first, last = body.find("\n", len(body) - len(body.lstrip())) + 1, body.rstrip().rfind("\n")

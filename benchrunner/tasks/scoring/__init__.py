@@ -1,0 +1,1 @@
+"""The scorers, and the kinds of outcome that a reply can have."""
