@@ -17,7 +17,7 @@ def test_a_killed_job_leaves_no_shared_memory_for_its_next_attempt_to_hang_on(la
 
 def test_a_start_that_never_ends_is_killed_with_its_cause():
     def start(seconds):
-        code = "import time; from benchrunner.cluster import startup; startup.START_S = 2\n"
+        code = "import time; from benchrunner.runtime.mpi import startup; startup.START_S = 2\n"
         code += f"with startup.within_time(3): time.sleep({seconds})\ntime.sleep(2.5)"
         return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=30)
 
@@ -28,7 +28,7 @@ def test_a_start_that_never_ends_is_killed_with_its_cause():
 
 def test_the_watchdog_of_a_rank_that_has_died_signals_nobody():
     """The adopter is a process of this test. A helper that the rank forked keeps the watchdog's pipe open."""
-    rank = "import os, time; from benchrunner.cluster import startup; startup.START_S = 1\n"
+    rank = "import os, time; from benchrunner.runtime.mpi import startup; startup.START_S = 1\n"
     rank += "with startup.within_time(0):\n  if not os.fork(): time.sleep(3)\n  os._exit(0)"
     adopter = "import ctypes, subprocess, sys, time; ctypes.CDLL(None).prctl(36, 1)\n"  # PR_SET_CHILD_SUBREAPER
     adopter += f"subprocess.run([sys.executable, '-c', {rank!r}]); time.sleep(3.5)"
