@@ -26,13 +26,13 @@ class Checkup:
     idle_cores: int  # on its host, outside every rank's affinity mask
     versions: str
     folder: str
-    collective: str  # the library that made the sum
+    collective: str  # the library that ran the all-reduce
     all_reduce_ms: float | None
     problem: str | None
 
 
 def examine(group: Group) -> Checkup:
-    """Collective. It takes the device and the all-reduce that the built-in engine would."""
+    """Collective. Tries the device and the all-reduce that the built-in engine would use."""
     import torch
 
     from benchrunner.engines import hardware
@@ -93,10 +93,10 @@ def advise(ranks: Sequence[Checkup], launcher: str) -> tuple[list[str], list[str
         cure = "--bind-to none" if launcher.startswith("Open MPI") else "--cpus-per-task in Slurm"
         notes.append(f"Ranks are held to one core while others are unused. Try {cure}.")
     if launcher == "none":
-        found = shutil.which("mpirun")
+        mpirun = shutil.which("mpirun")
         notes.append(
-            f"This was one process. To try MPI too: {found} -n 2 benchrunner doctor"
-            if found
+            f"This was one process. To try MPI too: {mpirun} -n 2 benchrunner doctor"
+            if mpirun
             else "There is no mpirun on PATH. For several ranks, load an MPI module or `pip install mpich`."
         )
     return problems, notes

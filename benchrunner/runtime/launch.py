@@ -22,7 +22,7 @@ OUR_WARNINGS = ("warning: ", "benchrunner: ")
 
 
 def launched(work: Callable[[Session], Any], ranks: int, command: Sequence[str]) -> Any:
-    """Returns what `work` returns on rank 0. It is sent through standard input, since it may hold a secret."""
+    """Returns what `work` returns on rank 0. `work` may hold a secret, so it goes through standard input."""
     mpirun = shutil.which("mpirun", path=Path(sys.executable).parent) or shutil.which("mpirun")
     if mpirun is None:
         raise UsageError(f"ranks={ranks} needs mpirun. Load your cluster's MPI module, or `pip install mpich`.")

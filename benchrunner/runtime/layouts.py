@@ -10,10 +10,11 @@ from benchrunner.types import Layout
 
 
 def resolve(settings: EngineSettings, asked: Parallelism, ranks: int | None) -> Layout:
-    """Without `ranks`, for as many as one replica needs."""
+    """The layout on `ranks` ranks or, without them, on as many as one replica needs."""
     if asked == Parallelism() and ranks and ranks > 1:
         choose = getattr(registry.create(settings), "default_parallelism", None)
-        asked = (choose and choose(ranks)) or asked
+        if choose:
+            asked = choose(ranks) or asked
     launch, asked = _consult(settings, asked, ranks or 1)
     name = settings.name
     if launch == Launch.SERVER:

@@ -20,7 +20,7 @@ Job = Literal["cuda", "cpu"] | None  # the device of a batch job, which runs on 
 
 
 class DoesNotFit(UsageError):
-    """Whoever goes on without an estimate must still stop for this."""
+    """A refusal that must end the job, even for a caller that goes on when there is no estimate."""
 
 
 def estimate(
@@ -30,12 +30,17 @@ def estimate(
     requests: Iterable[tuple[int, int, int]] = (),
     job: Job = None,
 ) -> Cost | None:
-    """Each request is its prompt's tokens, those of them to compute, and its budget. It raises DoesNotFit."""
+    """A job's cost, or None if it cannot be estimated. Raises DoesNotFit if it exceeds a GPU's memory.
+
+    Each request is a prompt's tokens, how many of them must be computed, and the reply's budget.
+    """
     costs = _costs(settings, job == "cuda")
     if costs is None:
         return None
     memory = costs.memory(settings.layout, longest, held)
-    limit = settings.gpu_memory or (None if job else _in_sight(settings))
+    limit = settings.gpu_memory or None
+    if not limit and not job:
+        limit = _smallest_gpu(settings)
     if limit and memory.total > limit:
         message = (
             f"At {longest} tokens in {costs.dtype}, a rank needs {gib(memory.total)} ({gib(memory.weights)} of weights "
@@ -50,18 +55,22 @@ def estimate(
 
 
 def check(settings: EngineSettings, longest: int, held: int = 0) -> None:
-    if longest and (settings.gpu_memory or (settings.name in ESTIMATED and _in_sight(settings))):
+    if longest and (settings.gpu_memory or (settings.name in ESTIMATED and _smallest_gpu(settings))):
         estimate(settings, longest, held)
 
 
 def check_free(settings: EngineSettings, longest: int) -> None:
-    """For a model that must load beside what the GPUs already hold."""
+    """Refuses a model that cannot load beside what the GPUs already hold."""
     import torch
 
-    if settings.device != "cuda" or settings.gpu_memory or not (cost := estimate(settings, longest)):
+    if settings.device != "cuda" or settings.gpu_memory:
+        return
+    cost = estimate(settings, longest)
+    if cost is None:
         return
     free = [torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())]
-    if cost.total > (least := min(free[: settings.layout.ranks], default=cost.total)):
+    least = min(free[: settings.layout.ranks], default=cost.total)
+    if cost.total > least:
         raise DoesNotFit(
             f"A rank needs {gib(cost.total)}, and a GPU has {gib(least)} free. --device cpu needs none of it."
         )
@@ -71,7 +80,9 @@ def sentences(cost: Cost) -> list[str]:
     parts = f"{gib(cost.weights)} of weights, {gib(cost.cache)} of cache and {gib(cost.activations)} of activations"
     fit = f"It fits in {gib(cost.limit)}." if cost.limit else "--gpu-memory checks that it fits."
     lines = [f"Memory on each rank, in {cost.dtype}: about {gib(cost.total)}, which is {parts}. {fit}"]
-    return lines + ([f"Arithmetic: about {cost.operations / 1e12:,.1f} TFLOP in all."] if cost.operations else [])
+    if cost.operations:
+        lines.append(f"Arithmetic: about {cost.operations / 1e12:,.1f} TFLOP in all.")
+    return lines
 
 
 def gib(size: int) -> str:
@@ -99,7 +110,7 @@ def _costs(settings: EngineSettings, gpu: bool) -> "Costs | None":
     return None
 
 
-def _in_sight(settings: EngineSettings) -> int | None:
+def _smallest_gpu(settings: EngineSettings) -> int | None:
     if settings.device == "cpu":
         return None
     import torch
@@ -116,5 +127,6 @@ def _cure(costs: "Costs", settings: EngineSettings, longest: int, limit: int) ->
     layout = costs.smallest_layout(longest, limit, max(now.ranks, now.tp * now.pp * now.cp))
     if layout is None:
         return "No layout fits. Use shorter --lengths."
-    flags = " ".join(f"--{axis} {n}" for axis in ("tp", "pp", "cp") if (n := getattr(layout, axis)) > 1 or axis == "tp")
+    sizes = {"tp": layout.tp, "pp": layout.pp, "cp": layout.cp}
+    flags = " ".join(f"--{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "tp")
     return f"On {layout.ranks} GPUs, {flags} needs {gib(costs.memory(layout, longest).total)}."

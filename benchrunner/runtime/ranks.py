@@ -14,7 +14,7 @@ from benchrunner.engines.protocol import EngineSettings, Loaded
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError, UsageError
 from benchrunner.files.secrets import scrub
 from benchrunner.runtime import stalls
-from benchrunner.runtime.mpi.messages import Done, Failed, Here, Order, Progress, RollCall, Signalled
+from benchrunner.runtime.mpi.messages import Done, Failed, Here, Order, RollCall, Signalled, WorkerHeartbeat
 from benchrunner.runtime.mpi.watchdog import Clock, Watchdog
 from benchrunner.runtime.mpi.world import Channel, World
 from benchrunner.settings.engine import DEFAULT_STALL_S, Layout
@@ -32,7 +32,7 @@ class Call:
     method: str | Callable[..., Any]  # or a function that takes the engine first
     args: tuple[Any, ...]
     tag: Any = None  # stays on rank 0
-    then: "Call | None" = None  # the next for the same replica, which has this one's prompts cached
+    then: "Call | None" = None  # the next call for the same replica, which has this call's prompts cached
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class Ranks:
         self._grace_ends: float | None = None  # set once a signal or a fault has ended the job
 
     def check(self) -> None:
-        """Raises if a signal came or a rank died. For long work on rank 0 while no call is running."""
+        """Raises if a signal came or a rank died. Long work on rank 0 calls this while no engine call runs."""
         self._hear(0)
 
     def load(self, settings: EngineSettings) -> list[Loaded]:
@@ -83,7 +83,7 @@ class Ranks:
     def map(
         self, makers: Iterable[Callable[[], Call]], on_dispatch: Callable[[], None] = lambda: None
     ) -> Iterator[Assignment]:
-        """Yields calls as they finish. They are made on another thread, a few ahead, so that no replica waits."""
+        """Yields calls as they finish. Calls are built on another thread, a few ahead, so that no replica waits."""
         layout = self.layout or Layout()
         lanes = [layout.members(replica) for _ in range(self._concurrency) for replica in range(layout.dp)]
         # A server gets the first call alone: it is the longest, and the one that it is likeliest to refuse.
@@ -95,7 +95,8 @@ class Ranks:
             while True:
                 for maker in islice(makers, len(lanes) + 1 - len(ahead)):
                     ahead.append(builder.submit(maker))
-                    ahead[-1].add_done_callback(lambda _: self.world.send(0, Channel.COORDINATOR, Progress(-1)))
+                    # A heartbeat from no rank wakes this loop as soon as the call is built.
+                    ahead[-1].add_done_callback(lambda _: self.world.send(0, Channel.COORDINATOR, WorkerHeartbeat(-1)))
                 if finished:  # recorded before its replica gets more, as it may be what ends the run
                     yield finished
                     if call := finished.call.then:
@@ -151,12 +152,12 @@ class Ranks:
         if isinstance(message, Signalled):
             self._end_within(message.grace_s)
             raise Interrupted(f"stopped by {message.name}")
-        own = [a for a in self.running if message is not None and message.rank in a.ranks]
-        assignment = next((a for a in own if getattr(message, "ticket", None) in (None, a.ticket)), None)
+        of_sender = [a for a in self.running if message is not None and message.rank in a.ranks]
+        assignment = next((a for a in of_sender if getattr(message, "ticket", None) in (None, a.ticket)), None)
         if isinstance(message, Failed):
             self._end_within(AFTER_FAULT_S)
             raise self._blame(message, assignment)
-        for alive in own:
+        for alive in of_sender:
             alive.heard_at = now
         if assignment and isinstance(message, Done):
             assignment.values[message.rank] = message.value
@@ -185,7 +186,7 @@ class Ranks:
 
     def _roll_call(self, ranks: Sequence[int]) -> dict[int, Here]:
         for rank in ranks:
-            self.world.send(rank, Channel.SENTRY, RollCall())
+            self.world.send(rank, Channel.WATCHDOG, RollCall())
         answers: dict[int, Here] = {}
         others, deadline = [], time.monotonic() + ROLL_CALL_S
         while len(answers) < len(ranks) and time.monotonic() < deadline:

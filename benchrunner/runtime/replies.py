@@ -71,12 +71,13 @@ def spelling_fault(tokenizer: Tokenizer, completion: Completion, stops: Sequence
     ids, text = list(completion.ids), completion.text
     if text is not None and ids:
         # Engines differ in whether their text has special tokens, and the token that ended the reply.
-        spellings = {
-            _squeezed(before_stop(tokenizer.decode(own, special=special), stops))
-            for own in ((ids, ids[:-1]) if completion.finish == "stop" else (ids,))
+        variants = [ids, ids[:-1]] if completion.finish == "stop" else [ids]
+        detokenized = {
+            _squeezed(before_stop(tokenizer.decode(variant, special=special), stops))
+            for variant in variants
             for special in (False, True)
         }
-        if _squeezed(before_stop(text, stops)) not in spellings:
+        if _squeezed(before_stop(text, stops)) not in detokenized:
             return f"the reply's text {text[:40]!r} disagrees with its ids, which spell {tokenizer.decode(ids)[:40]!r}"
     return None
 
@@ -90,7 +91,7 @@ def _echoes(tokenizer: Tokenizer, prompt: Prompt, reply: str) -> bool:
     first, last = min(needles), max(needles)
     if first.start == first.stop:  # nothing is known of where the evidence is
         first = last = Span(0, len(ids))
-    reach = len(reply.encode()) + SPECIAL_TOKENS  # the most tokens that the reply could spell
+    reach = len(reply.encode()) + SPECIAL_TOKENS  # the most tokens that the reply's text could stand for
     for special in (False, True):
         if first.stop <= reach:
             head = _squeezed(tokenizer.decode(ids[: first.stop], special=special))
@@ -98,8 +99,8 @@ def _echoes(tokenizer: Tokenizer, prompt: Prompt, reply: str) -> bool:
                 return True
         if len(ids) - last.start <= reach:
             ending = _squeezed(tokenizer.decode(ids[-reach:], special=special))
-            before, found, _ = opening.partition(_squeezed(tokenizer.decode(ids[last.start :], special=special)) or " ")
-            if len(found) >= SHORTEST_ECHO and ending.endswith(before + found):
+            before, tail, _ = opening.partition(_squeezed(tokenizer.decode(ids[last.start :], special=special)) or " ")
+            if len(tail) >= SHORTEST_ECHO and ending.endswith(before + tail):
                 return True
     return False
 
@@ -109,7 +110,7 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
 
 
 def _squeezed(text: str) -> str:
-    """Without what decoders write in their own ways: spaces, and the mark for part of a character."""
+    """The text without what detokenizers differ in: whitespace, and the mark for part of a character."""
     return "".join(text.split()).replace("\ufffd", "")
 
 

@@ -10,7 +10,7 @@ COLLECTIVES = ("all_reduce ", "all_gather ", "gather_asleep ", "recv ", "send ")
 
 
 def diagnose(label: str, seconds: float, waiting: Sequence[int], answers: Mapping[int, Here]) -> RunError:
-    """`answers` are from a roll call. A rank inside a collective is a victim, not the cause.
+    """The error for a stall, from the `answers` to a roll call. A rank inside a collective is a victim, not the cause.
 
     NCCL's collectives return once they are queued, so its victims wait anywhere. There the cause has queued the fewest.
     """

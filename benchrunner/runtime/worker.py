@@ -1,4 +1,4 @@
-"""What runs on every rank: it holds the engine and does what the coordinator asks."""
+"""What runs on every rank: a worker, which holds the engine and does what the coordinator asks."""
 
 import gc
 import inspect
@@ -11,21 +11,21 @@ from benchrunner.engines import registry
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import Engine, EngineSettings, Loaded
 from benchrunner.errors import explain
-from benchrunner.runtime.mpi.messages import Done, Exit, Failed, Order, Progress
+from benchrunner.runtime.mpi.messages import Done, Exit, Failed, Order, WorkerHeartbeat
 from benchrunner.runtime.mpi.watchdog import Watchdog
 from benchrunner.runtime.mpi.world import Channel, World
 
-BEAT_S = 0.5
+HEARTBEAT_S = 0.5
 
 
 class Worker:
     def __init__(self, world: World, watchdog: Watchdog) -> None:
         self.world, self.watchdog = world, watchdog
         self.engine: Engine | None = None
-        self._last_beat, self._concurrent = 0.0, False
+        self._last_heartbeat, self._concurrent = 0.0, False
 
     def serve(self) -> int:
-        """Returns the job's exit code."""
+        """Follows orders until the job ends, and returns its exit code."""
         while True:
             order = self.world.receive(Channel.WORKER, 60)
             if isinstance(order, Exit):
@@ -46,7 +46,7 @@ class Worker:
     def load(self, settings: EngineSettings) -> Loaded:
         self.watchdog.engaged = True
         self._concurrent = settings.concurrency > 1
-        group = self.world.group(self.world.rank // len(settings.layout.members(0)), self._beat)
+        group = self.world.group(self.world.rank // len(settings.layout.members(0)), self._heartbeat)
         self.engine = registry.create(settings)
         return self.engine.load(group) or Loaded()
 
@@ -59,11 +59,11 @@ class Worker:
         whole = []
         for part in method(self.engine, *args):
             whole += part
-            self._beat()
+            self._heartbeat()
         return whole
 
     def together(self, function: Callable[[Group], Any]) -> Any:
-        return function(self.world.group(0, self._beat))
+        return function(self.world.group(0, self._heartbeat))
 
     def unload(self) -> None:
         engine, self.engine = self.engine, None
@@ -72,7 +72,7 @@ class Worker:
             del engine
             gc.collect()  # another engine may follow, and need its memory
 
-    def _beat(self) -> None:
-        if time.monotonic() - self._last_beat > BEAT_S:
-            self._last_beat = time.monotonic()
-            self.world.send(0, Channel.COORDINATOR, Progress(self.world.rank))
+    def _heartbeat(self) -> None:
+        if time.monotonic() - self._last_heartbeat > HEARTBEAT_S:
+            self._last_heartbeat = time.monotonic()
+            self.world.send(0, Channel.COORDINATOR, WorkerHeartbeat(self.world.rank))

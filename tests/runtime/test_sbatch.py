@@ -87,15 +87,19 @@ def test_a_container_job_mounts_what_it_reads_and_is_warned_of_what_it_lacks(cli
     )
     assert f"--container-image={Path.cwd()}/my.sqsh" in result.out and "--mem=96G" in result.out
     assert "--baseline /no/such/run does not exist" in result.err and "TP 4 crosses nodes" in result.err
-    own = cli(
+    explicit = cli(
         "slurm", "--gpus-per-node", 2, "--sbatch-arg=--mem=0", "--container-image", "nvcr.io#a/b:1", "--", "passkey"
     )
-    assert own.out.count("--mem") == 1 and "--container-image=nvcr.io#a/b:1" in own.out and "warning" not in own.err
+    assert (
+        explicit.out.count("--mem") == 1
+        and "--container-image=nvcr.io#a/b:1" in explicit.out
+        and "warning" not in explicit.err
+    )
 
 
 def test_a_container_keeps_its_results_and_its_own_system_folders(cli, tiny_model, tmp_path_factory, monkeypatch):
-    def mounts(*job, own="/real:/engine"):
-        result = cli("slurm", "--container-image", "a#b", "--container-mounts", own, "--", *job)
+    def mounts(*job, given="/real:/engine"):
+        result = cli("slurm", "--container-image", "a#b", "--container-mounts", given, "--", *job)
         assert result.code == 0, result.err
         return re.search(r"--container-mounts=(\S+)", result.out)[1].split(","), result.err
 

@@ -43,7 +43,9 @@ class Signalled:
 
 
 @dataclass(frozen=True)
-class Progress:
+class WorkerHeartbeat:
+    """Worker to coordinator: this rank's call is still making progress."""
+
     rank: int
 
 
@@ -60,7 +62,7 @@ class Here:
 
 
 @dataclass(frozen=True)
-class Pulse:
-    """Rank 0 to rank 1's watchdog: end the job if no other pulse comes for this long. None lifts the watch."""
+class CoordinatorHeartbeat:
+    """Rank 0 to rank 1's watchdog: end the job if no other heartbeat comes for this long. None lifts the watch."""
 
     patience_s: float | None

@@ -11,7 +11,7 @@ GRACE_S = {signal.SIGTERM: 5.0, signal.SIGINT: 3.0, signal.SIGUSR1: 20.0}
 
 
 class Signals:
-    """Its handlers are installed within `with`."""
+    """A queue of stop signals. The handlers that feed it are installed only inside a `with` block."""
 
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 START_S = 600.0
-# It runs as a process, because MPI starts without releasing the interpreter. A closed pipe calls it off.
-# If the rank has died, its parent is whoever adopted it, and gets no signal.
+# This watchdog is a process, because MPI starts without releasing the interpreter. A closed pipe calls it off.
+# If the rank has died, the watchdog's parent is whoever adopted it, and must get no signal.
 _WATCHDOG = """
 import os, select, signal, sys
 seconds, message, rank = sys.argv[1:]
@@ -28,18 +28,18 @@ def within_time(rank: int) -> Iterator[None]:
     )
     with subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(START_S), message, str(os.getpid())], stdin=subprocess.PIPE
-    ) as dog:
+    ) as watchdog:
         try:
             yield
         finally:
-            dog.kill()  # a helper that MPI has forked may hold the pipe open
+            watchdog.kill()  # a helper that MPI has forked may hold the pipe open
 
 
 def unname_shared_memory() -> None:
-    """For when every rank on the host has it mapped.
+    """Unlinks MPICH's shared memory. Every rank on the host must have mapped it first.
 
-    MPICH names it after the job and removes it only at a clean end. A requeued Slurm job has the same name, and would
-    wait for ever at a barrier in what its last attempt left.
+    MPICH names the file after the job and removes it only at a clean end. A requeued Slurm job has the same name,
+    and would wait for ever at a barrier in what its last attempt left.
     """
     with suppress(OSError):
         for name in set(re.findall(rb"/dev/shm/mpich_(?:shm|vci)_\w+$", Path("/proc/self/maps").read_bytes(), re.M)):

@@ -11,7 +11,7 @@ from typing import NoReturn
 import psutil
 
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError
-from benchrunner.runtime.mpi.messages import Failed, Here, Pulse, RollCall, Signalled
+from benchrunner.runtime.mpi.messages import CoordinatorHeartbeat, Failed, Here, RollCall, Signalled
 from benchrunner.runtime.mpi.signals import GRACE_S, Signals
 from benchrunner.runtime.mpi.world import Channel, World
 
@@ -41,12 +41,12 @@ class Watchdog(threading.Thread):
     def __init__(self, world: World, signals: Signals, give_up: Callable[[BenchrunnerError], NoReturn]) -> None:
         super().__init__(name="watchdog", daemon=True)
         self.world, self.signals, self.give_up = world, signals, give_up
-        self.patience_s: float | None = None  # on rank 0: what its pulses ask rank 1 for
+        self.patience_s: float | None = None  # on rank 0: what its heartbeats ask rank 1 for
         self.worker: threading.Thread = threading.main_thread()  # the thread that holds the engine
         self.engaged = False  # whether this rank has started an engine
         self._clock, self._stopping = Clock(), False
         self._alarm: tuple[float, BenchrunnerError] | None = None
-        self._next_pulse, self._pulse_due = 0.0, float("inf")
+        self._next_heartbeat, self._heartbeat_due = 0.0, float("inf")
         self._neighbour = _neighbour(world)
 
     def stop(self) -> None:
@@ -65,22 +65,22 @@ class Watchdog(threading.Thread):
                 self._alarm = (now + wait, Interrupted(f"stopped by {number.name}"))
                 self.world.send(0, Channel.COORDINATOR, Signalled(number.name, GRACE_S[number]))
             self._read_messages(now)
-            if self.world.rank == 0 and self.world.size > 1 and now >= self._next_pulse:
-                self.world.send(1, Channel.SENTRY, Pulse(self.patience_s))
-                self._next_pulse = now + 1
-            if now > self._pulse_due:
+            if self.world.rank == 0 and self.world.size > 1 and now >= self._next_heartbeat:
+                self.world.send(1, Channel.WATCHDOG, CoordinatorHeartbeat(self.patience_s))
+                self._next_heartbeat = now + 1
+            if now > self._heartbeat_due:
                 self.give_up(RunError("rank 0 is frozen: it has not answered within --stall-timeout"))
             if self._alarm and now > self._alarm[0]:
                 self.give_up(self._alarm[1])
 
     def _read_messages(self, now: float) -> None:
-        while (message := self.world.receive(Channel.SENTRY, 0)) is not None:
+        while (message := self.world.receive(Channel.WATCHDOG, 0)) is not None:
             if isinstance(message, RollCall):
                 frame = sys._current_frames()[self.worker.ident or 0]
                 stack = [f"{f.name} ({f.filename}:{f.lineno})" for f in traceback.extract_stack(frame)]
                 self.world.send(0, Channel.COORDINATOR, Here(self.world.rank, stack, self.world.collectives))
-            elif isinstance(message, Pulse):
-                self._pulse_due = now + PATIENCE_S + message.patience_s if message.patience_s else float("inf")
+            elif isinstance(message, CoordinatorHeartbeat):
+                self._heartbeat_due = now + PATIENCE_S + message.patience_s if message.patience_s else float("inf")
 
     def _watch_neighbour(self, now: float) -> None:
         """Without --kill-on-bad-exit, srun lets the other ranks wait for a dead one for ever."""

@@ -27,7 +27,7 @@ class Channel(IntEnum):
 
     COORDINATOR = 1
     WORKER = 2
-    SENTRY = 3
+    WATCHDOG = 3
 
 
 class World:
@@ -61,7 +61,7 @@ class World:
             self._sending.append(self._comm.isend(message, rank, int(channel)))
 
     def receive(self, channel: Channel, timeout: float) -> Any:
-        """The next message, or None. It sleeps between looks, longer as the channel stays quiet: MPI would spin."""
+        """The next message, or None. MPI would spin, so this polls, less often as the channel stays quiet."""
         deadline = time.monotonic() + timeout
         while (message := self._look(channel, deadline)) is None and time.monotonic() < deadline:
             pass
@@ -76,22 +76,22 @@ class World:
             with self._lock:
                 self._sending = [request for request in self._sending if not request.Test()]
             # A probe drives MPI's progress after it has looked, so it takes two to see what just arrived.
-            found = self._comm.improbe(tag=int(channel)) or self._comm.improbe(tag=int(channel))
-            if found:
-                return found.recv()
+            incoming = self._comm.improbe(tag=int(channel)) or self._comm.improbe(tag=int(channel))
+            if incoming:
+                return incoming.recv()
             quiet = 0 if self._sending else now - self._quiet_since[channel]
             nap = min(nap, max(quiet / 50, SHORTEST_NAP_S), LONGEST_NAP_S)
         with suppress(queue.Empty):
             return self._inboxes[channel].get(timeout=nap)
         return None
 
-    def group(self, replica: int, beat: Callable[[], None]) -> Group:
+    def group(self, replica: int, heartbeat: Callable[[], None]) -> Group:
         """Collective: every rank names its replica."""
         if self._comm is None:
-            return Group(0, 1, self.place, beat)
+            return Group(0, 1, self.place, heartbeat)
         gather_asleep(self._comm, None)
         comm = self._comm.Split(replica, self.rank)
-        return Group(comm.rank, comm.size, self.place, beat, comm, self._host, self._count_collective)
+        return Group(comm.rank, comm.size, self.place, heartbeat, comm, self._host, self._count_collective)
 
     def _count_collective(self) -> None:
         self.collectives += 1

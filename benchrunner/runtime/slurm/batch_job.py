@@ -18,7 +18,7 @@ from benchrunner.runtime.slurm import container, sbatch
 from benchrunner.settings.fields import declared, flag_of
 from benchrunner.settings.slurm import SlurmSettings
 
-OUTPUT_FLAGS = ("--out", "--record", "--reference-cache")  # by their start, so the drop-in's --output_dir too
+OUTPUT_FLAGS = ("--out", "--record", "--reference-cache")  # prefixes, so the drop-in's --output_dir matches too
 
 
 def script(asked: SlurmSettings, words: Sequence[str], settings: Sequence[Any], takes_tp: bool) -> str:
@@ -65,7 +65,8 @@ def script(asked: SlurmSettings, words: Sequence[str], settings: Sequence[Any], 
 def _paths(value: Any) -> Iterator[tuple[str, Path]]:
     """The files and folders that settings name, each with its flag."""
     if isinstance(value, list | tuple):
-        yield from (found for item in value for found in _paths(item))
+        for item in value:
+            yield from _paths(item)
     elif is_dataclass(value):
         for key, (name, setting) in declared(value).items():
             text = str(getattr(value, name) or "") if setting.path else ""

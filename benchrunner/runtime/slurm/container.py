@@ -7,12 +7,12 @@ from pathlib import Path
 from benchrunner import log
 from benchrunner.errors import UsageError
 
-# The host's would hide the image's own programs and libraries.
+# Mounting these from the host would hide the image's own programs and libraries.
 SYSTEM_FOLDERS = frozenset(map(Path, ("/", "/bin", "/etc", "/lib", "/opt", "/usr", "/usr/local", "/var")))
 
 
 def options(image: str, given: str | None, inputs: Iterable[Path], outputs: Iterable[Path]) -> list[str]:
-    """`given` are the user's own mounts."""
+    """srun's options to run in `image`, with mounts for the inputs and outputs beside those `given` by the user."""
     # Pyxis takes a value for a file only if it starts with . or /, and pulls any other from a registry.
     file = Path(image).expanduser()
     if image.endswith(".sqsh") or file.is_file():
@@ -31,19 +31,20 @@ def options(image: str, given: str | None, inputs: Iterable[Path], outputs: Iter
 
 
 def is_mounted(path: Path, given: str | None) -> bool:
-    """Whether the user's own mounts, each SOURCE[:TARGET[:FLAGS]], supply it."""
-    targets = [mount.split(":")[:2][-1] for mount in given.split(",")] if given else []
+    """Whether the user's own mounts, each SOURCE[:TARGET[:FLAGS]], supply `path`."""
+    mounts = [mount.split(":") for mount in given.split(",")] if given else []
+    targets = [parts[1] if len(parts) > 1 else parts[0] for parts in mounts]
     return any(path.is_relative_to(target) for target in targets)
 
 
 def hub_home() -> Path:
-    """It holds the hub's cache and token. A container has no home folder of the user's."""
+    """The folder of the hub's cache and token. It must be mounted, as a container lacks the user's home folder."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("HF_HOME") or cache / "huggingface").absolute()
 
 
 def _for_input(path: Path) -> Iterator[Path]:
-    """Its folder, and the folders that links lead to, as those in a snapshot of the hub's cache do."""
+    """The mounts for an input: its folder, and those that its links lead to, as in a snapshot of the hub's cache."""
     links = [child for child in path.iterdir() if child.is_symlink() and child.exists()] if path.is_dir() else []
     for form in (path, path.resolve(), *(link.resolve() for link in links)):
         if form not in SYSTEM_FOLDERS:
@@ -51,7 +52,7 @@ def _for_input(path: Path) -> Iterator[Path]:
 
 
 def _for_output(path: Path) -> Iterator[Path]:
-    """The nearest folder above it that exists."""
+    """The mounts for an output: the nearest folder above it that exists."""
     folder = next(folder for folder in (path, *path.parents) if folder.is_dir())
     if folder in SYSTEM_FOLDERS:
         log.warn(f"warning: {path} is in no mounted folder, so it would vanish with the container. Make it first.")

@@ -43,11 +43,11 @@ exit "$code"
 
 
 def seconds(time: str) -> int:
-    """Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
-    found = _TIME.fullmatch(time)
-    if not found:
+    """Reads a time in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    match = _TIME.fullmatch(time)
+    if not match:
         raise UsageError(f"--time {time!r} is not one of Slurm's forms, such as 90 (minutes), 4:00:00 or 1-12.")
-    days, *parts = found.groups()
+    days, *parts = match.groups()
     units = (3600, 60, 1) if days or parts[2] else (60, 1, 0)
     return 86400 * int(days or 0) + sum(int(part or 0) * unit for part, unit in zip(parts, units, strict=True))
 
