@@ -37,6 +37,15 @@ def test_an_ordinary_file_reads_like_a_clean_one(tmp_path, form):
     assert [row.fields for row in read(tmp_path, FORMS[form])] == ROWS
 
 
+@pytest.mark.parametrize("as_array", [False, True])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_whatever_python_dumps_reads_back_exactly(tmp_path, as_array, indent):
+    values = [{"a": float("nan"), "b": float("-inf"), "c": 1.0, "d": 10**30}, {"a": "half \ud83d of a pair"}]
+    documents = [values] if as_array else values
+    text = "\n".join(json.dumps(document, indent=indent) for document in documents)
+    assert repr([row.fields for row in read(tmp_path, text.encode())]) == repr(values)
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -46,7 +45,7 @@ class Row:
         value = self.need(*names)
         if isinstance(value, bool) or not isinstance(value, str | int | float):
             raise self.error(f"the field {names[0]!r} must be text, not {type(value).__name__}.")
-        # JSON can spell half of a surrogate pair, which no tokenizer accepts.
+        # JSON can encode half of a surrogate pair, which no tokenizer accepts.
         return str(value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def number(self, name: str, low: float, high: float) -> float | None:
@@ -69,8 +68,13 @@ class Row:
 
 def read_rows(path: Path) -> Iterator[Row]:
     suffix = path.suffix.lower()
-    reader = partial(tables.read, longest_cell=MAX_ROW_CHARS) if suffix in tables.SUFFIXES else _json
-    for line, value in (_parquet if suffix == ".parquet" else reader)(path):
+    if suffix == ".parquet":
+        numbered = _parquet(path)
+    elif suffix in tables.SUFFIXES:
+        numbered = tables.read(path, longest_cell=MAX_ROW_CHARS)
+    else:
+        numbered = _json(path)
+    for line, value in numbered:
         row = Row(path, line, {})
         for key, field in value.items():
             if row.fields.setdefault(key.strip().lower(), field) is not field:
@@ -98,7 +102,11 @@ def _parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 class _Scanner:
-    """Holds about one row of the file at a time."""
+    """Finds the objects in a JSON file and hands each to the json module, holding about one at a time.
+
+    Streaming libraries do not read all that json.dump writes. jsonlines takes no object that spans lines. ijson refuses
+    NaN and gives no line numbers; its C parser alters text with a lone surrogate, and its Python one can hold the file.
+    """
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self.path, self.file = path, file
@@ -114,14 +122,16 @@ class _Scanner:
             raise self._error("the file ends inside its JSON array. It may be cut short.")
 
     def _find_row(self) -> bool:
+        """Moves to the start of the next object. False at the end of the file."""
         while True:
             gap = _BETWEEN.match(self.buffer, self.at)
             if gap:
                 self.open_arrays += gap[0].count("[") - gap[0].count("]")
                 self._advance(gap.end())
-            if self.open_arrays not in (0, 1) or self.buffer[self.at : self.at + 1] not in ("", "{"):
+            has_more = self.at < len(self.buffer)
+            if self.open_arrays not in (0, 1) or (has_more and self.buffer[self.at] != "{"):
                 raise self._error("expected a JSON object. The file must be JSON Lines or one array of objects.")
-            if self.at < len(self.buffer):
+            if has_more:
                 return True
             if not self._read(BLOCK_CHARS):
                 return False
@@ -136,7 +146,9 @@ class _Scanner:
                 needs_more = error.msg.startswith("Unterminated") or error.pos >= len(self.buffer) - 12
                 if needs_more and held > MAX_ROW_CHARS:
                     raise self._error(f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters.") from None
-                if not needs_more or not self._read(min(max(3 * held, BLOCK_CHARS), MAX_ROW_CHARS + 1 - held)):
+                # Each try decodes the row from its start, so the buffer grows fourfold to keep the tries few.
+                step = min(max(3 * held, BLOCK_CHARS), MAX_ROW_CHARS + 1 - held)
+                if not needs_more or not self._read(step):
                     problem = error.msg.removesuffix(" at").removesuffix(" starting")
                     raise self._error(f"not valid JSON ({problem}, {error.pos - self.at} characters in).") from None
             except RecursionError:
