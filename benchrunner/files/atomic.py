@@ -36,7 +36,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 
 def _is_stream(path: Path) -> bool:
-    """A device, a pipe, or a name such as /dev/stdout for a descriptor that may lead to a plain file."""
+    """Whether `path` is a device, a pipe, or a descriptor such as /dev/stdout, which may lead to a plain file."""
     folder = path.parent.resolve()
     names_descriptor = path.is_symlink() and (folder == Path("/dev") or folder.is_relative_to("/proc"))
     return names_descriptor or (path.exists() and not path.is_file())
@@ -49,7 +49,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def json_lines(file: TextIO) -> jsonlines.Writer:
-    """It writes ASCII, whichever JSON library is installed."""
+    """A writer of JSON Lines that writes ASCII, whichever JSON library is installed."""
     return jsonlines.Writer(file, dumps=partial(json.dumps, allow_nan=False))
 
 
@@ -59,7 +59,7 @@ def write_rows(path: Path, rows: Iterable[Any]) -> None:
 
 
 def append_rows(path: Path, rows: Iterable[Any]) -> None:
-    """A kill may tear the last line, and no other."""
+    """Appends and syncs. A kill may tear the last line, and no other."""
     with path.open("a", encoding="utf-8") as file:
         json_lines(file).write_all(rows)
         file.flush()

@@ -13,7 +13,7 @@ from benchrunner.errors import UsageError
 
 HIDDEN = "***"
 SHORTEST = 6  # hiding a shorter secret wherever it stands would hide ordinary words and numbers
-TELLING = 16
+TELLING = 16  # so many characters of a secret give it away
 CUT_OFF = 10  # so many of a key's first characters at the end of a reply are no chance
 LONGEST_PLAIN_NUMBER = 10  # as number_string asks for
 VARIABLE = "BENCHRUNNER_HIDDEN_"
@@ -62,18 +62,18 @@ def hidden_in_command(words: Sequence[str]) -> list[str]:
 
 def scrub(text: str) -> str:
     """Free text, such as an error, without the secrets that are known or that it marks as such."""
-    text = _URL_USER.sub(lambda found: _hide_user(found[0]), text)
-    text = _URL_QUERY.sub(lambda found: f"{found[1]}={_hide(found[2]) if is_secret(found[1]) else HIDDEN}", text)
-    text = _AUTHORIZATION.sub(lambda found: found[1] + _hide(found[2]), text)
-    for found in reversed(list(_ASSIGNMENT.finditer(text))):
-        name, sign, value = found.groups()
+    text = _URL_USER.sub(lambda match: _hide_user(match[0]), text)
+    text = _URL_QUERY.sub(lambda match: f"{match[1]}={_hide(match[2]) if is_secret(match[1]) else HIDDEN}", text)
+    text = _AUTHORIZATION.sub(lambda match: match[1] + _hide(match[2]), text)
+    for match in reversed(list(_ASSIGNMENT.finditer(text))):
+        name, sign, value = match.groups()
         # In prose, a plain word before a colon introduces no credential: "the pass key: 71432".
         marked = not name.isalpha() or _CAMEL_HUMP.search(name) or (sign.strip() != ":" and name.lower() != "key")
         if marked and is_secret(name) and value not in ("Bearer", "Basic"):
-            text = text[: found.start(3)] + HIDDEN + text[found.end(3) :]
+            text = text[: match.start(3)] + HIDDEN + text[match.end(3) :]
     for secret in _secrets():
-        for spelling in _spellings(secret):
-            text = text.replace(spelling, HIDDEN)
+        for form in _encodings(secret):
+            text = text.replace(form, HIDDEN)
         if len(secret) > TELLING and secret[:TELLING] in text:  # a server may quote only its start
             text = re.sub(re.escape(secret[:TELLING]) + r"[^\s'\"]*", HIDDEN, text)
     return text
@@ -88,7 +88,9 @@ def shows_one(reply: str) -> bool:
         is_word = secret.isalpha() and secret in (secret.lower(), secret.upper(), secret.title())
         if (is_word and len(secret) < TELLING) or (secret.isdigit() and len(secret) <= LONGEST_PLAIN_NUMBER):
             continue
-        parts = [own[at : at + TELLING] for own in _spellings(secret) for at in range(max(len(own) - TELLING, 0) + 1)]
+        parts = [
+            form[at : at + TELLING] for form in _encodings(secret) for at in range(max(len(form) - TELLING, 0) + 1)
+        ]
         is_cut_off = any(reply.endswith(secret[:size]) for size in range(CUT_OFF, TELLING))
         if any(part in reply for part in parts) or is_cut_off:
             return True
@@ -96,14 +98,14 @@ def shows_one(reply: str) -> bool:
 
 
 def _secrets() -> list[str]:
-    """The longest first."""
+    """The secrets that are known or in the environment, longest first."""
     in_environment = {
         value.strip() for name, value in os.environ.items() if name.startswith(VARIABLE) or _holds_secret(name)
     }
     return sorted((secret for secret in _known | in_environment if len(secret) >= SHORTEST), key=len, reverse=True)
 
 
-def _spellings(secret: str) -> tuple[str, ...]:
+def _encodings(secret: str) -> tuple[str, ...]:
     return secret, json.dumps(secret)[1:-1], quote(secret, safe="")
 
 
@@ -113,8 +115,8 @@ def moved_to_environment(words: Sequence[str]) -> tuple[list[str], dict[str, str
     variables: dict[str, str] = {}
     for word in words:
         if _in_word(word) != word:
-            found = _KEY_VALUE.fullmatch(word)
-            head = word[: found.start(3)] if found and "://" not in found[2] else ""
+            match = _KEY_VALUE.fullmatch(word)
+            head = word[: match.start(3)] if match and "://" not in match[2] else ""
             name = f"{VARIABLE}{len(variables) + 1}"
             variables[name], word = word.removeprefix(head), f"{head}env:{name}"
         command.append(word)
@@ -122,10 +124,10 @@ def moved_to_environment(words: Sequence[str]) -> tuple[list[str], dict[str, str
 
 
 def filled_from_environment(words: Sequence[str]) -> list[str]:
-    def value(found: re.Match[str]) -> str:
-        if not os.environ.get(found[1]):
-            raise UsageError(f"This command takes a secret from {found[1]}, which is not set. Export it.")
-        return os.environ[found[1]]
+    def value(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):
+            raise UsageError(f"This command takes a secret from {match[1]}, which is not set. Export it.")
+        return os.environ[match[1]]
 
     return [re.sub(rf"env:({VARIABLE}\w+)$", value, word) for word in words]
 
@@ -135,11 +137,11 @@ def _holds_secret(variable: str) -> bool:
 
 
 def _in_word(word: str) -> str:
-    """A word of a command or a setting's text: KEY=VALUE, JSON, or anything else."""
-    found = _KEY_VALUE.fullmatch(word)
-    if found and is_secret(found[2]) and "://" not in found[2]:
-        return word[: found.start(3)] + _hide(found[3])
-    start = found.start(3) if found and not word.startswith(("{", "[")) else 0
+    """Hides the secrets in a word of a command or in a setting's text: KEY=VALUE, JSON, or anything else."""
+    match = _KEY_VALUE.fullmatch(word)
+    if match and is_secret(match[2]) and "://" not in match[2]:
+        return word[: match.start(3)] + _hide(match[3])
+    start = match.start(3) if match and not word.startswith(("{", "[")) else 0
     with suppress(ValueError, RecursionError):
         value = json.loads(word[start:])
         if isinstance(value, dict | list):
@@ -162,7 +164,7 @@ def _hide(value: Any) -> str:
 
 
 def _hide_user(credentials: str) -> str:
-    """A server may quote the password, or the header that carried it."""
+    """Hides a URL's user part, and remembers its password and its Basic header, either of which a server may quote."""
     plain = unquote(credentials)
     if ":" in plain:
         _hide([credentials.partition(":")[2], plain.partition(":")[2]])

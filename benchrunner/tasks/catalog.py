@@ -32,13 +32,14 @@ class Catalogue:
 
 @cache
 def catalogue() -> Catalogue:
-    found = {path.stem: _defined_in(path, built_in=True) for path in sorted(FOLDER.glob("*.toml"))}
-    tasks = {task.name: task for own in found.values() for task in own}
-    # Tasks with a file of their own come first, as in the published tables.
-    ordered = sorted(tasks.values(), key=lambda task: task.name not in found)
-    suites = {
-        task.suite: [other.name for other in ordered if other.suite == task.suite] for task in ordered if task.suite
-    }
+    by_file = {path.stem: _defined_in(path, built_in=True) for path in sorted(FOLDER.glob("*.toml"))}
+    tasks = {task.name: task for defined in by_file.values() for task in defined}
+    # Tasks that have a file to themselves come first, as in the published tables.
+    ordered = sorted(tasks.values(), key=lambda task: task.name not in by_file)
+    suites: dict[str, list[str]] = {}
+    for task in ordered:
+        if task.suite:
+            suites.setdefault(task.suite, []).append(task.name)
     return Catalogue({task.name: task for task in ordered}, suites)
 
 
@@ -62,14 +63,14 @@ def expand(word: str) -> list[Task]:
 
 
 def load(word: str) -> Task:
-    found = expand(word)
-    if len(found) > 1:
-        raise UsageError(f"{word} is a suite. Name one of its tasks: {', '.join(task.source for task in found)}.")
-    return found[0]
+    tasks = expand(word)
+    if len(tasks) > 1:
+        raise UsageError(f"{word} is a suite. Name one of its tasks: {', '.join(task.source for task in tasks)}.")
+    return tasks[0]
 
 
 def _name(path: Path) -> str:
-    """Safe in a file name."""
+    """The name of the task that a file holds, in characters that are safe in a file name."""
     return re.sub(r"\W", "_", Path(path.name.lower().removesuffix(".gz")).stem)[:80]
 
 
@@ -80,20 +81,24 @@ def _defined_in(path: Path, built_in: bool) -> list[Task]:
         raise UsageError(f"Cannot parse {path}: {error}.") from None
     single = "tasks" not in top
     members = {_name(path): {}} if single else top.pop("tasks")
-    if not (isinstance(members, dict) and members and all(isinstance(own, dict) for own in members.values())):
+    if not (isinstance(members, dict) and members and all(isinstance(table, dict) for table in members.values())):
         raise UsageError(f"{path}: `tasks` must hold tables, as in [tasks.NAME].")
     tasks = []
-    for name, own in members.items():
-        values = {"name": name} | top | own
-        if isinstance(top.get("generator"), dict) and isinstance(own.get("generator"), dict):
-            values["generator"] = top["generator"] | own["generator"]
+    for name, table in members.items():
+        values = {"name": name} | top | table
+        if isinstance(top.get("generator"), dict) and isinstance(table.get("generator"), dict):
+            values["generator"] = top["generator"] | table["generator"]
         if isinstance(values.get("data"), str):
             values["data"] = path.parent / Path(values["data"]).expanduser()
-        if not re.fullmatch(r"\w{1,80}", name := key_of(str(values["name"]))):
+        name = key_of(str(values["name"]))
+        if not re.fullmatch(r"\w{1,80}", name):
             raise UsageError(f"{path}: a task's name is made of letters, digits and underscores, unlike {name!r}.")
-        source = name if built_in else str(path) if single else f"{path}:{name}"
-        own_wording = {} if built_in else {"prompts": str(path), "suite": ""}
-        tasks.append(_task(values | {"name": name, "source": source} | own_wording, path))
+        if built_in:
+            values |= {"name": name, "source": name}
+        else:
+            source = str(path) if single else f"{path}:{name}"
+            values |= {"name": name, "source": source, "prompts": str(path), "suite": ""}
+        tasks.append(_task(values, path))
     return tasks
 
 

@@ -219,7 +219,7 @@ class Task(Definition):
     evidence: Literal["answer", "context", "unknown"] = "unknown"
     system: str = ""
     template: str = ""  # without one, each row brings its whole prompt
-    cue: str = ""
+    cue: str = ""  # the assistant prefill: the words that the reply is made to start with
     prompts: str = "benchrunner"  # whose wording this is
     generator: Generator | None = None
     data: Path | None = None
@@ -229,8 +229,8 @@ class Task(Definition):
     @property
     def fields(self) -> tuple[str, ...]:
         """The placeholders that another wording may use."""
-        own = self.generator.fields if self.generator else (*placeholders(self.template), *placeholders(self.cue))
-        return tuple(dict.fromkeys(("context", "input", "question", *own)))
+        extra = self.generator.fields if self.generator else (*placeholders(self.template), *placeholders(self.cue))
+        return tuple(dict.fromkeys(("context", "input", "question", *extra)))
 
     @property
     def identity(self) -> str:

@@ -31,7 +31,7 @@ class Grid:
         self.size = len(self.lengths) * len(self.depths)  # of one sample
 
     def cell(self, example_id: int) -> Cell:
-        sample, turn = divmod(example_id, self.size)
+        sample, index = divmod(example_id, self.size)
         # Lengths and depths advance together. Whenever they would repeat a pair, the depths slip by one.
-        slip = turn // math.lcm(len(self.lengths), len(self.depths))
-        return Cell(self.lengths[turn % len(self.lengths)], self.depths[(turn + slip) % len(self.depths)], sample)
+        slip = index // math.lcm(len(self.lengths), len(self.depths))
+        return Cell(self.lengths[index % len(self.lengths)], self.depths[(index + slip) % len(self.depths)], sample)

@@ -13,8 +13,10 @@ from benchrunner.tasks.readers import sources
 def select(words: Sequence[str], data: Path | None) -> list[Task]:
     chosen: dict[str, Task] = {}
     for word in words:
-        found = catalog.expand(word)
-        for task in _with_files(word, found, data) if len(found) > 1 and data and data.is_dir() else found:
+        tasks = catalog.expand(word)
+        if len(tasks) > 1 and data and data.is_dir():
+            tasks = _with_files(word, tasks, data)
+        for task in tasks:
             if chosen.setdefault(task.name, task) != task:
                 raise UsageError(f"{chosen[task.name].source} and {task.source} are both named {task.name}.")
     return list(chosen.values())
@@ -22,8 +24,8 @@ def select(words: Sequence[str], data: Path | None) -> list[Task]:
 
 def reads_published_files(words: Sequence[str]) -> bool:
     """A suite that cannot be generated whole takes all its tasks from the hub, so that their scores go together."""
-    suites = [found for found in map(catalog.expand, words) if len(found) > 1]
-    return any(all(task.hub for task in found) and not all(task.generator for task in found) for found in suites)
+    suites = [tasks for tasks in map(catalog.expand, words) if len(tasks) > 1]
+    return any(all(task.hub for task in tasks) and not all(task.generator for task in tasks) for tasks in suites)
 
 
 def _with_files(suite: str, members: list[Task], data: Path) -> list[Task]:

@@ -62,7 +62,7 @@ def test_longbenchs_and_lm_evals_predictions_are_scored(cli):
     ]
     path = write_rows(Path("samples_ruler_vt_2026-01-02T03-04-05.678901.jsonl"), samples)
     by_length = cli("score", path, "--json").json["tasks"]["vt"]["by_length"]
-    assert {length: own["score"] for length, own in by_length.items()} == {"4096": 100, "8192": 50}
+    assert {length: summary["score"] for length, summary in by_length.items()} == {"4096": 100, "8192": 50}
     assert cli("score", write_rows(path, samples[:1] * 2), "--threshold", 90).code == 3
 
 

@@ -62,11 +62,11 @@ def test_the_reply_starts_where_a_final_answer_does(chat, source, start):
     ],
 )
 def test_a_template_that_already_starts_an_answer_keeps_its_prompt(chat, source):
-    own = chat(source)
-    rendered = own.tokenizer.backend.apply_chat_template(
+    template = chat(source)
+    rendered = template.tokenizer.backend.apply_chat_template(
         QUESTION, tokenize=False, add_generation_prompt=True, enable_thinking=False
     )
-    assert own.prompt_for_answer(QUESTION) == rendered
+    assert template.prompt_for_answer(QUESTION) == rendered
 
 
 @pytest.mark.parametrize("part", ["part.text", "part['text'] + ''"])
@@ -87,8 +87,8 @@ def test_a_template_that_wants_content_parts_gets_them(chat, part):
     ],
 )
 def test_the_marks_of_a_thought_come_from_the_template(chat, source, opens, marks):
-    own = chat(source, thinking=True)
-    assert (own.opens_thought, own.marks) == (opens, marks)
+    template = chat(source, thinking=True)
+    assert (template.opens_thought, template.marks) == (opens, marks)
 
 
 def test_a_switch_that_is_named_thinking_is_turned_on_too(chat):

@@ -19,7 +19,8 @@ class Extremes:
         below, above = rng.sample(range(self.low), 3), rng.sample(range(self.high, 100), 3)
         self.planted = sorted([*below, self.median, *above])
         self.rank = rng.choice(RANKS)
-        self.planted.insert(0, self.planted.pop(RANKS.index(self.rank)))
+        answer = self.planted.pop(RANKS.index(self.rank))
+        self.planted.insert(0, answer)  # the first needle goes to the depth that is asked about
         self.depths = recipe.depths(len(RANKS))
         self.item = indexed(self._pairs())
 

@@ -31,20 +31,21 @@ class Recipe:
     cell: Cell
     rng: random.Random
     materials: Materials
-    shared_depths: Sequence[float] = ()  # if its context is shared: all that are asked about
+    shared_depths: Sequence[float] = ()  # every depth that is asked about, if the context is shared
 
     def depths(self, count: int) -> list[float]:
-        """Those that are asked about, then random ones."""
+        """At least `count` depths for needles: first the depths that are asked about, then random ones."""
         asked = self.shared_depths or [self.cell.depth]
         return [*asked, *(self.rng.uniform(0, 100) for _ in range(count - len(asked)))]
 
     @property
     def asked(self) -> int:
-        """Which of those is this example's."""
+        """The index, among `depths`, of the needle that this example asks about."""
         return self.depths(1).index(self.cell.depth)
 
 
 def indexed(stream: Iterator[str]) -> Callable[[int], str]:
+    """Random access to a stream, which is drawn only as far as it is needed."""
     made: list[str] = []
 
     def item(index: int) -> str:
@@ -73,10 +74,10 @@ def spans(parts: Sequence[str], places: Sequence[int]) -> list[Span]:
 
 
 def distinct(make: Callable[[], str], count: int) -> list[str]:
-    found: dict[str, None] = {}
-    while len(found) < count:
-        found[make()] = None
-    return list(found)
+    made: dict[str, None] = {}
+    while len(made) < count:
+        made[make()] = None
+    return list(made)
 
 
 @cache

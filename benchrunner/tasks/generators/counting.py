@@ -8,7 +8,8 @@ from benchrunner.tasks.definitions import CommonWordsSpec, ZipfSpec
 from benchrunner.tasks.generators.base import Recipe, distinct, indexed, word_list
 from benchrunner.types import Example, Span
 
-ASKED, HEAD_START = 3, 3
+ASKED = 3  # the most frequent words that the question asks for
+HEAD_START = 3  # copies of each of them in even the shortest context
 
 
 def _shuffled(words: list[str], seed: int) -> list[str]:
@@ -34,7 +35,7 @@ class CommonWords:
         return self.recipe.task.fill(values, self.common, [Span(0, len(context))])
 
     def _other(self, index: int) -> str:
-        """When the list runs out, its words are joined."""
+        """An uncommon word. Once the list runs out, words are joined with hyphens to make more."""
         rest, last = divmod(index, len(self.others))
         return f"{self._other(rest - 1)}-{self.others[last]}" if rest else self.others[last]
 

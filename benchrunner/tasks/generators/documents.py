@@ -28,7 +28,7 @@ class Documents:
         return self.recipe.task.fill(values, list(self.question.answers), spans(parts, places))
 
     def _decoys(self, rng: random.Random) -> Iterator[str]:
-        """All the others, in random order, and round again if the length asks for more."""
+        """The passages that do not answer the question, in random order. They repeat if the length asks for more."""
         left: list[str] = []
         while True:
             left = left or list(self.corpus.passages)

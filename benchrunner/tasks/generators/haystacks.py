@@ -13,7 +13,7 @@ from benchrunner.tasks.grid import Cell
 
 GENERATORS: dict[str, Callable[[Any, Recipe], Haystack]] = {
     "needle": retrieval.Needle,
-    "pairs": retrieval.Pairs,
+    "pairs": retrieval.KeyValuePairs,
     "keyed": retrieval.Keyed,
     "chain": tracing.Chain,
     "calls": tracing.Calls,

@@ -56,7 +56,7 @@ class Materials:
         return self._questions[dataset]
 
     def identity(self, task: Task) -> dict[str, str]:
-        """Of the text as it was read, so that line ends and encoding are no part of it."""
+        """A hash of the task's outside text as it was read, so that line ends and encoding are no part of it."""
         spec = task.generator
         if isinstance(spec, DocumentsSpec):
             return {"qa_data": digests.of_value(vars(self.questions(spec.dataset)))}
@@ -84,10 +84,10 @@ class Materials:
             return hub.dataset_file(repo, name, "Give a local copy with --qa-data FILE.")
         if not self.qa_data.is_dir():
             return self.qa_data
-        found = [path for path in self.qa_data.iterdir() if re.search(local, path.name.lower()) and path.is_file()]
-        if len(found) != 1:
-            raise UsageError(f"--qa-data {self.qa_data} must hold one file named after {dataset}, not {len(found)}.")
-        return found[0]
+        copies = [path for path in self.qa_data.iterdir() if re.search(local, path.name.lower()) and path.is_file()]
+        if len(copies) != 1:
+            raise UsageError(f"--qa-data {self.qa_data} must hold one file named after {dataset}, not {len(copies)}.")
+        return copies[0]
 
 
 def sentences(path: Path) -> list[str]:

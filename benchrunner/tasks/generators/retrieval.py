@@ -25,7 +25,8 @@ KEYED_DIGITS = 7
 class Needle:
     def __init__(self, spec: NeedleSpec, recipe: Recipe) -> None:
         self.spec, self.recipe = spec, recipe
-        self.value = (digits if spec.value == "digits" else _digit_runs)(recipe.rng, spec.digits)
+        draw = digits if spec.value == "digits" else _digit_runs
+        self.value = draw(recipe.rng, spec.digits)
         self.item = cycle(recipe.materials.prose(spec.digits) if recipe.materials.haystack else [spec.filler])
 
     def example(self, items: int) -> Example:
@@ -36,15 +37,16 @@ class Needle:
 
 
 def _digit_runs(rng: random.Random, size: int) -> str:
-    """Such as 7772299941: copying it takes the position in a run, not just the digit before."""
+    """A number such as 7772299941. To copy it, a model must know its position in a run, not just the digit before."""
     value = ""
     while len(value) < size:
-        digit = rng.choice([d for d in "0123456789" if d != (value[-1:] or "0")])
+        excluded = value[-1] if value else "0"  # each run has a new digit, and no number starts with 0
+        digit = rng.choice([d for d in "0123456789" if d != excluded])
         value += digit * rng.randint(1, 3)
     return value[:size]
 
 
-class Pairs:
+class KeyValuePairs:
     def __init__(self, spec: PairsSpec, recipe: Recipe) -> None:
         self.spec, self.recipe = spec, recipe
         self.pairs = [(random_uuid(recipe.rng), random_uuid(recipe.rng)) for _ in recipe.depths(1)]
@@ -54,7 +56,8 @@ class Pairs:
         needles, asked = [f'"{key}": "{value}",\n' for key, value in self.pairs], self.recipe.asked
         parts, places = hide(needles, self.recipe.depths(1), [self.item(i) for i in range(items)])
         context = "{\n" + "".join(parts).removesuffix(",\n") + "\n}\n"
-        (key, value), start = self.pairs[asked], len("{\n") + sum(map(len, parts[: places[asked]]))
+        key, value = self.pairs[asked]
+        start = len("{\n") + sum(map(len, parts[: places[asked]]))
         values = {"context": context, "input": render(self.spec.question, {"key": key})}
         return self.recipe.task.fill(values, value, [Span(start, start + len(needles[asked]) - len(",\n"))])
 
@@ -63,9 +66,10 @@ class Keyed:
     def __init__(self, spec: KeyedSpec, recipe: Recipe) -> None:
         self.spec, self.recipe = spec, recipe
         self.new_key = partial(_word_pair if spec.key == "words" else random_uuid, recipe.rng)
-        self.new_value = partial(
-            random_uuid if spec.value == "uuid" else partial(digits, count=KEYED_DIGITS), recipe.rng
-        )
+        if spec.value == "uuid":
+            self.new_value = partial(random_uuid, recipe.rng)
+        else:
+            self.new_value = partial(digits, recipe.rng, KEYED_DIGITS)
         self.keys = distinct(self.new_key, max(spec.keys, spec.queries, len(recipe.shared_depths)))
         self.values = distinct(self.new_value, len(self.keys) * spec.values)
         self.depths = recipe.depths(len(self.values))

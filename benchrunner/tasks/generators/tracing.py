@@ -39,7 +39,8 @@ class Calls:
         self.size, self.argument = rng.randint(2, spec.longest_chain), rng.randint(-10, 10)
         steps = [self._step() for _ in range(self.size)]
         self.answer = self.argument + sum(steps)
-        self.needles = [self._define(i, i + 1 if i + 1 < self.size else None, step) for i, step in enumerate(steps)]
+        callees = [*range(1, self.size), None]  # each function calls the next, and the last calls none
+        self.needles = [self._define(index, callees[index], step) for index, step in enumerate(steps)]
         self.depths = recipe.depths(self.size)
         self.item = indexed(self._decoys())
 

@@ -1,5 +1,6 @@
 """Which examples a replica gets at once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
@@ -14,11 +15,12 @@ SHARED_AT_ONCE = 32
 
 
 def batches(items: Sequence[Item], size: int, tokens: int, replicas: int) -> Iterator[list[Item]]:
-    """Of `size` examples each, or more while they stay within `tokens`. A shared context is one batch."""
+    """Batches of `size` examples, or more while they stay within `tokens`. A shared context is one batch."""
     if items and items[0].context is not None:
-        yield from (list(own) for _, own in groupby(items, lambda item: (item.asked, item.context)))
+        yield from (list(group) for _, group in groupby(items, lambda item: (item.asked, item.context)))
         return
-    largest, held = min(-(-len(items) // (BATCHES_EACH * replicas)), LARGEST), 0
+    largest = min(math.ceil(len(items) / (BATCHES_EACH * replicas)), LARGEST)
+    held = 0
     batch: list[Item] = []
     for item in items:
         held += item.tokens + item.budget
@@ -55,6 +57,10 @@ def _added(item: Item, shared: int, facts: Facts) -> int:
 
 
 def in_turns(questions: int, size: int, shares_within_batch: bool) -> list[slice]:
-    """Of one context. Most prefix caches hold it only once a request has ended, so the first goes alone."""
-    edges = [0, *range(size if shares_within_batch else 1, questions, size), questions]
+    """Splits the questions on one shared context into batches of `size`.
+
+    Most prefix caches hold the context only once a request has ended, so for them the first question goes alone.
+    """
+    first_size = size if shares_within_batch else 1
+    edges = [0, *range(first_size, questions, size), questions]
     return [slice(*edge) for edge in pairwise(edges)]

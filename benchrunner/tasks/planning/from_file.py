@@ -12,7 +12,7 @@ from benchrunner.engines.places import Process
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.tasks.definitions import Task
-from benchrunner.tasks.planning.items import Item, Limits, TaskPlan, nothing_selected
+from benchrunner.tasks.planning.items import Item, TaskPlan, TokenLimits, nothing_selected
 from benchrunner.tasks.planning.row_reader import RowReader
 from benchrunner.tasks.planning.spool import Spool, Ticket
 from benchrunner.tasks.prompts.builder import Builder
@@ -37,13 +37,13 @@ class SpooledRow:
         return self.ticket.tokens + self.budget
 
 
-def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], check: Callable[[], None]) -> TaskPlan:
+def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source], check: Callable[[], None]) -> TaskPlan:
     data, named = limits.data, ", ".join(str(file.path) for file in files)
     for flag, value in (("--depths", data.depths), ("--samples", data.samples)):
         if value is not None:
             raise UsageError(f"{flag} shapes generated examples. With --data, choose rows with --start and --stop.")
-    first, *_ = map(_first_row, files)  # an empty file is refused wherever it stands
-    reader = RowReader.suited_to(first, task, builder, limits)
+    first_rows = [_first_row(file) for file in files]  # of every file, so that any empty one is refused
+    reader = RowReader.suited_to(first_rows[0], task, builder, limits)
     spool, content = Spool(), hashlib.sha256()
     spooled: list[SpooledRow] = []
     declared_lengths: set[int] = set()
@@ -69,7 +69,8 @@ def plan(task: Task, builder: Builder, limits: Limits, files: list[Source], chec
             declared, built = reader.declared_length(row, folder_length, due)
             if data.lengths and declared not in data.lengths:
                 continue
-            declared_lengths.update([declared] if declared else [])
+            if declared:
+                declared_lengths.add(declared)
             if due:
                 building.append((seen, pool.submit(reader.fitted, row, built, declared)))
             seen += 1
@@ -94,7 +95,7 @@ def _first_row(file: Source) -> Row:
 
 
 def _rows(files: list[Source]) -> Iterator[tuple[Row, int | None]]:
-    """One from each file in turn, so that any leading slice spreads over them."""
+    """A row from each file in turn, with its folder's length, so that any leading slice spreads over the files."""
     for rows in zip_longest(*(read_rows(file.path) for file in files)):
         yield from ((row, file.length) for row, file in zip(rows, files, strict=True) if row)
 

@@ -22,8 +22,8 @@ class Item:
     budget: int
     shared: int  # about how many of its first tokens the item before it also has
     load: Callable[[], Prompt]
-    cell: Cell | None = None  # if it is generated
-    context: int | None = None  # if it shares one: its number among the contexts of its length
+    cell: Cell | None = None  # of a generated example
+    context: int | None = None  # the number of its shared context, if any, among those of its length
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class TaskPlan:
 
     @property
     def contexts(self) -> dict[int, list[list[int]]]:
-        """By length: the ids on each shared context."""
-        found: dict[int, dict[tuple[int, int], list[int]]] = {}
+        """The ids of the examples on each shared context, by length."""
+        by_length: dict[int, dict[tuple[int, int], list[int]]] = {}
         for item in self.items:
             if item.context is not None:
-                found.setdefault(item.length, {}).setdefault((item.asked, item.context), []).append(item.id)
-        return {length: list(groups.values()) for length, groups in found.items()}
+                by_length.setdefault(item.length, {}).setdefault((item.asked, item.context), []).append(item.id)
+        return {length: list(groups.values()) for length, groups in by_length.items()}
 
     @property
     def cut_lengths(self) -> dict[int, int]:
@@ -50,7 +50,9 @@ class TaskPlan:
 
 
 @dataclass(frozen=True)
-class Limits:
+class TokenLimits:
+    """How long a prompt may be, given the model's window and the user's flags."""
+
     whole_window: int | None  # prompt plus output
     data: DataSettings
     # The --config overrides that would make the window hold a number of tokens, if there are any.
@@ -58,7 +60,7 @@ class Limits:
 
     @property
     def window(self) -> int | None:
-        """For the prompt and the answer: thinking comes on top of them."""
+        """The tokens for the prompt and the answer, once the thinking budget is set aside."""
         return None if self.whole_window is None else self.whole_window - self.data.thinking_tokens
 
     def room(self, budget: int) -> int | None:
@@ -69,11 +71,13 @@ class Limits:
                 f"{budget + self.data.thinking_tokens} new tokens leave no room for a prompt in this model's "
                 f"{self.whole_window}. Lower {flag}."
             )
-        limits = [self.data.max_input_length, self.window and self.window - budget]
-        return min((limit for limit in limits if limit), default=None)
+        if self.window is None:
+            return self.data.max_input_length or None
+        left = self.window - budget
+        return min(left, self.data.max_input_length or left)
 
     def refusal(self, what: str, room: int, cure: str, needed: int) -> UsageError:
-        """`needed` is the longest prompt with its answer that is known to come."""
+        """The error for a prompt that is too long. `needed` is the longest known prompt with its answer."""
         if room == self.data.max_input_length:
             return UsageError(f"{what} does not fit --max-input-length {room}. Use {cure}--truncate middle.")
         if thinking := self.data.thinking_tokens:

@@ -18,7 +18,7 @@ from benchrunner.tasks import catalog
 from benchrunner.tasks.definitions import Task
 from benchrunner.tasks.generators.materials import Materials, flag_for
 from benchrunner.tasks.planning import from_file, synthetic
-from benchrunner.tasks.planning.items import Item, Limits, TaskPlan
+from benchrunner.tasks.planning.items import Item, TaskPlan, TokenLimits
 from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.tasks.readers import prompt_files, sources
 from benchrunner.tasks.scoring.scorers import SCORERS
@@ -29,7 +29,7 @@ PASSED_ON = {"tools", "documents"}  # the parameters of apply_chat_template that
 
 
 def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check: Callable[[], None]) -> list[TaskPlan]:
-    data, limits = settings.data, Limits(facts.max_length, settings.data, partial(_yarn_for, settings, facts))
+    data, limits = settings.data, TokenLimits(facts.max_length, settings.data, partial(_yarn_for, settings, facts))
     _check_chat_settings(settings, tokenizer, facts.takes_chat)
     if data.bos == "on" and not tokenizer.bos_ids:
         raise UsageError("--bos on: this tokenizer has no BOS token.")
@@ -59,7 +59,7 @@ def plan_tasks(settings: RunSettings, tokenizer: Tokenizer, facts: Facts, check:
 
 
 def planned_again(manifest: Manifest, settings: RunSettings, check: Callable[[], None]) -> list[TaskPlan]:
-    """The plans of a stored run, without its engine. `settings` are its own, or select a part of it."""
+    """The plans of a stored run, without its engine. `settings` are the run's, or select a part of it."""
     facts = Facts("none", manifest.limits.max_length, takes_chat=manifest.limits.takes_chat)
     return plan_tasks(settings, configs.load_tokenizer(settings.engine), facts, check)
 
@@ -107,9 +107,8 @@ def _template_variables(template: str) -> set[str]:
 
 
 def _check_can_share(task: Task, data: DataSettings, has_files: bool) -> None:
-    able = [
-        own.name for own in catalog.catalogue().tasks.values() if own.generator and own.generator.holds_many_answers
-    ]
+    known = catalog.catalogue().tasks.values()
+    able = [other.name for other in known if other.generator and other.generator.holds_many_answers]
     if has_files:
         raise UsageError(
             f"--shared-context generates {task.name}. A data file that was prepared with it needs no flag."
@@ -129,7 +128,7 @@ def _yarn_for(settings: RunSettings, facts: Facts, tokens: int) -> dict[str, Any
 
 
 def _with_room_to_think(plan: TaskPlan, tokens: int) -> TaskPlan:
-    """Added last, so that a prompt is the same whatever the thinking budget."""
+    """Adds the thinking budget to a finished plan, so that a prompt is the same whatever that budget is."""
 
     def load(item: Item) -> Prompt:
         prompt = item.load()

@@ -6,7 +6,7 @@ from typing import Self
 from benchrunner.errors import UsageError
 from benchrunner.settings.fields import key_of
 from benchrunner.tasks.definitions import Task
-from benchrunner.tasks.planning.items import Limits
+from benchrunner.tasks.planning.items import TokenLimits
 from benchrunner.tasks.prompts import prepared
 from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.tasks.prompts.fitting import truncate
@@ -16,17 +16,17 @@ from benchrunner.tasks.scoring.scorers import SCORERS
 from benchrunner.types import FILE_WORDING, Prompt
 
 MOST_CHARS_IN_A_TOKEN = 16
-LEAST_SHARE = 0.4  # of its declared length that a row must fill. The file may have been sized with another tokenizer
+LEAST_FILL = 0.4  # of its declared length that a row must fill. The file may have been sized with another tokenizer
 
 
 @dataclass(frozen=True)
 class RowReader:
     task: Task
     builder: Builder
-    limits: Limits
+    limits: TokenLimits
 
     @classmethod
-    def suited_to(cls, first: Row, task: Task, builder: Builder, limits: Limits) -> Self:
+    def suited_to(cls, first: Row, task: Task, builder: Builder, limits: TokenLimits) -> Self:
         if first.get("scorer") is not None and not limits.data.scorer:
             task = task.model_copy(update={"scorer": _scorer(first)})
         if first.get("input_ids") is None and not whole_prompts.brings_wording(task, first):
@@ -42,15 +42,19 @@ class RowReader:
         return cls(task.model_copy(update={"prompts": wording}), builder, limits)
 
     def declared_length(self, row: Row, folder_length: int | None, due: bool) -> tuple[int | None, Prompt | None]:
-        """With the prompt, if it had to be built for this."""
+        """The length that a row counts under, and its prompt if that had to be built to tell."""
         if not whole_prompts.is_mrcr(row):
             # In RULER's rows, `length` is that one prompt's size. lm-eval adds the length that it was made for.
             return folder_length or row.count("max_length" if whole_prompts.is_ruler(row) else "length"), None
+        # MRCR's rows declare no length: each counts under the power of two that holds its prompt and reply.
         wanted = [length for length in self.limits.data.lengths or () if isinstance(length, int)]
-        if len(str(row.get("prompt"))) > MOST_CHARS_IN_A_TOKEN * max(wanted) if wanted else not due:
+        if wanted and len(str(row.get("prompt"))) > MOST_CHARS_IN_A_TOKEN * max(wanted):
+            return None, None  # too long for any of them, so not worth tokenizing
+        if not wanted and not due:
             return None, None
         prompt = self.build(row)
-        return 1 << (len(prompt.ids) + self._reply_tokens(prompt) - 1).bit_length(), prompt
+        tokens = len(prompt.ids) + self._reply_tokens(prompt)
+        return 2 ** (tokens - 1).bit_length(), prompt
 
     def build(self, row: Row) -> Prompt:
         if row.get("scorer") is not None and not self.limits.data.scorer and _scorer(row) != self.task.scorer:
@@ -67,7 +71,7 @@ class RowReader:
         budget = data.max_new_tokens or self._within_window(prompt)
         # Where the right reply is long by design, it is part of the length. A mere budget is not.
         reply = min(budget, self._reply_tokens(prompt)) if self.task.reply_scale else 0
-        if length and size + prompt.truncated + reply < LEAST_SHARE * length:
+        if length and size + prompt.truncated + reply < LEAST_FILL * length:
             raise row.error(
                 f"the field 'length' says {length}, or its folder does, but the prompt has only {size} tokens."
             )
@@ -86,8 +90,9 @@ class RowReader:
     def _within_window(self, prompt: Prompt) -> int:
         """A budget that is scaled to the right reply gives up its slack before the row is refused."""
         left = (self.limits.window or 0) - len(prompt.ids)
-        tight = self.task.reply_scale and left < prompt.max_new_tokens and self._reply_tokens(prompt) <= left
-        return left if tight else prompt.max_new_tokens
+        if self.task.reply_scale and left < prompt.max_new_tokens and self._reply_tokens(prompt) <= left:
+            return left
+        return prompt.max_new_tokens
 
     def _reply_tokens(self, prompt: Prompt) -> int:
         return self.builder.tokenizer.count(SCORERS[self.task.scorer].right_reply(prompt.answer))

@@ -10,7 +10,7 @@ from benchrunner.tasks.grid import Cell, spread
 from benchrunner.types import ROUNDING
 
 State = Literal["open", "screened", "passed", "failed"]
-SCREENED_FOR_EACH_MISS = 2  # examples, for each miss that it takes to fail
+SCREENED_FOR_EACH_MISS = 2  # examples that screen a length, for each miss that it would take to fail it
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,17 @@ def next_length(trials: Mapping[int, Trial], shortest: int, longest: int, precis
         return next((length for length in halves if length < (high or math.inf)), None)
     if high and high > max(low * (1 + precision), low + 1):
         return round(math.sqrt(low * high))
-    return low if trials[low].state != "passed" else next((length for length in halves if length < low), None)
+    if trials[low].state != "passed":
+        return low
+    return next((length for length in halves if length < low), None)
 
 
 def halvings(shortest: int, longest: int) -> list[int]:
-    return [*(length for shift in range(longest.bit_length()) if (length := longest >> shift) > shortest), shortest]
+    lengths = []
+    while longest > shortest:
+        lengths.append(longest)
+        longest //= 2
+    return [*lengths, shortest]
 
 
 def bracket(trials: Mapping[int, Trial]) -> tuple[int | None, int | None]:
@@ -58,14 +64,15 @@ def bracket(trials: Mapping[int, Trial]) -> tuple[int | None, int | None]:
 
 
 def likeliest_to_fail(trial: Trial, others: Sequence[Trial]) -> list[int]:
-    """Its remaining examples. Until some depth has failed, the start goes first and then the middle."""
+    """The ids of the trial's remaining examples, those at the depths that have failed most often first."""
     depths = sorted({cell.depth for cell in trial.cells.values()})
-    prior = spread(depths[:-1] or depths)  # a needle at the very end is the easiest
-    prior = [*prior[:1], *prior[2:], *prior[1:2], depths[-1]]
+    prior = _by_difficulty(depths)
 
     def miss_rate(depth: float) -> float:
-        scores = [score for own in others for number, score in own.scores.items() if own.cells[number].depth == depth]
-        return 1 - fmean(scores or [1])
+        scores = [
+            score for other in others for number, score in other.scores.items() if other.cells[number].depth == depth
+        ]
+        return 1 - fmean(scores) if scores else 0
 
     rates = {depth: miss_rate(depth) for depth in depths}
     left = [number for number in trial.cells if number not in trial.scores]
@@ -76,3 +83,11 @@ def likeliest_to_fail(trial: Trial, others: Sequence[Trial]) -> list[int]:
         return cell.depth in tried, -rates[cell.depth], cell.sample, prior.index(cell.depth)
 
     return sorted(left, key=order)
+
+
+def _by_difficulty(depths: list[float]) -> list[float]:
+    """Sorted depths, hardest first: the start, then the middle, then the two deepest, which are near the question."""
+    if len(depths) <= 2:
+        return depths
+    start, next_to_last, *middle = spread(depths[:-1])
+    return [start, *middle, next_to_last, depths[-1]]

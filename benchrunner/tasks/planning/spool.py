@@ -43,16 +43,18 @@ class Spool:
         """How many tokens two prompts start with in common."""
         size = min(first.tokens, second.tokens)
         for start in range(0, size, BLOCK_TOKENS):
-            one, other = (self._read(ticket, start, min(BLOCK_TOKENS, size - start)) for ticket in (first, second))
-            if one != other:
-                return start + int(np.argmax(np.frombuffer(one, np.uint32) != np.frombuffer(other, np.uint32)))
+            left, right = (self._read(ticket, start, min(BLOCK_TOKENS, size - start)) for ticket in (first, second))
+            if left != right:
+                return start + int(np.argmax(np.frombuffer(left, np.uint32) != np.frombuffer(right, np.uint32)))
         return size
 
     def compare(self, first: Ticket, second: Ticket) -> int:
-        """Dictionary order, in which each prompt shares the most with its neighbours."""
+        """Compares two prompts in dictionary order, in which each shares the most with its neighbours."""
         at = self.shared(first, second)
-        one, other = (self._read(ticket, at, min(1, ticket.tokens - at)) for ticket in (first, second))
-        return (one > other) - (one < other)
+        left, right = (self._read(ticket, at, min(1, ticket.tokens - at)) for ticket in (first, second))
+        if left == right:
+            return 0
+        return -1 if left < right else 1
 
     def _read(self, ticket: Ticket, start: int, count: int) -> bytes:
         return os.pread(self._file.fileno(), 4 * count, ticket.offset + 4 * start)

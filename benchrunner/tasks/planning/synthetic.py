@@ -14,7 +14,7 @@ from benchrunner.tasks.generators.base import Haystack
 from benchrunner.tasks.generators.haystacks import haystack
 from benchrunner.tasks.generators.materials import Materials
 from benchrunner.tasks.grid import Cell
-from benchrunner.tasks.planning.items import Item, Limits, TaskPlan, nothing_selected
+from benchrunner.tasks.planning.items import Item, TaskPlan, TokenLimits, nothing_selected
 from benchrunner.tasks.prompts import fitting
 from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.tasks.scoring.scorers import SCORERS
@@ -28,13 +28,13 @@ AMPLE_TOKENS = 256
 QUESTION_TOKENS = 64  # about what follows a shared context, for estimates
 
 
-def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smoke: bool) -> TaskPlan:
+def plan(task: Task, builder: Builder, limits: TokenLimits, materials: Materials, smoke: bool) -> TaskPlan:
     spec = task.generator
     if spec is None:
         raise UsageError(f"{task.name} cannot be generated. Give its file with --data.")
     data, budget = limits.data, builder.max_new_tokens
     room = limits.room(budget)
-    lengths = _lengths(data, room and room + budget, smoke)
+    lengths = _lengths(data, room + budget if room else None, smoke)
     depths = sorted(set(data.depths or even_depths(SMOKE_DEPTHS if smoke else DEPTHS)))
     cells = grid.Grid(lengths, depths)
     chosen = [(number, cells.cell(number)) for number in _ids(task, data, cells.size, smoke)]
@@ -45,8 +45,8 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
     for length in lengths:
         if room and length - budget > room and data.truncate == "error":
             raise limits.refusal(f"{task.name} at {length} tokens", room, "--lengths max, or ", lengths[-1])
-        own = [cell for _, cell in chosen if cell.length == length]
-        _check_large_enough(task, builder, source, own or [Cell(length, depths[0], 0)])
+        of_length = [cell for _, cell in chosen if cell.length == length]
+        _check_large_enough(task, builder, source, of_length or [Cell(length, depths[0], 0)])
         if 2 * budget > min(length, (room or length) + budget):
             raise UsageError(
                 f"{task.name} at {length} tokens: {budget} of them are kept for the reply, so a prompt would have at "
@@ -67,8 +67,8 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
         else:
             prompt = fitting.fit(builder, source(cell), cell.length - budget)
         prompt = replace(prompt, length=cell.length, depth=cell.depth if spec.has_depth else None)
-        own_room = limits.room(prompt.max_new_tokens)
-        return fitting.truncate(prompt, own_room, data.truncate) if own_room else prompt
+        prompt_room = limits.room(prompt.max_new_tokens)
+        return fitting.truncate(prompt, prompt_room, data.truncate) if prompt_room else prompt
 
     def tested(length: int) -> int:
         return min(length, room + budget) if room else length
@@ -77,10 +77,13 @@ def plan(task: Task, builder: Builder, limits: Limits, materials: Materials, smo
         chosen.sort(key=lambda pair: (-pair[1].length, pair[1].sample))
     else:  # prompts may be alike up to their needles, so deepest first leaves each one's start in the cache
         chosen.sort(key=lambda pair: (-pair[1].length * pair[1].depth, -pair[1].length))
-        chosen.insert(0, chosen.pop(max(range(len(chosen)), key=lambda index: chosen[index][1].length)))
+        longest_example = max(chosen, key=lambda pair: pair[1].length)  # the likeliest to be refused
+        chosen.remove(longest_example)
+        chosen.insert(0, longest_example)
     items: list[Item] = []
     for example_id, cell in chosen:
-        tokens, context = tested(cell.length) - budget, cell.sample if data.shared_context else None
+        tokens = tested(cell.length) - budget
+        context = cell.sample if data.shared_context else None
         shared = int(tokens * cell.depth / 100) if items and spec.shares_haystack else 0
         if items and context is not None and (items[-1].asked, items[-1].context) == (cell.length, context):
             shared = max(tokens - QUESTION_TOKENS, 0)
@@ -120,7 +123,9 @@ def _lengths(data: DataSettings, longest: int | None, smoke: bool) -> list[int]:
         return sorted({int(length) for length in asked})
     if longest is None:
         raise UsageError("This model does not state its context window. Give --lengths as numbers.")
-    return sorted({longest if length == "max" else length for length in asked or (longest // 4, longest // 2, longest)})
+    if not asked:
+        return sorted({longest // 4, longest // 2, longest})
+    return sorted({longest if length == "max" else length for length in asked})
 
 
 def _check_large_enough(task: Task, builder: Builder, source: Callable[[Cell], Haystack], cells: list[Cell]) -> None:
@@ -135,7 +140,7 @@ def _check_large_enough(task: Task, builder: Builder, source: Callable[[Cell], H
     sizes = {cell: needed(cell, length) for cell in cells}
     if max(sizes.values()) <= length:
         return
-    # Each length draws its own needles, so the smallest that works is found by trying.
+    # Each length draws other needles, so the smallest that works is found by trying.
     cells = sorted(cells, key=lambda cell: -sizes[cell])
     tries = count(max(length + 1, sizes[cells[0]] - AMPLE_TOKENS, 2 * budget))
     smallest = next(other for other in tries if all(needed(cell, other) <= other for cell in cells))

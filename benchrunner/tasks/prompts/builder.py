@@ -1,4 +1,4 @@
-"""Example -> Prompt: the chat template, the cue, one BOS, and the tokens."""
+"""Example -> Prompt: the chat template, the assistant prefill, one BOS, and the tokens."""
 
 from array import array
 from collections.abc import Callable, Mapping
@@ -27,7 +27,7 @@ class Builder:
 
     @property
     def cued(self) -> bool:
-        """Whether the start of the answer is ours to write."""
+        """Whether prompts end in an assistant prefill, which a chat-only server or a thought rules out."""
         return not (self.takes_chat or self.thinking_budget)
 
     @cached_property
@@ -36,7 +36,7 @@ class Builder:
 
     @property
     def leading_ids(self) -> list[int]:
-        """What goes before every prompt."""
+        """The special tokens that go before every prompt."""
         return {"auto": self.tokenizer.leading_ids, "on": self.tokenizer.bos_ids, "off": []}[self.bos]
 
     def build(self, example: Example) -> Prompt:
@@ -55,18 +55,19 @@ class Builder:
 
     def _wrap(self, example: Example) -> tuple[str, int]:
         """The whole prompt, and where the example's text starts in it."""
-        separator = "\n" if example.cue[:1].strip() else ""
+        separator = "\n" if example.cue and not example.cue[0].isspace() else ""
         joined = example.text + separator + example.cue
         if not self.chat:
             earlier = "".join(f"{turn.content}\n\n" for turn in example.history)
             return earlier + joined, len(earlier)
-        question, cue = (example.text, example.cue) if self.cued else (joined, "")
+        question, prefill = (example.text, example.cue) if self.cued else (joined, "")
         messages = [*(turn._asdict() for turn in example.history), {"role": "user", "content": question}]
         text = self.template.prompt_for_answer(messages) if self.cued else self.template.prompt(messages)
         start = text.rfind(example.text.strip())  # many templates trim a message
         if start < 0:
             raise UsageError("The tokenizer's chat template drops or rewrites the message. Use --chat off.")
-        return text + cue, start - (len(example.text) - len(example.text.lstrip()))
+        leading_blanks = len(example.text) - len(example.text.lstrip())
+        return text + prefill, start - leading_blanks
 
     def _with_one_bos(self, ids: "array[int]") -> "array[int]":
         """A template may write the tokens that the tokenizer would also add."""

@@ -20,7 +20,7 @@ def smallest(builder: Builder, haystack: Haystack) -> int:
 
 
 def size(builder: Builder, prompt: Prompt) -> int:
-    """Its tokens, and those by which its reply's budget exceeds the builder's."""
+    """A prompt's tokens, plus the amount by which its reply's budget exceeds the builder's."""
     return len(prompt.ids) + prompt.max_new_tokens - builder.max_new_tokens
 
 

@@ -32,7 +32,9 @@ def to_row(task: Task, example_id: int, prompt: Prompt, builder: Builder) -> dic
     }
     if prompt.shared_context is not None:
         row["shared_context"] = prompt.shared_context
-    return row | {"thinking_budget": builder.thinking_budget} if builder.thinking_budget else row
+    if builder.thinking_budget:
+        row["thinking_budget"] = builder.thinking_budget
+    return row
 
 
 def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
@@ -56,7 +58,7 @@ def from_row(task: Task, row: Row, builder: Builder) -> Prompt:
 
 
 def _answer_budget(row: Row, builder: Builder) -> int:
-    """A row's `max_new_tokens` includes its `thinking_budget`, in whose place the run's own is added."""
+    """A row's `max_new_tokens` less its `thinking_budget`. The run's thinking budget is added later."""
     total, thinking = row.count("max_new_tokens"), row.count("thinking_budget", low=0) or 0
     if thinking and not builder.thinking_budget:
         raise row.error(f"this row was prepared for thinking. Add --thinking on --thinking-budget {thinking}.")

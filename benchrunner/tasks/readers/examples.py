@@ -71,8 +71,8 @@ def answer_spans(task: Task, row: Row, field: str, text: str, answer: Answer) ->
 def _find(wanted: str, text: str) -> int:
     if (at := text.find(wanted)) >= 0:
         return at
-    found = re.search(re.escape(wanted), text, re.IGNORECASE)
-    return found.start() if found else -1
+    match = re.search(re.escape(wanted), text, re.IGNORECASE)
+    return match.start() if match else -1
 
 
 def _value(row: Row, name: str) -> str:
@@ -89,7 +89,6 @@ def _value(row: Row, name: str) -> str:
 
 
 def _clause_start(text: str, at: int) -> int:
-    """A value is no evidence without the words or the key that lead up to it."""
-    return max(
-        (found + len(mark) for mark in ("\n", ". ", ", ", "{") if (found := text.rfind(mark, 0, at)) >= 0), default=0
-    )
+    """Where the clause around `at` starts. A value is no evidence without the words or the key that lead up to it."""
+    before = text[:at]
+    return max((before.rindex(mark) + len(mark) for mark in ("\n", ". ", ", ", "{") if mark in before), default=0)

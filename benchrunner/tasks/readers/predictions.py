@@ -44,47 +44,55 @@ class PredictionFile:
 
     @property
     def rows_named(self) -> int | None:
-        """A slice is rewritten after each example, so a killed job leaves a short one."""
+        """How many rows the name promises. A slice is rewritten after each example, so a killed job leaves fewer."""
         return None if self.chunked or math.isinf(self.covers[1]) else int(self.covers[1] - self.covers[0])
 
 
 def describe(path: Path, task: Task | None = None) -> PredictionFile | None:
-    """None if neither `task` nor its name says what it holds."""
-    found = _NAME.fullmatch(path.name.lower())
-    name = task.name if task else found["name"] if found else ""
+    """What a file holds, going by its path. None if neither `task` nor the file's name gives the task."""
+    match = _NAME.fullmatch(path.name.lower())
+    parts = match.groupdict() if match else {}
+    name = task.name if task else parts.get("name", "")
     name = LM_EVAL_NAMES.get(name, name)
-    if not (task := task or named(name)):
+    task = task or named(name)
+    if task is None:
         return None
     folder = path.absolute().parent
     above = folder.parent if folder.name == "pred" else folder
     length = int(above.name) if above.name.isdecimal() and task.suite == "ruler" else None
     covers = (0.0, math.inf)
-    if found and (found["start"] or found["chunk"]):
-        covers = (int(found["start"] or found["chunk"]), int(found["stop"] or int(found["chunk"]) + 1))
+    if parts.get("start"):
+        covers = (int(parts["start"]), int(parts["stop"]))
+    elif parts.get("chunk"):
+        covers = (int(parts["chunk"]), int(parts["chunk"]) + 1)
     home = above.parent if length else folder
     home = home.parent if home.name == "synthetic" else home
-    return PredictionFile(path, task, name, home, length, covers, bool(found and found["chunk"]))
+    return PredictionFile(path, task, name, home, length, covers, chunked=bool(parts.get("chunk")))
 
 
 def named(name: str) -> Task | None:
+    """The task of this name or of this variant: kv_retrieval_prefix is a variant of kv_retrieval."""
     known = catalog.catalogue().tasks
-    return known.get(max((key for key in known if f"{name}_".startswith(f"{key}_")), key=len, default=""))
+    matching = [key for key in known if name == key or name.startswith(f"{key}_")]
+    return known[max(matching, key=len)] if matching else None
 
 
 def in_folder(folder: Path, only: Task | None) -> dict[str, list[PredictionFile]]:
     """Each task's files in order. With several models' folders, the keys are <folder>/<task>."""
-    found = [file for path in _walk(folder) if (file := describe(path)) and only in (None, file.task)]
-    if not found:
+    described = [file for path in _walk(folder) if (file := describe(path)) and only in (None, file.task)]
+    if not described:
         raise UsageError(
             f"{folder} has no file named like preds_{only.name if only else 'passkey'}.jsonl or pred/vt.jsonl."
         )
-    several, groups = len({file.home for file in found}) > 1, defaultdict(list)
-    for file in sorted(found, key=lambda file: (file.home, file.name, file.length or 0, file.covers)):
+    several, groups = len({file.home for file in described}) > 1, defaultdict(list)
+    for file in sorted(described, key=lambda file: (file.home, file.name, file.length or 0, file.covers)):
         home = file.home.relative_to(folder.absolute()) if several else Path()
         groups[(home / file.name).as_posix()].append(file)
-    for one, other in (pair for files in groups.values() for pair in pairwise(files)):
-        if one.length == other.length and (other.covers[0] < one.covers[1] or one.chunked != other.chunked):
-            raise UsageError(f"{one.path} and {other.path} overlap, so examples would count twice. Score one of them.")
+    for earlier, later in (pair for files in groups.values() for pair in pairwise(files)):
+        if earlier.length == later.length and (later.covers[0] < earlier.covers[1] or earlier.chunked != later.chunked):
+            raise UsageError(
+                f"{earlier.path} and {later.path} overlap, so examples would count twice. Score one of them."
+            )
     return dict(groups)
 
 
@@ -111,11 +119,12 @@ def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
         if row.get("prompt_sha256"):
             our_ids.append(row.count("id", low=0) or 0)
         place = replace(row, fields={})
-        earlier = [other for key in _identities(row, file) if (other := seen.setdefault(key, place)) is not place]
+        firsts = [seen.setdefault(key, place) for key in _identities(row, file)]
+        earlier = [first for first in firsts if first is not place]
         if earlier:
             repeats.append(f"{row.where} repeats {earlier[0].where}")
     if repeats:
-        yield repeats[0] + (f", and {len(repeats) - 1} more rows stand twice" if repeats[1:] else "")
+        yield repeats[0] + (f", and {len(repeats) - 1} more rows stand twice" if len(repeats) > 1 else "")
     if file.rows_named not in (None, count):
         yield f"{file.path} has {count} rows, and its name promises {file.rows_named}"
     # Published files skip ids, but ours never do.
@@ -124,7 +133,7 @@ def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
 
 
 def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
-    """Each makes two rows the same example. RULER's `index` can repeat, so there the prompt decides."""
+    """Keys that two rows share only if they are one example. RULER's `index` can repeat, so its prompt is used."""
     label, number = str(read_label(row)), row.get("id", "doc_id")
     if row.get("input"):
         yield digests.of_value([row.get("input"), row.get("context", "content"), label, number])
@@ -136,14 +145,17 @@ def _identities(row: Row, file: PredictionFile) -> Iterator[Any]:
 
 
 def content_hash(row: Row) -> str:
-    """For a row without its prompt, if its answer is a key. Words and small numbers repeat by chance."""
+    """A hash that identifies a row which lacks its prompt, or else "".
+
+    The answer must be a key of several digits, since words and small numbers repeat by chance.
+    """
     label = str(read_label(row))
     is_a_key = sum(map(str.isdigit, label)) >= TELLING_CHARACTERS
     return digests.of_value([label, read_prediction(row)]) if is_a_key and not row.get("input") else ""
 
 
 def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:
-    """A run folder inside it is scored when it is named: the drop-in leaves one beside each of its files."""
+    """The files that may hold predictions. Run folders are skipped: the drop-in leaves one beside each file."""
     for path in sorted(folder.iterdir()):
         is_summary = path.suffix.lower() in tables.SUFFIXES and not path.name.lower().startswith("preds_")
         if path.is_file() and not is_summary:
@@ -153,7 +165,7 @@ def _walk(folder: Path, levels: int = 5) -> Iterator[Path]:
 
 
 def read_prediction(row: Row) -> str:
-    """A null is a reply that never came."""
+    """The row's reply. A null stands for a reply that never came, and reads as empty."""
     if (replies := row.get("filtered_resps")) is not None:
         if not (isinstance(replies, list) and len(replies) == 1 and isinstance(replies[0], str)):
             raise row.error("the field 'filtered_resps' must hold one text, as lm-eval's generate_until tasks give.")

@@ -17,19 +17,21 @@ RULER_KEYS = {"answer_prefix": "cue", "tokens_to_generate": "max_new_tokens"}
 
 
 def reworded(task: Task, spec: str) -> Task:
-    """Upstream's templates end in a cue of their own, so ours goes unless the file gives one."""
-    path, name = (Path(spec), "") if Path(spec).exists() or ":" not in spec else _split(spec)
+    """The task in a file's wording. Upstream's templates hold their assistant prefill, so the task's is dropped."""
+    path, name = _split(spec)
     readers: dict[str, Callable[[str], Any]] = {".py": _assignments, ".json": json.loads, ".toml": tomllib.loads}
     if path.suffix.lower() not in readers:
         raise UsageError(f"--prompts {path}: expected a .toml, .json or .py file.")
     content = _read(path, readers[path.suffix.lower()])
-    found = _tables_with(task.name, content) or (task.generator and _tables_with(task.generator.upstream, content))
-    if not found:
+    sets = _tables_with(task.name, content)
+    if not sets and task.generator:
+        sets = _tables_with(task.generator.upstream, content)
+    if not sets:
         raise UsageError(f"{path} has no template for {task.name}.")
-    chosen = [key for key in found if not name or key.lower() in (name.lower(), f"{name.lower()}_templates")]
+    chosen = [key for key in sets if not name or key.lower() in (name.lower(), f"{name.lower()}_templates")]
     if len(chosen) != 1:
-        raise UsageError(f"Name one of the sets in {path}, as in --prompts {path}:NAME. It has {', '.join(found)}.")
-    entry = found[chosen[0]]
+        raise UsageError(f"Name one of the sets in {path}, as in --prompts {path}:NAME. It has {', '.join(sets)}.")
+    entry = sets[chosen[0]]
     entry = _lowered(entry) if isinstance(entry, dict) else {"template": entry}
     entry = {"cue": "", "system": ""} | {RULER_KEYS.get(key, key): value for key, value in entry.items()}
     budget, where = entry.pop("max_new_tokens", None), f"{path}, {task.name}"
@@ -51,7 +53,8 @@ def reworded(task: Task, spec: str) -> Task:
 def _math_prefix(path: Path) -> str:
     """math_find's opening sentence is in none of upstream's tables: it is an f-string in eval_utils.py."""
     beside = path.with_name("eval_utils.py")
-    for node in _read(beside, lambda source: list(ast.walk(ast.parse(source)))) if beside.is_file() else ():
+    nodes = ast.walk(_read(beside, ast.parse)) if beside.is_file() else ()
+    for node in nodes:
         match node:
             case ast.Assign(
                 targets=[ast.Name(id="prefix")],
@@ -67,6 +70,8 @@ def _escaped(text: str) -> str:
 
 
 def _split(spec: str) -> tuple[Path, str]:
+    if Path(spec).exists() or ":" not in spec:
+        return Path(spec), ""
     file, _, name = spec.rpartition(":")
     return Path(file), name
 
@@ -94,17 +99,19 @@ def _tables_with(task: str, content: Any) -> dict[str, Any]:
 
 def _assignments(source: str) -> dict[str, dict[str, Any]]:
     """Every dict that is assigned to a name, at any depth, with those of its entries that are templates."""
-    found = {}
+    tables = {}
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             entries = _entries(node.value).items()
-            found[ast.unparse(target)] = {
-                key: value
-                for key, value in entries
-                if ("template" if isinstance(value, dict) else "{") in (value or "")
-            }
-    return found
+            tables[ast.unparse(target)] = {key: value for key, value in entries if _is_template(value)}
+    return tables
+
+
+def _is_template(entry: dict[str, Any] | str | None) -> bool:
+    if isinstance(entry, dict):
+        return "template" in entry
+    return entry is not None and "{" in entry
 
 
 def _entries(table: ast.Dict) -> dict[str, Any]:
@@ -113,7 +120,7 @@ def _entries(table: ast.Dict) -> dict[str, Any]:
 
 
 def _entry(table: ast.Dict) -> dict[str, Any]:
-    """One of RULER's, which has the reply's budget too."""
+    """An entry in RULER's form: a table of texts and of the reply's budget."""
     pairs = zip(map(_text, table.keys), table.values, strict=True)
     return {key: value.value if isinstance(value, ast.Constant) else _text(value) for key, value in pairs if key}
 

@@ -12,7 +12,7 @@ from benchrunner.tasks.readers.rows import read_rows
 class Question(NamedTuple):
     text: str
     answers: tuple[str, ...]
-    passages: tuple[str, ...]  # those that answer it
+    passages: tuple[str, ...]  # the passages that hold the answer
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,17 @@ class Corpus:
     passages: list[str]
 
 
-Entry = tuple[Question, list[str]]  # with every passage that came with it
+Entry = tuple[Question, list[str]]  # a question, and every passage that came with it
 
 
 def read(path: Path, dataset: str) -> Corpus:
     questions: list[Question] = []
     passages: dict[str, None] = {}
+    entries = _squad if dataset == "squad" else _hotpot
     for row in read_rows(path):
         try:
-            for question, own in (_squad if dataset == "squad" else _hotpot)(_lowered(row.fields)):
-                passages |= dict.fromkeys(passage for passage in own if passage.strip())
+            for question, its_passages in entries(_lowered(row.fields)):
+                passages |= dict.fromkeys(passage for passage in its_passages if passage.strip())
                 if question.passages and question.answers and all(map(str.strip, question.answers)):
                     questions.append(question._replace(text=question.text.strip()))
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
@@ -57,8 +58,8 @@ def _squad(row: dict[str, Any]) -> Iterator[Entry]:
     nested = [paragraph for article in row.get("data", ()) for paragraph in article["paragraphs"]]
     for paragraph in nested or [{"context": row["context"], "qas": [row]}]:
         for asked in paragraph["qas"]:
-            found = asked["answers"]
-            answers = found["text"] if isinstance(found, dict) else [answer["text"] for answer in found]
+            given = asked["answers"]
+            answers = given["text"] if isinstance(given, dict) else [answer["text"] for answer in given]
             yield Question(asked["question"], tuple(map(str, answers)), (paragraph["context"],)), [paragraph["context"]]
 
 

@@ -24,18 +24,18 @@ def is_hub(data: Path | None) -> bool:
 
 
 def locate(task: Task, data: Path | None) -> list[Source]:
-    """Nothing, if the task is to be generated."""
+    """The files that hold the task's rows, or none if the task is to be generated."""
     data = data or task.data
     if data is None and task.generator:
         return []
+    names = task.files or (f"{task.name}.jsonl",)
     if data is None or is_hub(data):
         if not task.hub:
             raise UsageError(f"{task.name} has no published file to fetch. Give --data a file or a folder.")
-        names = task.files or (f"{task.name}.jsonl",)
         return [Source(hub.dataset_file(task.hub, name, "Give a local copy with --data.")) for name in names]
-    if found := present(task, data):
-        return found
-    expected = f"{task.name}/validation.jsonl" if task.suite == "ruler" else (*task.files, f"{task.name}.jsonl")[0]
+    if files := present(task, data):
+        return files
+    expected = f"{task.name}/validation.jsonl" if task.suite == "ruler" else names[0]
     raise UsageError(f"{data} has no {expected}. Give --data the file itself if it has another name.")
 
 
@@ -58,14 +58,17 @@ def present(task: Task, data: Path) -> list[Source]:
         for suffix in DATA_SUFFIXES
         for path in sorted(data.glob(f"{level}{task.name}/validation{suffix}"))
     ]
-    found: dict[int | None, Path] = {}
+    by_length: dict[int | None, Path] = {}
     for path in paths:
-        if (other := found.setdefault(_declared(path), path)) != path:
+        other = by_length.setdefault(_declared(path), path)
+        if other != path:
             raise UsageError(f"{other} and {path} are the same task and length. Give --data a folder with only one.")
-    return [Source(found[length], length) for length in sorted(found, key=lambda length: length or 0)]
+    return [Source(by_length[length], length) for length in sorted(by_length, key=lambda length: length or 0)]
 
 
 def _declared(path: Path) -> int | None:
-    """RULER's <length>/data/<task>/validation.jsonl."""
-    length, data = ("", "", "", "", *path.absolute().parts)[-4:-2]
-    return int(length) or None if data == "data" and length.isdecimal() else None
+    """The length in a path of RULER's form, <length>/data/<task>/validation.jsonl."""
+    match path.absolute().parts:
+        case (*_, length, "data", _, _) if length.isdecimal():
+            return int(length) or None
+    return None

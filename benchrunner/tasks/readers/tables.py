@@ -75,6 +75,7 @@ def _row(where: str, names: list[str], cells: list[str], separator: str) -> dict
             cure = "Format the column as text, and enter it again"
             raise UsageError(f"{where}: the {name} {text} is a long number that a spreadsheet has rounded. {cure}.")
         if name:
-            value = as_list(text, int if name == "input_ids" else str) if name in LISTS else text
+            kind = int if name == "input_ids" else str
+            value = as_list(text, kind) if name in LISTS else text
             row[name] = value if text.strip() else None
     return row

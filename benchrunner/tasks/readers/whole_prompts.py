@@ -31,33 +31,32 @@ def brings_wording(task: Task, row: Row) -> bool:
 
 
 def reply_prefix(row: Row) -> str:
-    """RULER's has its own leading space, and lm-eval puts one before its own."""
+    """The row's assistant prefill. RULER's starts with its space, whereas lm-eval adds one when it runs."""
     if row.get("answer_prefix"):
         return row.text("answer_prefix")
     return f" {row.text('gen_prefix').lstrip()}" if row.get("gen_prefix") else ""
 
 
 def has_markup(row: Row) -> bool:
-    """Whether a chat template has been applied to it already."""
+    """Whether a chat template has already been applied to the row's prompt."""
     text = row.get("input") if is_ruler(row) else row.get("prompt")
     return isinstance(text, str) and not is_mrcr(row) and CHAT_MARKER.search(text[:500] + text[-500:]) is not None
 
 
 def read_example(task: Task, row: Row) -> Example:
     answer, field = read_answer(task, row), "input" if is_ruler(row) else "prompt"
-    if is_ruler(row):
-        turns, cue = [Turn("user", row.text("input"))], reply_prefix(row)
-    else:
-        turns, cue = _turns(row), reply_prefix(row) or ("" if task.template else render(task.cue, {}))
-        if turns[-1].role == "assistant":
-            cue = turns.pop().content
+    turns = [Turn("user", row.text("input"))] if is_ruler(row) else _turns(row)
+    prefill = reply_prefix(row)
+    if not (prefill or task.template or is_ruler(row)):
+        prefill = render(task.cue, {})
+    if turns[-1].role == "assistant":
+        prefill = turns.pop().content
     if not turns or turns[-1].role != "user" or not turns[-1].content.strip():
-        raise row.error(
-            f"the field {field if row.get(field) is not None else 'messages'!r} has no question at its end."
-        )
+        name = field if row.get(field) is not None else "messages"
+        raise row.error(f"the field {name!r} has no question at its end.")
     text, history = turns[-1].content, tuple(turns[:-1])
     context = _cuttable(text)
-    example = Example(text, cue, answer, context, history=history or task.system_turns)
+    example = Example(text, prefill, answer, context, history=history or task.system_turns)
     if task.evidence == "context":
         return replace(example, needles=(context,))
     if task.evidence == "answer":
@@ -65,8 +64,8 @@ def read_example(task: Task, row: Row) -> Example:
     if not is_ruler(row):
         # An answer that stands in the context is presumably its needle. One in the instruction is an option.
         with suppress(UsageError):
-            found = answer_spans(task, row, field, text, answer)
-            return replace(example, needles=tuple(span for span in found if context.start < span.stop <= context.stop))
+            spans = answer_spans(task, row, field, text, answer)
+            return replace(example, needles=tuple(span for span in spans if context.start < span.stop <= context.stop))
     return example
 
 

@@ -1,4 +1,4 @@
-"""InfiniteBench's rules, quirks included: published scores rest on them. A name in `_june` is that of 2024-06."""
+"""InfiniteBench's rules, quirks included: published scores rest on them. A `_june` rule is that of 2024-06."""
 
 import re
 import string
@@ -16,8 +16,8 @@ _CHINESE_PUNCTUATION = re.compile(
 
 
 def first_integer(prediction: str, answers: list[str]) -> bool:
-    found = re.search("[0-9]+", prediction)
-    return found is not None and found[0] == answers[0]
+    match = re.search("[0-9]+", prediction)
+    return match is not None and match[0] == answers[0]
 
 
 def words(text: str) -> list[str]:
@@ -36,11 +36,12 @@ def last_integer(prediction: str, answers: list[str]) -> bool:
 
 
 def first_number(prediction: str, answers: list[str]) -> bool:
-    found = re.search(r"\d+(\.\d+)?", prediction)
-    return found is not None and Decimal(found[0]) == Decimal(answers[0])
+    match = re.search(r"\d+(\.\d+)?", prediction)
+    return match is not None and Decimal(match[0]) == Decimal(answers[0])
 
 
 def leading_numbers(prediction: str, answers: list[str], skip: int = 0) -> float:
+    """The fraction of the answers that come out right before the first wrong one."""
     given = map(Decimal, re.findall("[0-9]+", prediction)[skip:])
     return sum(takewhile(bool, map(eq, given, map(Decimal, answers)))) / len(answers)
 
@@ -85,8 +86,11 @@ def rouge_lsum(prediction: str, answers: list[str]) -> float:
 
 
 def _lone_letter(text: str, letters: str) -> str | None:
-    """The last one on the first line that has any."""
-    return next((found[-1] for line in text.split("\n") if (found := re.findall(rf"\b[{letters}]\b", line))), None)
+    """The last of `letters` that stands alone, on the first line where any does."""
+    for line in text.split("\n"):
+        if matches := re.findall(rf"\b[{letters}]\b", line):
+            return matches[-1]
+    return None
 
 
 def _after_marker(text: str, markers: Sequence[str], label: list[str]) -> bool | None:
@@ -111,7 +115,10 @@ def choice_june(prediction: str, label: list[str]) -> bool:
         return True
     text = _blanked(text, """[\n"'.,?!{}]""")
     marked = _after_marker(text, ("answer is:", "answer:", "answer is", "option is"), label)
-    return next((word for word in text.split() if word in "ABCD"), None) in label if marked is None else marked
+    if marked is not None:
+        return marked
+    first_letter = next((word for word in text.split() if word in "ABCD"), None)
+    return first_letter in label
 
 
 def _debug_text(prediction: str) -> str:

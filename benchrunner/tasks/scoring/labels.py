@@ -1,4 +1,7 @@
-"""A label as a list of texts. Each raises ValueError, completing "the field 'answer' ...", for one of no use."""
+"""Reading a label as the list of texts that a scorer compares.
+
+For an unusable label, each function raises a ValueError whose message completes "the field 'answer' ...".
+"""
 
 import re
 

@@ -13,13 +13,13 @@ def tidied(prediction: str) -> str:
     return re.sub(r"[\x00-\x1f]", "\n", prediction.strip()).strip()
 
 
-def share_found(prediction: str, answers: list[str]) -> float:
+def fraction_found(prediction: str, answers: list[str]) -> float:
     text = tidied(prediction).lower()
     return sum(wanted.lower() in text for wanted in answers) / len(answers)
 
 
 def any_found(prediction: str, answers: list[str]) -> bool:
-    return share_found(prediction, answers) > 0
+    return fraction_found(prediction, answers) > 0
 
 
 def prefixed_similarity(prediction: str, label: list[str]) -> float:
@@ -39,7 +39,7 @@ def whole_word(prediction: str, answers: list[str]) -> bool:
 
 
 def _alone(text: str) -> str:
-    """3 is not in 13, 3.5, 1,300 or -3."""
+    """A pattern for `text` as a whole word or number: 3 is not in 13, 3.5, 1,300 or -3."""
     before = rf"(?<!{_JOINS})" if re.match(_JOINS, text[0]) else ""
     after = rf"(?!{_JOINS})" if re.match(_JOINS, text[-1]) else ""
     if text[0].isdigit():

@@ -24,8 +24,8 @@ class Grade:
     score: float
     outcome: Outcome
     answer_present: bool
-    loops: bool = False  # after earning its score
-    overran: bool = False  # it needed more than the answer's own budget for that
+    loops: bool = False  # whether the reply falls into a loop after earning its score
+    overran: bool = False  # whether it earned its score only beyond the answer's budget
 
 
 def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) -> Grade:
@@ -42,8 +42,8 @@ def grade(scorer: Scorer, reply: str, answer: Answer, *, out_of_budget: bool) ->
         outcome = Outcome.CUT_OFF
     else:
         outcome = Outcome.WRONG
-    _, answered, rest = prediction.partition(right) if right else ("", "", "")
-    loops = score > 0 and out_of_budget and _loops(rest if answered else prediction) and prediction not in right
+    after_answer = prediction.partition(right)[2] if right and right in prediction else prediction
+    loops = score > 0 and out_of_budget and _loops(after_answer) and prediction not in right
     return Grade(prediction, thinking, score, outcome, score >= 1 or whole_word(prediction, [right]), loops)
 
 
@@ -60,11 +60,12 @@ def _without_thinking(reply: str) -> tuple[str, str | None, bool]:
     """The visible reply, the thinking, and whether that never ended. Some templates open the block in the prompt."""
     thought, closed, rest = reply.rpartition("</think>")
     visible, opened, unfinished = rest.partition("<think>")
-    return visible, (thought.replace("<think>", "") + unfinished) if closed or opened else None, bool(opened)
+    thinking = thought.replace("<think>", "") + unfinished if closed or opened else None
+    return visible, thinking, bool(opened)
 
 
 def _loops(text: str) -> bool:
     """Whether a loop makes up at least half of the reply's end. Matched backwards, so that it is anchored there."""
     tail = text[-_LOOP_WINDOW:]
-    found = _LOOP.match(tail[::-1])
-    return found is not None and 2 * found.end() >= len(tail)
+    match = _LOOP.match(tail[::-1])
+    return match is not None and 2 * match.end() >= len(tail)

@@ -18,18 +18,18 @@ class Scorer:
     rule: Callable[[str, list[str]], float]
     # Whether a reply holds a whole attempt at the answer, so that a larger budget would not have saved it.
     attempted: Callable[[str, list[str]], bool] = lambda prediction, answers: False
-    spell: Callable[[list[str]], str] = itemgetter(0)
+    as_reply: Callable[[list[str]], str] = itemgetter(0)  # writes the answers as a right reply would
 
     def score(self, prediction: str, answer: Answer) -> float:
         return float(self.rule(prediction, self.answers(answer)))
 
     def right_reply(self, answer: Answer) -> str:
-        return self.spell(self.answers(answer))
+        return self.as_reply(self.answers(answer))
 
 
 def _integer_attempted(prediction: str, answers: list[str]) -> bool:
-    found = re.search("[0-9]+", prediction)
-    return found is not None and not (found.end() == len(prediction) and answers[0].startswith(found[0]))
+    match = re.search("[0-9]+", prediction)
+    return match is not None and not (match.end() == len(prediction) and answers[0].startswith(match[0]))
 
 
 def _word_attempted(prediction: str, answers: list[str]) -> bool:
@@ -49,7 +49,7 @@ SCORERS = {
     "whole_word": Scorer(labels.every, matching.whole_word),
     "exact": Scorer(labels.every, matching.exact),
     "contains": Scorer(labels.every, matching.any_found),
-    "contains_all": Scorer(labels.every, matching.share_found, spell=", ".join),
+    "contains_all": Scorer(labels.every, matching.fraction_found, as_reply=", ".join),
     "f1": Scorer(labels.every, infinitebench.word_f1),
     "character_f1": Scorer(labels.every, infinitebench.character_f1),
     "rouge_lsum": Scorer(labels.every, infinitebench.rouge_lsum),
