@@ -48,7 +48,9 @@ def test_an_installed_copy_runs_from_another_folder(tmp_path, tiny_model, source
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     env = {"PYTHONPATH": "", "LD_LIBRARY_PATH": f"{BIN.parent / 'lib'}:{os.environ.get('LD_LIBRARY_PATH', '')}"}
-    where = Launched([python, "-c", "from benchrunner.data import tasks; print(tasks.FOLDER)"], tmp_path, env).wait()
+    where = Launched(
+        [python, "-c", "from benchrunner.tasks import catalog; print(catalog.FOLDER)"], tmp_path, env
+    ).wait()
     assert where.out.startswith(str(site))
     flags = ["--model", tiny_model, "--lengths", 200, "--threshold", "none", "--json"]
     result = Launched([*mpirun(2), "env/bin/benchrunner", "passkey", *flags], tmp_path, env).wait()

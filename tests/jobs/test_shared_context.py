@@ -9,7 +9,7 @@ from benchrunner.gates import judging
 from benchrunner.gates.accuracy import contexts
 from benchrunner.gates.accuracy.reference_file import Entry
 from benchrunner.gates.findings import Levels
-from benchrunner.tasks.planning.batches import at_once, in_turns, most_held
+from benchrunner.tasks.planning.batches import at_once, context_batches, most_held
 from benchrunner.tasks.planning.items import Item
 from benchrunner.types import Outcome, Record
 from tests import tiny
@@ -87,8 +87,8 @@ def test_bounds_hold_however_alike_the_answers_on_one_context_are(spread):
 
 
 def test_the_first_question_goes_alone_unless_a_batch_can_share():
-    assert in_turns(6, 4, False) == [slice(0, 1), slice(1, 5), slice(5, 6)]
-    assert in_turns(6, 4, True) == [slice(0, 4), slice(4, 6)] and in_turns(1, 4, False) == [slice(0, 1)]
+    assert context_batches(6, 4, False) == [slice(0, 1), slice(1, 5), slice(5, 6)]
+    assert context_batches(6, 4, True) == [slice(0, 4), slice(4, 6)] and context_batches(1, 4, False) == [slice(0, 1)]
 
 
 def test_a_replica_keeps_a_contexts_questions(launch, script_flags, smol):

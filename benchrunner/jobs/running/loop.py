@@ -15,7 +15,7 @@ from benchrunner.runtime.ranks import Assignment, Call
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import RunSettings
 from benchrunner.store.folder import Folder
-from benchrunner.tasks.planning.batches import at_once, batches, in_turns
+from benchrunner.tasks.planning.batches import at_once, batches, context_batches
 from benchrunner.tasks.planning.items import Item, TaskPlan
 from benchrunner.types import Record, Request
 
@@ -65,7 +65,7 @@ class Loop:
             # A wording may put the question first, so what the prompts share is counted and not assumed.
             shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
             size = at_once(items[0], shared, self.session.settings.batch_size, facts)
-            turns = in_turns(len(items), size, facts.batch_tokens > 0)
+            turns = context_batches(len(items), size, facts.batch_tokens > 0)
         call = None
         for turn in reversed(turns):
             label = f"{plan.task.name} example {', '.join(str(item.id) for item in items[turn])}"

@@ -25,7 +25,7 @@ class UnclearError(Exception):
 
 def may_think(builder: Builder, prompt: Prompt, completion: Completion, text: str) -> bool:
     """A reply that we start is an answer from its first token, unless it or a file's own prompt opens a thought."""
-    if not builder.cued or _ends_in_thought(builder, prompt):
+    if not builder.prefills_answer or _ends_in_thought(builder, prompt):
         return True
     return _marks(builder).opens(_spelt(builder, completion, text))
 

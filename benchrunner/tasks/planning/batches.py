@@ -56,7 +56,7 @@ def _added(item: Item, shared: int, facts: Facts) -> int:
     return tokens_added(shared if facts.prefix_reuse else 0, item.tokens, item.budget)
 
 
-def in_turns(questions: int, size: int, shares_within_batch: bool) -> list[slice]:
+def context_batches(questions: int, size: int, shares_within_batch: bool) -> list[slice]:
     """Splits the questions on one shared context into batches of `size`.
 
     Most prefix caches hold the context only once a request has ended, so for them the first question goes alone.

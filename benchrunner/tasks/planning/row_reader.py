@@ -34,7 +34,7 @@ class RowReader:
         if limits.data.prompts:
             raise UsageError(f"{first.path} brings whole prompts, which --prompts cannot reword.")
         # RULER applies a chat template, or none, as it makes its files, and sizes them with it.
-        as_made = whole_prompts.is_ruler(first) and limits.data.chat == "auto" and builder.cued
+        as_made = whole_prompts.is_ruler(first) and limits.data.chat == "auto" and builder.prefills_answer
         if first.get("input_ids") is None and (as_made or whole_prompts.has_markup(first)):
             _check_as_they_are(first, builder)
             builder = replace(builder, chat=False)

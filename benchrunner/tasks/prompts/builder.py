@@ -26,7 +26,7 @@ class Builder:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def cued(self) -> bool:
+    def prefills_answer(self) -> bool:
         """Whether prompts end in an assistant prefill, which a chat-only server or a thought rules out."""
         return not (self.takes_chat or self.thinking_budget)
 
@@ -60,9 +60,9 @@ class Builder:
         if not self.chat:
             earlier = "".join(f"{turn.content}\n\n" for turn in example.history)
             return earlier + joined, len(earlier)
-        question, prefill = (example.text, example.cue) if self.cued else (joined, "")
+        question, prefill = (example.text, example.cue) if self.prefills_answer else (joined, "")
         messages = [*(turn._asdict() for turn in example.history), {"role": "user", "content": question}]
-        text = self.template.prompt_for_answer(messages) if self.cued else self.template.prompt(messages)
+        text = self.template.prompt_for_answer(messages) if self.prefills_answer else self.template.prompt(messages)
         start = text.rfind(example.text.strip())  # many templates trim a message
         if start < 0:
             raise UsageError("The tokenizer's chat template drops or rewrites the message. Use --chat off.")
