@@ -69,7 +69,7 @@ def _worst(run: StoredRun, task: str | None, given: Path | None) -> tuple[str, W
     baseline = Baseline(ComparisonSettings(baseline=given, same=True)) if given else Baseline.used_by(run)
     baseline.check(run)
     compared = baseline.paired_with(run).describe().tasks
-    found = [(name, own.worst) for name, own in compared.items() if own.worst and task in (None, name)]
+    found = [(name, drift.worst) for name, drift in compared.items() if drift.worst and task in (None, name)]
     return max(found, key=lambda pair: (pair[1].severity, pair[1].drift or 0), default=None)
 
 

@@ -35,9 +35,10 @@ def score(path: Path, asked: ScoreSettings) -> Summary:
         raise UsageError(f"{path} does not exist.")
     folder = path if path.is_dir() else path.parent
     run = StoredRun.read(folder) if (folder / MANIFEST).exists() and (path == folder or _is_ours(path)) else None
-    own = next((name for name in run.records if path_in(folder, name) == path), None) if run else None
-    if run and (path == folder or own):
-        return _of_run(run, key_of(asked.task) if asked.task else own, asked)
+    if run:
+        task_of_file = next((name for name in run.records if path_in(folder, name) == path), None)
+        if path == folder or task_of_file:
+            return _of_run(run, key_of(asked.task) if asked.task else task_of_file, asked)
     named = None if asked.task is None else predictions.named(key_of(asked.task)) or catalog.load(asked.task)
     if path.is_dir():
         return _of_files(predictions.in_folder(path, named), asked, whole=True)
@@ -66,19 +67,18 @@ def _of_run(stored: StoredRun, only: str | None, asked: ScoreSettings) -> Summar
         [Finding(written.verdict, "the run was interrupted")] if written and written.verdict == "interrupted" else []
     )
     result = summary.summarize(run, baseline, stopped)
-    scored = {task: own.changed(**_per_example(run.records[task])) for task, own in result.tasks.items()}
+    scored = {task: scores.changed(**_per_example(run.records[task])) for task, scores in result.tasks.items()}
     return beside_failures(result.changed(tasks=scored, rules=asked.rules))
 
 
 def _rescored(run: StoredRun, only: str | None, asked: ScoreSettings) -> StoredRun:
     planned, records = {}, {}
     for task in [only] if only else run.records:
-        own = run.manifest.tasks[task]
-        name, threshold = asked.scorer or own.scorer, Gates(threshold=asked.threshold).threshold_for(own.threshold)
-        planned[task], scorer = (
-            own.changed(scorer=name, threshold=threshold),
-            scorer_for(name, asked.rules, asked.model_name or ""),
-        )
+        before = run.manifest.tasks[task]
+        name = asked.scorer or before.scorer
+        threshold = Gates(threshold=asked.threshold).threshold_for(before.threshold)
+        planned[task] = before.changed(scorer=name, threshold=threshold)
+        scorer = scorer_for(name, asked.rules, asked.model_name or "")
         try:
             records[task] = [_with_score(record, scorer) for record in run.records[task]]
         except ValueError as error:
@@ -140,9 +140,10 @@ def _records(file: PredictionFile, name: str, asked: ScoreSettings) -> Iterator[
         length, outcome = _our_fields(row)
         stated = length or file.length or predictions.read_length(row) or 0
         record = Record(index, prediction, label, [], 0.0, stated, None, predictions.content_hash(row), [], outcome)
-        record = replace(record, context=row.count("context", low=0)) if length else record
+        if length:  # only our files state these
+            record = replace(record, context=row.count("context", low=0), truncated=row.count("truncated", 0) or 0)
         try:
-            yield _with_score(replace(record, truncated=row.count("truncated", 0) or 0 if length else 0), scorer)
+            yield _with_score(record, scorer)
         except ValueError as error:
             raise row.error(f"the field 'ground_truth' {error}, as {file.task.name} needs.") from None
     if index < 0:

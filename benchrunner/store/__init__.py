@@ -1,0 +1,1 @@
+"""A job's folder, and the types of its JSON files."""

@@ -15,7 +15,7 @@ FOLDER = "failures"
 
 
 def keep(folder: Path, summary: Summary | None) -> None:
-    """For a summary that is about to be replaced. A sign-off keeps its checks, and its runs keep their own."""
+    """Stores a failed summary that is about to be replaced. Of a sign-off only the checks: its runs have folders."""
     if summary and summary.checks:
         checks = [gate for gate in summary.gates if gate.gate.removeprefix("check ") in summary.checks]
         summary = summary.changed(gates=checks, runs={})
@@ -28,7 +28,7 @@ def keep(folder: Path, summary: Summary | None) -> None:
 
 
 def drop_answered(folder: Path, summary: Summary) -> None:
-    """Those whose own gates this summary has judged again, with the same limits, on the records as they are now."""
+    """Deletes the failures whose gates this summary has judged again, with the same limits."""
     for path, failure in list(read(folder)):
         if is_answered(failure, summary):
             path.unlink()
@@ -45,11 +45,12 @@ def read(folder: Path) -> Iterator[tuple[Path, Summary]]:
 
 
 def standing_beside(summary: Summary) -> Iterator[tuple[Path, Summary]]:
-    """Those that it does not answer. For a sign-off, also those of a part that has since left the plan."""
+    """The failures that this summary does not answer. For a sign-off, also those of parts that have left the plan."""
     folder = Path(summary)
     yield from ((path, failure) for path, failure in read(folder) if not is_answered(failure, summary))
-    for part in other_parts(folder, summary.runs) if summary.plan and not summary.verdict.exit_code else ():
-        yield from read(part)
+    if summary.plan and not summary.verdict.exit_code:
+        for part in other_parts(folder, summary.runs):
+            yield from read(part)
 
 
 def other_parts(folder: Path, planned: Collection[str]) -> list[Path]:

@@ -63,8 +63,8 @@ def of_run(manifest: Manifest, summary: Summary) -> Subject:
             against[label] = place(path)
     files = [
         f"{place(file['path'])} (SHA-256 {file['sha256'][:16]})"
-        for own in manifest.tasks.values()
-        for file in own.files
+        for task in manifest.tasks.values()
+        for file in task.files
     ]
     made = [task for task in manifest.tasks if f"{task}.lengths" in manifest.identity]
     sources = [f"{', '.join(made)} generated with seed {manifest.identity.get('seed', 0)}"] if made else []

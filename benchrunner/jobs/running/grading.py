@@ -101,8 +101,8 @@ def generate_and_score(
     passages = [Passage(requests[i].ids + answers[i], len(requests[i].ids)) for i in wrong]
     scored = dict(zip(wrong, engine.logprobs(passages) if passages else (), strict=True))
     return [
-        replace(one, answer_logprobs=tuple(scored.get(i) or (one.logprobs or ())[: len(answer)]) or None)
-        for i, (one, answer) in enumerate(zip(done, answers, strict=True))
+        replace(reply, answer_logprobs=tuple(scored.get(i) or (reply.logprobs or ())[: len(answer)]) or None)
+        for i, (reply, answer) in enumerate(zip(done, answers, strict=True))
     ]
 
 

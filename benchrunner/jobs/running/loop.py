@@ -60,19 +60,19 @@ class Loop:
             Request(list(p.ids), p.max_new_tokens, sampling, digests.seed_of(seed, p.sha256), thinking, variables)
             for p in prompts
         ]
-        facts, turns = self.session.facts, [slice(None)]
+        facts, parts = self.session.facts, [slice(None)]
         if items[0].context is not None:
             # A wording may put the question first, so what the prompts share is counted and not assumed.
             shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
             size = at_once(items[0], shared, self.session.settings.batch_size, facts)
-            turns = context_batches(len(items), size, facts.batch_tokens > 0)
+            parts = context_batches(len(items), size, facts.batch_tokens > 0)
         call = None
-        for turn in reversed(turns):
-            label = f"{plan.task.name} example {', '.join(str(item.id) for item in items[turn])}"
-            call = Call(label, "generate", (requests[turn],), (plan, items[turn], prompts[turn]), call)
+        for part in reversed(parts):
+            label = f"{plan.task.name} example {', '.join(str(item.id) for item in items[part])}"
+            call = Call(label, "generate", (requests[part],), (plan, items[part], prompts[part]), call)
             if "answer_logprobs" in facts.supports:
-                answers = [grading.answer_ids(plan, prompt) for prompt in prompts[turn]]
-                call = replace(call, method=grading.generate_and_score, args=(requests[turn], answers))
+                answers = [grading.answer_ids(plan, prompt) for prompt in prompts[part]]
+                call = replace(call, method=grading.generate_and_score, args=(requests[part], answers))
         assert call
         return call
 
@@ -80,8 +80,8 @@ class Loop:
         plan, items, prompts = finished.call.tag
         completions = replies.agreed(finished.results, len(items), finished.call.label)
         records = [
-            grading.to_record(plan, *parts, self.session.settings.sampling.stop_strings)
-            for parts in zip(items, prompts, completions, strict=True)
+            grading.to_record(plan, *example, self.session.settings.sampling.stop_strings)
+            for example in zip(items, prompts, completions, strict=True)
         ]
         self.progress.spend(sum(map(self._cost, items)))
         for record in records:

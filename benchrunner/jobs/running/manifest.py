@@ -72,7 +72,7 @@ def _identity(settings: RunSettings, session: Session, plans: Sequence[TaskPlan]
         "tasks": sorted(plan.task.name for plan in plans),
     }
     for plan in plans:
-        own = {"version": plan.task.version, "definition": plan.task.identity}
-        own |= {"max_new_tokens": plan.builder.max_new_tokens, **plan.identity}
-        fields |= {f"{plan.task.name}.{name}": value for name, value in own.items()}
+        of_task = {"version": plan.task.version, "definition": plan.task.identity}
+        of_task |= {"max_new_tokens": plan.builder.max_new_tokens, **plan.identity}
+        fields |= {f"{plan.task.name}.{name}": value for name, value in of_task.items()}
     return identity.as_stored(fields)

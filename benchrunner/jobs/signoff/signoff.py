@@ -191,6 +191,6 @@ def _recall(suite: Suite, path: Path, keys: dict[str, str]) -> None:
         stored = json.loads(path.read_bytes())
         for name in [name for name, key in keys.items() if key in stored]:
             saved = stored[keys[name]]
-            findings = [Finding(**one | {"verdict": Verdict(one["verdict"])}) for one in saved["findings"]]
+            findings = [Finding(**row | {"verdict": Verdict(row["verdict"])}) for row in saved["findings"]]
             suite.results[name] = Result(findings, saved["details"], saved["text"])
             log.say(f"check {name} is already done: its result is reused.")
