@@ -1,14 +1,11 @@
 import pytest
 import torch
 
-from benchrunner.engines.builtin import gemm, kernels
+from benchrunner.engines.builtin import kernels
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("in_rows", [False, True])
 @pytest.mark.parametrize(("new", "total", "window"), [(300, 300, None), (300, 700, None), (150, 700, 200), (1, 9, 4)])
-def test_both_kernels_give_plain_attention_whichever_this_processor_takes(monkeypatch, in_rows, new, total, window):
-    monkeypatch.setattr(gemm, "OUTRUNS_FUSED_ATTENTION", in_rows)
+def test_the_fused_kernels_give_plain_attention(new, total, window):
     torch.manual_seed(0)
     query, key, value = (torch.randn(heads, n, 64) for heads, n in ((6, new), (2, total), (2, total)))
     behind = torch.arange(total - new, total)[:, None] - torch.arange(total)

@@ -1,44 +1,19 @@
-"""Faster linear layers on a CPU. torch gives float32 to MKL, which on AMD's processors has half of oneDNN's speed."""
+"""Faster 16-bit linear layers on a CPU. `python -m scripts.kernels` measures the gain."""
 
-import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
-SMALLEST_WEIGHT = 1 << 16  # elements. For less, a call to oneDNN costs more than its product
 WORTH_WIDENING = 4  # rows. For fewer, converting the weights costs more than it saves
-PACKED_FOR_ROWS = 512
-_VECTORS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
-# torch's fused attention calls MKL too. On Intel's processors it is up to twice as fast as plain products.
-OUTRUNS_FUSED_ATTENTION = (
-    _VECTORS == "AVX512" and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
-)
 
 
 def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """oneDNN's GEMM, for scripts/benchmark.py."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
-class DnnLinear(torch.nn.Linear):
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        return linear(rows, self.weight, self.bias) if rows.numel() else super().forward(rows)
-
-
-class PackedLinear(torch.nn.Linear):
-    """At its first use, its weight gives way to a copy in oneDNN's own layout, which nothing else can read."""
-
-    weight: torch.nn.Parameter
-
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        if not self.weight.is_mkldnn:
-            packed = torch.ops.mkldnn._reorder_linear_weight(self.weight, PACKED_FOR_ROWS)
-            self.weight = torch.nn.Parameter(packed, requires_grad=False)
-        return linear(rows, self.weight, self.bias)
-
-
 class WidenedLinear(torch.nn.Linear):
-    """A 16-bit product sums in float32 and rounds once. So does this one, where the CPU has no fast one of its own."""
+    """Computes in float32 and rounds once, as a 16-bit GEMM does."""
 
     def forward(self, rows: torch.Tensor) -> torch.Tensor:
         if rows.numel() < WORTH_WIDENING * rows.shape[-1]:
@@ -47,8 +22,8 @@ class WidenedLinear(torch.nn.Linear):
         return torch.nn.functional.linear(rows.float(), self.weight.float(), bias).to(rows.dtype)
 
 
-def speed_up(model: Any, packs: bool) -> None:
-    """`packs` says that the model reads its layers' weights only by calling them."""
+def widen_emulated_layers(model: Any) -> None:
+    """A CPU without instructions for a 16-bit dtype emulates its GEMM, several times slower than float32's."""
     for module in model.modules():
         if type(module) is not torch.nn.Linear or type(module.weight) is not torch.nn.Parameter:
             continue
@@ -56,6 +31,3 @@ def speed_up(model: Any, packs: bool) -> None:
         is_native = weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
         if weight.is_cpu and weight.itemsize == 2 and not is_native:
             module.__class__ = WidenedLinear
-        elif weight.is_cpu and _VECTORS.startswith("AVX") and weight.numel() >= SMALLEST_WEIGHT:
-            # The head may share its weight with the embedding.
-            module.__class__ = PackedLinear if packs and module is not model.get_output_embeddings() else DnnLinear

@@ -8,11 +8,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from benchrunner.engines.builtin import gemm
-
 CPU_BLOCK = 256  # the CPU's kernel also computes the masked half of a causal block, so blocks are kept small
 KEY_BLOCK = 512  # keys whose scores are held at once, where no fused kernel applies
-MOST_SCORES = 6 << 20  # that `in_rows` holds at once. The allocator reuses a block of this size
 NO_MASS = -1e30  # finite, so that merging two empty parts gives no NaN
 
 
@@ -39,8 +36,6 @@ def attend(
     if window is not None and total > window:
         band = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
         return attend_masked(query, key, value, scale, band.triu(total - new - window + 1))
-    if rows := _rows_at_once(query, key):
-        return in_rows(query, key, value, scale, rows)
     query, key, value = _by_group(query, key, value)
     if query.is_cpu:
         output = in_two_parts(query, key, value, scale)
@@ -76,40 +71,6 @@ def in_two_parts(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sc
     return torch.cat(blocks, dim=2)
 
 
-def _rows_at_once(query: torch.Tensor, key: torch.Tensor) -> int:
-    """For `in_rows`, or 0 where a fused kernel is the faster."""
-    heads, new, width = query.shape
-    rows = min(MOST_SCORES * len(key) // (heads * key.shape[1]), CPU_BLOCK // 2)
-    is_large = min(rows, width) >= 32 and new >= 8
-    return rows if query.is_cpu and is_large and gemm.OUTRUNS_FUSED_ATTENTION else 0
-
-
-def in_rows(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    scale: float,
-    rows: int,
-    mask: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Plain products in float32, for a few queries at a time. It is causal unless there is a mask."""
-    new, seen = query.shape[1], key.shape[1] - query.shape[1]
-    grouped = (query.float() * scale).unflatten(0, (len(key), -1))
-    output = query.new_empty(grouped.shape)
-    bias = torch.full((rows, rows), -torch.inf).triu(1) if mask is None else torch.where(mask, 0, -torch.inf)
-    for queries, keys, values, result in zip(grouped, key.float(), value.float(), output, strict=True):
-        for start in range(0, new, rows):
-            own, count = slice(start, start + rows), min(rows, new - start)
-            visible = slice(seen + start + count if mask is None else None)
-            scores = gemm.linear(queries[:, own], keys[visible])
-            if mask is None:
-                scores[..., -count:] += bias[:count, :count]
-            else:
-                scores += bias[own]
-            result[:, own] = gemm.linear(torch.softmax(scores, -1, out=scores), values[visible].T)
-    return output.flatten(0, 1)
-
-
 def equally_wide(*tensors: torch.Tensor) -> list[torch.Tensor]:
     """Fused kernels want one head size, and latent attention's values are narrower than its keys."""
     width = max(tensor.shape[-1] for tensor in tensors)
@@ -119,8 +80,6 @@ def equally_wide(*tensors: torch.Tensor) -> list[torch.Tensor]:
 def attend_masked(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, mask: torch.Tensor
 ) -> torch.Tensor:
-    if rows := _rows_at_once(query, key):
-        return in_rows(query, key, value, scale, rows, mask)
     query, key, value = _by_group(query, key, value)
     return sdpa(query, key, value, attn_mask=mask, scale=scale).flatten(0, 1)
 
