@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
@@ -28,6 +29,14 @@ class Refused(RunError):
 
 class Unauthorized(UsageError):
     """Bad usage before a run, and a fault of the server's once it has taken the key."""
+
+
+class Transient(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, problem: str, asked_wait: float = 0.0) -> None:
+        super().__init__(problem)
+        self.asked_wait = asked_wait
 
 
 class Client:
@@ -68,26 +77,30 @@ class Client:
             ) from None
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        url, wait = self._url_of(path), 0.0
-        for attempt in range(self.retries + 1):
-            time.sleep(min(wait, LONGEST_WAIT_S))
-            wait = FIRST_WAIT_S * 2**attempt * random.uniform(1, 1.5)
-            try:
-                response = self._http.request("POST" if body else "GET", url, json=body)
-            except httpx.TransportError as error:
-                problem = f"{type(error).__name__}: {error}"
-                continue
-            content = _json(response)
-            if response.is_success and isinstance(content, dict):
-                return content
-            # Scrubbed before it is shortened, or the start of a key would be left.
-            problem = f"HTTP {response.status_code}: {scrub((_message(content) or response.text)[:8000])[:500]}"
-            if response.status_code in (401, 403):
-                raise Unauthorized(f"{scrub(str(url))} answered {problem}. Check OPENAI_API_KEY.")
-            if response.status_code not in (408, 429) and response.status_code < 500:
-                raise Refused(f"the server answered {problem}", response.status_code, content)
-            wait = max(wait, _asked_wait(response))
-        raise RunError(f"{scrub(str(url))} failed {self.retries + 1} times, last with {problem}")
+        url, attempts = self._url_of(path), self.retries + 1
+        retrying = Retrying(
+            retry=retry_if_exception_type(Transient), stop=stop_after_attempt(attempts), wait=_backoff, reraise=True
+        )
+        try:
+            return retrying(self._call_once, url, body)
+        except Transient as problem:
+            raise RunError(f"{scrub(str(url))} failed {attempts} times, last with {problem}") from None
+
+    def _call_once(self, url: httpx.URL, body: dict[str, Any] | None) -> dict[str, Any]:
+        try:
+            response = self._http.request("POST" if body else "GET", url, json=body)
+        except httpx.TransportError as error:
+            raise Transient(f"{type(error).__name__}: {error}") from error
+        content = _json(response)
+        if response.is_success and isinstance(content, dict):
+            return content
+        # Scrubbed before it is shortened, or the start of a key would be left.
+        problem = f"HTTP {response.status_code}: {scrub((_message(content) or response.text)[:8000])[:500]}"
+        if response.status_code in (401, 403):
+            raise Unauthorized(f"{scrub(str(url))} answered {problem}. Check OPENAI_API_KEY.")
+        if response.status_code in (408, 429) or response.status_code >= 500:
+            raise Transient(problem, _asked_wait(response))
+        raise Refused(f"the server answered {problem}", response.status_code, content)
 
     def page(self, path: str) -> str:
         """One that a server need not have."""
@@ -102,6 +115,12 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+
+
+def _backoff(state: Any) -> float:
+    """Seconds until the next attempt: doubling, with jitter, and no fewer than the server asked for."""
+    doubling = FIRST_WAIT_S * 2 ** (state.attempt_number - 1) * random.uniform(1, 1.5)
+    return min(max(doubling, state.outcome.exception().asked_wait), LONGEST_WAIT_S)
 
 
 def _asked_wait(response: httpx.Response) -> float:
