@@ -1,7 +1,6 @@
 """What the engines that load a Hugging Face checkpoint have in common."""
 
 import importlib.util
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 
 from benchrunner.engines.protocol import EngineSettings, Facts
 from benchrunner.errors import UsageError
+from benchrunner.files import digests
 from benchrunner.models import configs, hub
 from benchrunner.types import Completion
 
@@ -55,11 +55,10 @@ def library_facts(package: str, settings: EngineSettings) -> Facts:
         )
     with suppress(metadata.PackageNotFoundError):
         return Facts(f"{package} {metadata.version(package)}")
-    sources = [
-        file for name in ("version.py", "__init__.py") if (file := Path(spec.origin or "").with_name(name)).is_file()
-    ]
-    stated = re.search(r"""__version__ = ["'](.+?)["']""", "".join(file.read_text() for file in sources))
-    return Facts(f"{package} {stated[1] if stated else 'of an unknown version'}")
+    # A source tree on the path has no metadata. A hash of its code keeps two such trees from passing for one engine.
+    files = [file for folder in spec.submodule_search_locations or () for file in Path(folder).rglob("*.py")]
+    code = digests.of_value(sorted(map(digests.of_file, files)))
+    return Facts(f"{package} of an unknown version, from the source {code[:12]}")
 
 
 def completion(

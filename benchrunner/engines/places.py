@@ -22,8 +22,7 @@ class Process:
 
     @classmethod
     def current(cls) -> "Process":
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time(), frozenset(cores))
+        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time(), frozenset(os.sched_getaffinity(0)))
 
 
 @dataclass(frozen=True)

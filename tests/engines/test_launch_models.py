@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchrunner.engines.checkpoint import library_facts
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
 from benchrunner.runtime import layouts
@@ -97,6 +98,17 @@ def test_a_missing_library_gets_the_install_command(cli, tiny_model, engine, pac
     assert cli(*GRID, "--engine", engine, "--model", tiny_model).refused(f"pip install {package}")
     on_a_login_node = cli(*GRID, "--engine", engine, "--model", tiny_model, "--dry-run")
     assert on_a_login_node.code == 0 and f"pip install {package}" in on_a_login_node.err
+
+
+def test_a_library_that_is_only_a_source_tree_is_told_apart_by_its_code(tmp_path, monkeypatch):
+    module = tmp_path / "uninstalled_library/__init__.py"
+    module.parent.mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    versions = []
+    for code in ("TILE = 16", "TILE = 16", "TILE = 32"):
+        module.write_text(code)
+        versions.append(library_facts("uninstalled-library", EngineSettings()).version)
+    assert versions[0] == versions[1] != versions[2]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib import metadata
 from typing import Any
 
 from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps
@@ -38,7 +39,12 @@ class LlmApiEngine(Checkpoint):
 
     @cached_property
     def _release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", tensorrt_facts(self.settings).version)[:2]))
+        """(major, minor). A source tree without metadata counts as the oldest release, which is asked for least."""
+        try:
+            numbers = re.findall(r"\d+", metadata.version("tensorrt-llm"))
+        except metadata.PackageNotFoundError:
+            return (0, 0)
+        return tuple(map(int, numbers[:2]))
 
     def facts(self) -> Facts:
         library = tensorrt_facts(self.settings)

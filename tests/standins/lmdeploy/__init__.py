@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from standin_core import CALLS, Core, quirk
 
-__version__ = "0.18.0"
 
 
 @dataclass

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 from standin_core import CALLS, Core, quirk
 
-__version__ = "1.2.1"
 
 
 @dataclass(kw_only=True)
