@@ -7,16 +7,20 @@ from dataclasses import replace
 from functools import cached_property
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchrunner.engines.protocol import EngineSettings, Facts
-from benchrunner.errors import UsageError
+from benchrunner.errors import RunError, UsageError
 from benchrunner.files import digests
 from benchrunner.models import configs, hub
-from benchrunner.types import Completion
+from benchrunner.types import Completion, Passage
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PENALTIES = frozenset({"repetition_penalty", "presence_penalty", "frequency_penalty"})
 SAMPLING = PENALTIES | {"temperature", "top_k", "top_p", "min_p", "min_new_tokens"}
+LOGIT_ROWS = 256  # rows of logits at a time: all of a long prompt's would not fit in memory
 
 
 class Checkpoint:
@@ -83,3 +87,23 @@ def completion_of_steps(
     done = completion(ids, reason, prompt_tokens, logprobs)
     computed = None if cached is None else prompt_tokens - cached
     return replace(done, computed_tokens=computed, top_logprobs=tuple(steps[: len(ids)]) if done.logprobs else ())
+
+
+def logprobs_of(logits: "Tensor", tokens: "Tensor") -> "Tensor":
+    """For `tokens` [rows, n]. Unlike float32's log-softmax it is exact near probability 1, as log-odds need."""
+    logits = logits.float()
+    top, where = logits.max(-1, keepdim=True)
+    others = (logits - top).exp_().scatter_(-1, where, 0).sum(-1, keepdim=True).double()
+    return (logits.gather(-1, tokens) - top).double() - others.log1p()
+
+
+def passage_logprobs(context_logits: "Tensor", passage: Passage, vocabulary: int) -> list[float]:
+    """Row i of `context_logits` predicts token i + 1. Columns beyond the vocabulary are padding."""
+    import torch
+
+    if len(context_logits) < len(passage.ids) - 1:
+        raise RunError(f"the engine gave logits for {len(context_logits)} of {len(passage.ids)} tokens")
+    rows = context_logits[passage.start - 1 : len(passage.ids) - 1, :vocabulary]
+    tokens = torch.tensor(passage.ids[passage.start :], device=rows.device)[:, None]
+    blocks = zip(rows.split(LOGIT_ROWS), tokens.split(LOGIT_ROWS), strict=True)
+    return torch.cat([logprobs_of(*block) for block in blocks]).flatten().tolist()

@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion_of_steps, library_facts
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion_of_steps, library_facts, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import Facts, Launch, Loaded
 from benchrunner.errors import UsageError
@@ -71,11 +71,11 @@ class LmdeployEngine(Checkpoint):
         return self._await(together())
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
-        from benchrunner.engines.logits import of_passage
-
         results = self._await(self.pipe.async_engine.async_get_logits([passage.ids for passage in passages]))
         vocabulary = self.config.get_text_config().vocab_size
-        return [of_passage(logits, passage, vocabulary) for logits, passage in zip(results, passages, strict=True)]
+        return [
+            passage_logprobs(logits, passage, vocabulary) for logits, passage in zip(results, passages, strict=True)
+        ]
 
     def close(self) -> None:
         if pipe := self.__dict__.pop("pipe", None):

@@ -1,21 +1,42 @@
-"""From --engine to an Engine."""
+"""From --engine to an Engine, and from --engine-arg to its checked arguments."""
 
 import importlib
 import sys
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from benchrunner.engines.protocol import Engine, EngineSettings
-from benchrunner.errors import UsageError
+from benchrunner.errors import UsageError, first_problem
 
 BUILT_IN = {
     "transformers": "benchrunner.engines.builtin.engine:TransformersEngine",
     "openai": "benchrunner.engines.openai.engine:OpenAIEngine",
-    "trtllm": "benchrunner.engines.trtllm.choose:choose",
+    "trtllm": "benchrunner.engines.trtllm.library:create",
     "vllm": "benchrunner.engines.vllm:VllmEngine",
     "lmdeploy": "benchrunner.engines.lmdeploy:LmdeployEngine",
 }
 ENTRY_POINTS = "benchrunner.engines"
+
+
+class EngineArguments(BaseModel):
+    """A subclass declares the --engine-args that its engine takes."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def parse(cls, engine: str, args: Mapping[str, Any]) -> Self:
+        try:
+            return cls.model_validate(dict(args))
+        except ValidationError as error:
+            name, problem = first_problem(error)
+            if problem == "unknown key":
+                known = ", ".join(cls.model_fields)
+                raise UsageError(f"The {engine} engine has no --engine-arg {name}. It takes: {known}.") from None
+            raise UsageError(f"--engine-arg {name}: {problem}.") from None
 
 
 def create(settings: EngineSettings) -> Engine:

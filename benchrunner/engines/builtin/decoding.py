@@ -9,7 +9,7 @@ import torch
 
 from benchrunner.engines.builtin import sampler
 from benchrunner.engines.builtin.runner import Runner
-from benchrunner.engines.logits import logprobs_of, logprobs_of_each
+from benchrunner.engines.checkpoint import logprobs_of
 from benchrunner.errors import RunError
 from benchrunner.types import Completion, Passage, Request, Sampling
 
@@ -97,7 +97,7 @@ def _decode(runner: Runner, running: Sequence[Reply], steps: int) -> torch.Tenso
         weights = [reply.sampler.weigh(row, reply.ids) for reply, row in zip(running, logits, strict=True)]
         tokens = sampler.choose([reply.sampler for reply in running], weights)
         reported = torch.cat([tokens[:, None], logits.topk(top).indices], dim=1) if top else tokens[:, None]
-        chosen.append(torch.stack([reported.double(), logprobs_of_each(logits, reported)], dim=2))
+        chosen.append(torch.stack([reported.double(), logprobs_of(logits, reported)], dim=2))
     return torch.stack(chosen, dim=1)
 
 
@@ -128,5 +128,5 @@ def logprobs(runner: Runner, passages: Sequence[Passage]) -> list[list[float]]:
     for index, logits in runner.score(passages):
         start = passages[index].start + len(results[index])
         tokens = torch.tensor(passages[index].ids[start : start + len(logits)], device=logits.device)
-        results[index] += logprobs_of(logits, tokens).tolist()
+        results[index] += logprobs_of(logits, tokens[:, None]).flatten().tolist()
     return results

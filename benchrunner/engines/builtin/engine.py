@@ -7,15 +7,15 @@ import torch
 import transformers
 from pydantic import PositiveFloat, PositiveInt
 
-from benchrunner.engines import arguments, hardware
+from benchrunner.engines import hardware
 from benchrunner.engines.builtin import decoding, gemm
 from benchrunner.engines.builtin.parallel import axes, shards
 from benchrunner.engines.builtin.parallel.choice import Choice
-from benchrunner.engines.builtin.rope import LENGTH_DEPENDENT
-from benchrunner.engines.builtin.runner import Runner
+from benchrunner.engines.builtin.runner import LENGTH_DEPENDENT, Runner
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
+from benchrunner.engines.registry import EngineArguments
 from benchrunner.errors import UsageError
 from benchrunner.models import architectures, configs, hub
 from benchrunner.settings.engine import Parallelism
@@ -27,7 +27,7 @@ UNREAD_STEPS = {"cpu": 1, "cuda": 8}
 BATCH_TOKENS = 32768  # beyond this, decoding is too small a part of the work for a batch to matter
 
 
-class Arguments(arguments.Arguments):
+class BuiltinArguments(EngineArguments):
     prefill_chunk: PositiveInt | None = None
     unread_steps: PositiveInt | None = None
     cache_gib: PositiveFloat = 1.0  # the keys and values that a default batch may hold on a rank
@@ -41,7 +41,7 @@ class TransformersEngine(Checkpoint):
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
-        self.args = arguments.parse(Arguments, "transformers", settings.args)
+        self.args = BuiltinArguments.parse("transformers", settings.args)
         transformers.logging.disable_progress_bar()
 
     @cached_property

@@ -11,9 +11,9 @@ from benchrunner.engines.builtin.attention import Attention
 from benchrunner.engines.builtin.cache import common_prefix
 from benchrunner.engines.builtin.parallel import context
 from benchrunner.engines.builtin.parallel.pipeline import Stage
-from benchrunner.engines.builtin.rope import LengthDependentRope
-from benchrunner.engines.builtin.runner import LOGIT_ROWS
+from benchrunner.engines.builtin.runner import LengthDependentRope
 from benchrunner.engines.builtin.snapshots import History
+from benchrunner.engines.checkpoint import LOGIT_ROWS
 from benchrunner.types import Passage
 
 # What models call their cache, in different families and versions of transformers.

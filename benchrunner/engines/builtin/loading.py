@@ -12,7 +12,7 @@ import transformers
 from benchrunner.engines.builtin import weights
 from benchrunner.engines.builtin.attention import Attention
 from benchrunner.engines.builtin.general_runner import GeneralRunner
-from benchrunner.engines.builtin.parallel import all_reduce, pipeline, plans, shards
+from benchrunner.engines.builtin.parallel import pipeline, plans, shards
 from benchrunner.engines.builtin.parallel.axes import Axes
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.builtin.self_check import SelfCheck
@@ -48,7 +48,7 @@ class Loader:
             stage.cut(model)
         weights.load_share(model, self.folder, share, self.like, beat)
         if axes.tp.size > 1:
-            all_reduce.hook(model, share, axes.tp.all_reduce)
+            shards.hook_all_reduce(model, share, axes.tp.all_reduce)
         if axes.size == axes.tp.size:
             return SplitRunner(model, share, self.chunk, self.reuse, beat)
         attention = Attention(model, model.model.layers, axes.cp, share.runs())

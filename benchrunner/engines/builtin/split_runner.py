@@ -11,11 +11,10 @@ import torch
 from transformers import AttentionInterface
 
 from benchrunner.engines.builtin import kernels
-from benchrunner.engines.builtin.cache import Cache, Slot
+from benchrunner.engines.builtin.cache import Cache, Slot, Tree
 from benchrunner.engines.builtin.parallel.shards import Share
-from benchrunner.engines.builtin.rope import LengthDependentRope
-from benchrunner.engines.builtin.runner import LOGIT_ROWS
-from benchrunner.engines.builtin.trees import Tree
+from benchrunner.engines.builtin.runner import LengthDependentRope
+from benchrunner.engines.checkpoint import LOGIT_ROWS
 from benchrunner.types import Passage
 
 ATTENTION = "benchrunner"

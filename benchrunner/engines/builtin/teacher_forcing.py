@@ -10,7 +10,7 @@ import torch
 from benchrunner.engines.builtin import faults
 from benchrunner.engines.builtin.decoding import NOT_FINITE
 from benchrunner.engines.builtin.faults import InjectedFault
-from benchrunner.engines.logits import logprobs_of_each
+from benchrunner.engines.checkpoint import logprobs_of
 from benchrunner.errors import RunError
 from benchrunner.models import architectures
 from benchrunner.types import Passage
@@ -80,7 +80,7 @@ def _add(scores: Scores, reply: Continuation, logits: torch.Tensor) -> None:
     steps = reply.asked[len(scores.asked) :][: len(logits)]
     width, best = max(map(len, steps)), logits.topk(BEST).indices
     asked = torch.tensor([step + step[:1] * (width - len(step)) for step in steps], device=logits.device)
-    values = logprobs_of_each(logits, torch.cat([best, asked], dim=1)).clamp(min=NEVER)
+    values = logprobs_of(logits, torch.cat([best, asked], dim=1)).clamp(min=NEVER)
     if values.isnan().any():
         raise RunError(f"in the reference, {NOT_FINITE}")
     if reply.distributions is not None:

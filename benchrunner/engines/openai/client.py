@@ -117,6 +117,34 @@ class Client:
         self._http.close()
 
 
+class LmdeployClient(Client):
+    """lmdeploy's /generate takes and returns token ids, unlike its completions. Replies get a completion's shape."""
+
+    PASSED_ON = ("max_tokens", "stop", "temperature", "repetition_penalty", "top_p", "top_k", "min_p")
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        assert body
+        request = {"input_ids": body["prompt"], **{name: body[name] for name in self.PASSED_ON if name in body}}
+        if count := body.get("logprobs"):
+            request |= {"return_logprob": True, "top_logprobs_num": count}
+        reply = super().call("/generate", request)
+        if not isinstance(info := reply.get("meta_info"), dict):
+            raise Refused("the server's /generate is not lmdeploy's")
+        chosen = info.get("output_token_logprobs") or ()
+        listed = info.get("output_top_logprobs") or [()] * len(chosen)
+        steps = [
+            {"id": token, "logprob": logprob, "top_logprobs": [{"id": other, "logprob": value} for value, other in top]}
+            for (logprob, token), top in zip(chosen, listed, strict=True)
+        ]
+        choice = {
+            "text": reply.get("text"),
+            "token_ids": reply.get("output_ids"),
+            "finish_reason": (info.get("finish_reason") or {}).get("type"),
+            "logprobs": {"content": steps},
+        }
+        return {"choices": [choice], "usage": info}
+
+
 def _backoff(state: Any) -> float:
     """Seconds until the next attempt: doubling, with jitter, and no fewer than the server asked for."""
     doubling = FIRST_WAIT_S * 2 ** (state.attempt_number - 1) * random.uniform(1, 1.5)

@@ -14,12 +14,12 @@ from typing import Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from benchrunner.engines import arguments
 from benchrunner.engines.group import Group
 from benchrunner.engines.openai import probe
 from benchrunner.engines.openai.client import Client, Refused, Unauthorized
 from benchrunner.engines.openai.turns import Turns
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch
+from benchrunner.engines.registry import EngineArguments
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files import secrets
 from benchrunner.models import configs
@@ -29,7 +29,7 @@ from benchrunner.types import Completion, Passage, Request
 OURS = ("model", "prompt", "messages", "stream", "echo", "n", "max_tokens", "max_completion_tokens")
 
 
-class Arguments(arguments.Arguments):
+class OpenAIArguments(EngineArguments):
     served_model: str | None = None  # the server's name for it, if not --model
     input: probe.Input | None = None
     max_length: PositiveInt | None = None
@@ -44,7 +44,7 @@ class OpenAIEngine:
     launch = Launch.SERVER
 
     def __init__(self, settings: EngineSettings) -> None:
-        self.settings, self.args = settings, arguments.parse(Arguments, "openai", settings.args)
+        self.settings, self.args = settings, OpenAIArguments.parse("openai", settings.args)
         secrets.hidden_in([settings.args, settings.base_url])  # so that every rank can scrub the server's errors
         self.model = self.args.served_model or settings.model
         if taken := [name for name in OURS if name in self.args.extra_body]:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from benchrunner.engines.openai import dialects
-from benchrunner.engines.openai.client import Client, Refused
-from benchrunner.engines.openai.lmdeploy import GenerateClient
+from benchrunner.engines.openai.client import Client, LmdeployClient, Refused
 from benchrunner.engines.openai.stated import Stated, stated_by
 from benchrunner.errors import UsageError
 from benchrunner.models.tokenizer import Tokenizer
@@ -63,7 +62,7 @@ def probe(
         echoed = generated_logprobs(echo)
         return Server(dialect, models, max_length, stated, "ids", logprobs=bool(scored), echoes=len(echoed) >= len(ids))
     if wanted in (None, "ids") and dialect.name == "lmdeploy" and len(listed) == 1:  # /generate takes no model's name
-        direct = GenerateClient(str(client.url), client.retries)
+        direct = LmdeployClient(str(client.url), client.retries)
         if count(ask("completions", direct, prompt=ids)) == len(ids):
             scored = generated_logprobs(ask("completions", direct, prompt=ids, logprobs=1, temperature=0))
             return Server(dialect, models, max_length, stated, "ids", logprobs=bool(scored), client=direct)

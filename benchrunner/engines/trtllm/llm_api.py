@@ -8,7 +8,7 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any
 
-from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.library import tensorrt_facts
@@ -112,12 +112,13 @@ class LlmApiEngine(Checkpoint):
         """From the logits: `prompt_logprobs` is shifted by one, and may hold only the likeliest tokens."""
         from tensorrt_llm import SamplingParams
 
-        from benchrunner.engines.logits import of_passage
-
         options = SamplingParams(max_tokens=1, top_k=1, return_context_logits=True)
         results = self._run([passage.ids for passage in passages], options)
         vocabulary = self.config.get_text_config().vocab_size
-        return [of_passage(r.context_logits, passage, vocabulary) for r, passage in zip(results, passages, strict=True)]
+        return [
+            passage_logprobs(result.context_logits, passage, vocabulary)
+            for result, passage in zip(results, passages, strict=True)
+        ]
 
     def close(self) -> None:
         if llm := self.__dict__.pop("llm", None):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.built import Built
@@ -109,12 +109,10 @@ class RunnerEngine:
         return [replace(done, serial=size == 1) for batch in batches for done in self._generate(batch)]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
-        from benchrunner.engines.logits import of_passage
-
         # One at a time: a batch's logits are padded, but split as if they were not.
         outputs = [(passage, self._call([Request(passage.ids, 1)])) for passage in passages]
         return [
-            of_passage(output["context_logits"][0][len(self.virtual) :], passage, self.runner.vocab_size)
+            passage_logprobs(output["context_logits"][0][len(self.virtual) :], passage, self.runner.vocab_size)
             for passage, output in outputs
             if self.leader
         ]

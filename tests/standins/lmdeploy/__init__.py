@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from standin_core import CALLS, Core, quirk
 
 
-
 @dataclass
 class TurbomindEngineConfig:
     tp: int = 1

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from standin_core import CALLS, Core, quirk
 
 
-
 @dataclass(kw_only=True)
 class SamplingParams:
     max_tokens: int = 32

@@ -1,11 +1,16 @@
-"""Which heads, MLP columns and vocabulary rows each rank holds."""
+"""Our TP: the heads, MLP columns and vocabulary rows that each rank holds, and the all-reduces that join them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import torch
+
 # Families whose layers are q/k/v/o and gate/up/down projections, with nothing that mixes heads in between.
 SPLITTABLE = ("llama", "mistral", "qwen2", "qwen3")
+
+AllReduce = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -70,3 +75,26 @@ def split(whole: range, parts: int) -> list[range]:
 
 def _kv_heads(heads: range, group: int) -> range:
     return range(heads[0] // group, heads[-1] // group + 1)
+
+
+def hook_all_reduce(model: Any, share: Share, all_reduce: AllReduce) -> None:
+    for name, projection in model.named_modules():
+        if name.endswith(("o_proj", "down_proj")):
+            projection.register_forward_hook(lambda module, args, output: all_reduce(output))
+    model.model.embed_tokens = SplitEmbedding(model.model.embed_tokens.weight, share.vocab, all_reduce)
+    # Each rank fills its own columns, so all end with the same logits, bit for bit, and choose the same token.
+    padding = (share.vocab.start, model.config.vocab_size - share.vocab.stop)
+    model.lm_head.register_forward_hook(
+        lambda module, args, output: all_reduce(torch.nn.functional.pad(output, padding))
+    )
+
+
+class SplitEmbedding(torch.nn.Module):
+    def __init__(self, weight: torch.nn.Parameter, rows: range, all_reduce: AllReduce) -> None:
+        super().__init__()
+        self.weight, self.rows, self.all_reduce = weight, rows, all_reduce
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        local = ids - self.rows.start
+        own = local.clamp(0, len(self.rows) - 1)
+        return self.all_reduce(self.weight[own] * (own == local).unsqueeze(-1))
