@@ -15,7 +15,8 @@ from benchrunner.engines.builtin.parallel import pipeline, shards
 from benchrunner.models import quantization, sizes
 from benchrunner.settings.engine import EngineSettings, Layout
 
-MOST_RANKS, NODE = 256, 8  # TP beyond one node is slow
+MOST_RANKS = 256
+MOST_TP = 8  # the GPUs of one node. TP across nodes is slow
 # The numbers that a pass holds at once for each token, in widths of the feed-forward part and of the hidden state.
 INNER_WIDTHS, HIDDEN_WIDTHS = 3, 8
 # Bytes for each weight, with its share of the scales.
@@ -37,7 +38,7 @@ class Memory:
 
 class Costs:
     def __init__(self, settings: EngineSettings, device: str) -> None:
-        """For another engine than the built-in one, it assumes an even split and the same dtype throughout."""
+        """Engines other than the built-in one are assumed to split evenly, and to use one dtype throughout."""
         self.is_ours, self.device = settings.name == "transformers", device
         self.engine = TransformersEngine(settings if self.is_ours else replace(settings, args={}))
         self.config, self.model = self.engine.config, self.engine.choice.skeleton
@@ -48,12 +49,12 @@ class Costs:
 
     def memory(self, layout: Layout, longest: int, held: int = 0) -> Memory:
         """`held` is the most tokens of a batch, if that is more than the longest sequence."""
-        own = -(-longest // layout.cp)
-        stages = pipeline.balance(pipeline.costs(self.layers, self.embedding, own), layout.pp)
-        return max((self._of_stage(stage, layout, longest, held) for stage in stages), key=lambda found: found.total)
+        tokens_per_rank = math.ceil(longest / layout.cp)
+        stages = pipeline.balance(pipeline.costs(self.layers, self.embedding, tokens_per_rank), layout.pp)
+        return max((self._of_stage(stage, layout, longest, held) for stage in stages), key=lambda memory: memory.total)
 
     def operations(self, prompt: int, computed: int, new: int) -> float:
-        """For one request, of whose prompt the last `computed` tokens are not cached."""
+        """The arithmetic of one request, of whose prompt the last `computed` tokens are not cached."""
         tokens, middle = computed + new, prompt + (new - computed) / 2
         return sum(layer.operations(tokens, middle) for layer in self.layers) + 2 * new * self.embedding
 
@@ -64,8 +65,9 @@ class Costs:
     def _layouts(self, fewest_ranks: int) -> Iterator[Layout]:
         larger = [1 << bits for bits in range(MOST_RANKS.bit_length()) if 1 << bits > fewest_ranks]
         for ranks in (fewest_ranks, *larger):
-            for cp in (n for n in range(1, ranks + 1 if self.is_ours else 2) if ranks % n == 0):
-                for tp in (n for n in range(NODE, 0, -1) if ranks % (n * cp) == 0):
+            most_cp = ranks if self.is_ours else 1
+            for cp in (n for n in range(1, most_cp + 1) if ranks % n == 0):
+                for tp in (n for n in range(MOST_TP, 0, -1) if ranks % (n * cp) == 0):
                     pp = ranks // (tp * cp)
                     if self.is_ours:
                         works = not self.engine.choice.why_not(tp, pp, cp)
@@ -75,27 +77,29 @@ class Costs:
                         yield Layout(ranks, tp, pp, cp)
 
     def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Memory:
-        layers, tp, hidden = self.layers[stage.start : stage.stop], layout.tp, self.config.get_text_config().hidden_size
+        layers, tp = self.layers[stage.start : stage.stop], layout.tp
+        hidden, tokens_per_rank = self.config.get_text_config().hidden_size, math.ceil(longest / layout.cp)
         has_our_split = self.is_ours and shards.applies(self.config)
+        has_our_cache = has_our_split and layout.pp * layout.cp == 1
         is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
         ends = (stage.start == 0) + (stage.stop == len(self.layers))
         tables = min(ends, 1) if is_tied else ends
-        # transformers' plans split the head, and leave an embedding of its own whole.
-        whole = self.is_ours and not has_our_split and not is_tied and stage.start == 0
-        weights = (whole + (tables - whole) / tp) * self.embedding * self.itemsize
+        # transformers' plans split the head, and leave an untied embedding whole.
+        unsplit_tables = int(self.is_ours and not has_our_split and not is_tied and stage.start == 0)
+        weights = (unsplit_tables + (tables - unsplit_tables) / tp) * self.embedding * self.itemsize
         weights += sum(map(self._weight_bytes, layers)) / tp
 
         def cached(layer: sizes.Layer) -> float:
-            share = math.ceil(layer.kv_heads / tp) / layer.kv_heads
-            if has_our_split and layout.pp * layout.cp == 1:  # its cache keeps all positions, whatever the window
-                return layer.cached * max(longest, held) * share
-            return layer.cache(longest if layer.window < math.inf else -(-longest // layout.cp)) * share
+            fraction = math.ceil(layer.kv_heads / tp) / layer.kv_heads
+            if has_our_cache:  # which keeps all positions, whatever the window
+                return layer.cached * max(longest, held) * fraction
+            return layer.cache(longest if layer.window < math.inf else tokens_per_rank) * fraction
 
         chunk = min(self.engine.args.prefill_chunk or PREFILL_CHUNK[self.device], longest)
         activations = chunk * (INNER_WIDTHS * max(layer.inner for layer in layers) / tp + HIDDEN_WIDTHS * hidden)
-        if self.is_ours and not (has_our_split and layout.pp * layout.cp == 1):
+        if self.is_ours and not has_our_cache:
             activations += max(map(cached, layers))  # transformers' cache grows by copying a layer
-            activations += max(layer.expanded for layer in layers) * -(-longest // layout.cp) / tp
+            activations += max(layer.expanded for layer in layers) * tokens_per_rank / tp
         cache = sum(map(cached, layers)) * self._cache_itemsize
         return Memory(int(weights), int(cache), int(activations * self.itemsize))
 
@@ -106,15 +110,19 @@ class Costs:
 
     @cached_property
     def _quantization(self) -> tuple[str, float]:
-        """Its method, and the bytes of a weight. A CPU dequantizes. Of an unknown format, 4 bits are assumed."""
+        """The method, and the bytes of a weight. A CPU dequantizes. Of an unknown format, 4 bits are assumed."""
         stated = self._stated_format
         if not stated or stated.get("dequantize") or self.device == "cpu":
             return "", self.itemsize
         groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
-        bits = stated.get("bits") or next((group.get("num_bits") for group in groups), None)
-        has_8_bits = stated.get("load_in_8bit") or re.match("FP8|INT8|W8", str(stated.get("quant_algo")))
+        bits = stated.get("bits")
+        if not bits and groups:
+            bits = groups[0].get("num_bits")
+        if not bits:
+            has_8_bits = stated.get("load_in_8bit") or re.match("FP8|INT8|W8", str(stated.get("quant_algo")))
+            bits = 8 if has_8_bits else 4
         method = str(stated.get("quant_method"))
-        return method, QUANTIZED.get(method) or (bits or (8 if has_8_bits else 4)) / 8
+        return method, QUANTIZED.get(method, bits / 8)
 
     @cached_property
     def _stated_format(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ class Group:
     rank: int
     size: int
     place: Place
-    beat: Callable[[], None]  # tells the stall watch that a long call is making progress
+    beat: Callable[[], None]  # the heartbeat: tells the watchdog that a long call is making progress
     comm: Any = None  # this replica's mpi4py communicator; None in a world of one
     host_comm: Any = None  # every rank on this host, whatever its replica
     launched: Callable[[], None] = lambda: None  # counts a collective that returns before it has finished
@@ -37,14 +37,14 @@ class Group:
         return gather_asleep(self.comm, value)
 
     def host_all_gather(self, value: T) -> list[T]:
-        """Over every rank on this host. Only for use while loading, which all replicas do together."""
+        """An all-gather over every rank on this host. Only for loading, which all replicas do together."""
         return gather_asleep(self.host_comm, value)
 
     def rendezvous(self) -> tuple[str, int, socket.socket | None]:
         """An address and port for torch.distributed, and on the group's first rank the socket that holds the port."""
         one_host = len(set(self.all_gather(self.place.node))) == 1
         listener = socket.create_server(("127.0.0.1" if one_host else "", 0)) if self.rank == 0 else None
-        address = "127.0.0.1" if one_host else _own_address()
+        address = "127.0.0.1" if one_host else _host_address()
         address, port = self.all_gather((address, listener.getsockname()[1] if listener else 0))[0]
         if one_host:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -61,7 +61,7 @@ def gather_asleep(comm: Any, value: T) -> list[T]:
     return comm.allgather(value)
 
 
-def _own_address() -> str:
+def _host_address() -> str:
     """The address of the interface that the user named for torch.distributed, else the host's name."""
     import psutil
 

@@ -17,25 +17,25 @@ def fast_dtype(asked: str, device: str, config: Any) -> str:
     if asked != "auto":
         return asked
     if device == "cpu":
-        return "bfloat16" if _has_bfloat16_products() else "float32"
+        return "bfloat16" if _has_bfloat16_gemm() else "float32"
     old_gpu = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
     return "float16" if old_gpu or getattr(config, "dtype", None) == torch.float16 else "bfloat16"
 
 
-def _has_bfloat16_products() -> bool:
-    """Without these instructions a bfloat16 product is emulated, several times slower than float32."""
+def _has_bfloat16_gemm() -> bool:
+    """Without these instructions a bfloat16 GEMM is emulated, several times slower than float32."""
     native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return native and torch.cpu._is_amx_tile_supported()
 
 
 def claim(kind: str, group: Group) -> torch.device:
-    """This rank's own device. Collective over the host."""
+    """Sets up this rank's device and threads. Collective over the host."""
     torch.set_num_threads(group.place.threads)
     if kind == "cpu":
         # Once glibc has freed a block this large it keeps smaller ones, and activations stop faulting in fresh pages.
         torch.empty(31 << 20, dtype=torch.uint8)
         return torch.device("cpu")
-    index = own_gpu(group)
+    index = assigned_gpu(group)
     if index is None:
         raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU on {group.place.process.host}.")
     torch.cuda.set_device(index)
@@ -46,12 +46,12 @@ def claim(kind: str, group: Group) -> torch.device:
 def choose_cuda_kernels() -> None:
     # cuDNN's attention builds a plan for every new key length, and each decode step has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    # NVIDIA's images turn on TF32, whose products are about a thousand times coarser than float32's.
+    # NVIDIA's images turn on TF32, whose GEMMs are about a thousand times coarser than float32's.
     torch.set_float32_matmul_precision("highest")
 
 
-def own_gpu(group: Group) -> int | None:
-    """Its index among those that this rank sees; None on a host without any. Collective over the host."""
+def assigned_gpu(group: Group) -> int | None:
+    """This rank's GPU, by its index among those it sees; None on a host without any. Collective over the host."""
     seen = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
     visible = group.host_all_gather(seen)
     return assign_gpus(visible)[group.place.local_rank] if any(visible) else None

@@ -32,10 +32,12 @@ class LmdeployEngine(Checkpoint):
         if self.settings.sampling.temperature > 2:
             raise UsageError("The lmdeploy engine cannot honour a --temperature above 2.")
         supports = SAMPLING - {"presence_penalty", "frequency_penalty"} | {"config", "logprobs"}
+        if self.pytorch:
+            supports |= {"lora"}
         return replace(
             library,
             max_length=self.settings.args.get("session_len") or configs.window(self.config),
-            supports=supports | {"lora"} if self.pytorch else supports,
+            supports=supports,
             dtype=self.settings.dtype,
             revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse and not self.settings.scoring,

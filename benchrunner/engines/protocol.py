@@ -33,12 +33,12 @@ class Facts:
     batch_size: int = 1  # used when the user names none
     batch_tokens: int = 0  # batches may grow beyond that size while they hold at most this many tokens
     prefix_reuse: bool = False
-    takes_chat: bool = False  # it applies a chat template itself, so a reply cannot be cued
+    takes_chat: bool = False  # it applies a chat template itself, so there can be no assistant prefill
     missing: str | None = None  # why it cannot load on this host. A dry run goes on all the same
     serial: bool = False  # it answers the requests of a batch one after another
     precision: str | None = None  # the dtype that it states, where `dtype` is auto
     is_quantized: bool = False  # whether it states that its weights have fewer than 16 bits
-    sums_in_float16: bool = False  # whether its attention does, so that it rounds more at greater lengths
+    sums_in_float16: bool = False  # its attention accumulates in float16, so the noise floor grows with length
     model_length: int | None = None  # the checkpoint's own window, if `max_length` is a server's
     server: Mapping[str, str] = field(default_factory=dict)  # what a server says that it runs, as labelled lines
     likely_caches: bool = True  # what to assume of a server that does not count its cached tokens
@@ -61,8 +61,10 @@ class Engine(Protocol):
     """Made cheaply from EngineSettings. Rank 0 asks one for its facts; then every rank loads one and calls it alike."""
 
     launch: Launch
-    # It may also have `built_for`, the only Layout that it can run in; `default_parallelism(ranks)`, for when the user
-    # names no layout; or `widest_batch`, the most that `batch_size` may be if it runs no more than that at once.
+    # Optional members:
+    # `built_for`, the only Layout that the engine can run in;
+    # `default_parallelism(ranks)`, for when the user names no layout;
+    # `widest_batch`, the limit on `batch_size`, for an engine that runs no more than `batch_size` requests at once.
 
     def facts(self) -> Facts:
         """Raises UsageError for a setting that it cannot honour."""
@@ -79,6 +81,6 @@ class Engine(Protocol):
 
 
 class ScoringEngine(Engine, Protocol):
-    """One whose facts list "logprobs"."""
+    """An engine whose facts list "logprobs"."""
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]: ...

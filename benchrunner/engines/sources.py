@@ -11,30 +11,31 @@ from benchrunner.files import digests
 
 PACKAGE = Path(__file__).parents[1]
 INSTALLED = {"site-packages", "dist-packages"}
-OUR_OWN_LIBRARIES = ("torch", "transformers", "tokenizers", "numpy")  # large, and no plug-in's engine
+OUR_DEPENDENCIES = ("torch", "transformers", "tokenizers", "numpy")  # large, and no plug-in's engine
 
 
 def identity(plug_in: str | None) -> str:
-    """Of our own engines and models, and of a plug-in's module with the code that it imports."""
+    """A hash of our engines and models, and of a plug-in's module with the code that it imports."""
     files = {*(PACKAGE / "engines").rglob("*.py"), *(PACKAGE / "models").rglob("*.py")}
     home = plug_in and plug_in.partition(".")[0]
     waiting = list(_files_of(plug_in)) if plug_in else []
     while waiting:
-        if (file := waiting.pop()) not in files:
-            files.add(file)
-            waiting += _imported_by(file) if file.suffix == ".py" and _is_followed(file, home) else ()
+        file = waiting.pop()
+        if file not in files and file.suffix == ".py" and _is_followed(file, home):
+            waiting += _imported_by(file)
+        files.add(file)
     return digests.of_value(sorted(map(digests.of_file, files)))
 
 
 def _imported_by(file: Path) -> Iterator[Path]:
-    """Also inside its functions, where an engine usually imports its kernels."""
+    """The files that `file` imports, also inside functions, where an engine usually imports its kernels."""
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _files_of(alias.name)
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-            names = [argument.value for argument in node.args[:1] if isinstance(argument, ast.Constant)]
-            yield from _files_of(str(names[0])) if names else ()
+            if node.args and isinstance(node.args[0], ast.Constant):
+                yield from _files_of(str(node.args[0].value))
         elif isinstance(node, ast.ImportFrom):
             for alias in node.names:
                 name = ".".join(filter(None, [node.module, alias.name]))
@@ -42,19 +43,21 @@ def _imported_by(file: Path) -> Iterator[Path]:
 
 
 def _files_of(module: str) -> Iterator[Path]:
-    """It imports nothing. An installed package counts with all of its code, since its imports are not followed."""
+    """A module's files, without importing it. An installed package counts whole: its imports are not followed."""
     top = module.partition(".")[0]
-    spec = (
-        None if top in (*sys.stdlib_module_names, *OUR_OWN_LIBRARIES, PACKAGE.name, "__main__", "") else find_spec(top)
-    )
-    for place in map(Path, spec.submodule_search_locations or filter(None, [spec.origin])) if spec else ():
+    if top in (*sys.stdlib_module_names, *OUR_DEPENDENCIES, PACKAGE.name, "__main__", ""):
+        return
+    spec = find_spec(top)
+    if spec is None:
+        return
+    for place in map(Path, spec.submodule_search_locations or filter(None, [spec.origin])):
         yield from _under(place.parent, module)
         if INSTALLED & set(place.parts):
             yield from (file for file in place.rglob("*") if file.suffix in (".py", ".so", ".cu"))
 
 
 def _is_followed(file: Path, home: str | None) -> bool:
-    """The plug-in's own code, and any that is not installed."""
+    """Imports are followed in the plug-in's package, and in any code that is not installed."""
     return home in (file.stem, *file.parts) or not INSTALLED & set(file.parts)
 
 

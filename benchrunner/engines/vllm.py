@@ -97,7 +97,7 @@ class VllmEngine(Checkpoint):
         done = []
         for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
             output, size = result.outputs[0], len(result.prompt_token_ids)
-            steps = [{token: found.logprob for token, found in step.items()} for step in output.logprobs]
+            steps = [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs]
             cached = result.num_cached_tokens or 0
             done.append(completion_of_steps(output.token_ids, output.finish_reason, size, steps, cached))
         return done
@@ -154,9 +154,9 @@ def _lora_rank(adapter: Path) -> int:
 
 def _join(group: Group, replicas: int) -> None:
     """Sets the variables that torchrun would. Each replica is a world of its own to vLLM."""
-    from benchrunner.engines.hardware import own_gpu
+    from benchrunner.engines.hardware import assigned_gpu
 
-    gpu = own_gpu(group) or 0
+    gpu = assigned_gpu(group) or 0
     if replicas > 1:  # compiled code holds its GPU's index, and vLLM files it only by rank, which replicas share
         root = Path(os.environ.get("VLLM_CACHE_ROOT") or Path.home() / ".cache/vllm")
         os.environ["VLLM_CACHE_ROOT"] = str(root / f"gpu-{gpu}")

@@ -11,16 +11,16 @@ DENSE_LAYER_TYPES = frozenset(
 
 
 def auto_class(config: Any) -> Any:
-    """None if it is no causal language model. A multimodal wrapper counts as one, since it takes plain ids."""
+    """The class that loads a causal language model, else None. A multimodal wrapper counts: it takes plain ids."""
     import transformers
     from transformers.models.auto import modeling_auto
 
-    own_code = getattr(config, "auto_map", None) or {}
+    remote_code = getattr(config, "auto_map", None) or {}
     if config.is_encoder_decoder:
         return None
-    if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in own_code:
+    if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or "AutoModelForCausalLM" in remote_code:
         return transformers.AutoModelForCausalLM
-    if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or own_code:
+    if config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or remote_code:
         return transformers.AutoModelForImageTextToText
     return None
 
@@ -45,7 +45,7 @@ def decoder_layers(model: Any) -> Any:
 
 
 def is_routed(config: Any) -> bool:
-    """Whether its tokens choose among experts or keys, so that rounding can change a choice."""
+    """Whether a model's tokens choose among experts or keys, so that rounding can change a choice."""
     counts = {name: value for name, value in vars(config.get_text_config()).items() if isinstance(value, int)}
     chooses = any(value > 1 and re.search(r"(num|n)_\w*experts|index\w*_topk", name) for name, value in counts.items())
     return chooses or bool(sparse_layer_types(config))

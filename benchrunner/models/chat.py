@@ -100,7 +100,7 @@ class Chat:
         generation, finished = self._generation, self._finished
         if not self.opens_thought:
             return finished if finished and self.announces_answer else generation
-        if finished and self._differences[1].strip():  # it shows how an answer starts without a thought
+        if finished and self._differences[1].strip():  # the template shows how an answer starts without a thought
             return finished
         if self._around_thought:
             return generation + self._around_thought[1]
@@ -115,18 +115,18 @@ class Chat:
 
     @cached_property
     def _finished(self) -> str | None:
-        """Up to the answer of a finished turn. None if there is no generation prompt to compare it with."""
-        before, found, _ = self._rendered(ANSWERED).partition(ANSWER)
-        return before if found and self._rendered() != self._generation else None
+        """A finished turn, up to its answer. None if there is no generation prompt to compare it with."""
+        before, answer, _ = self._rendered(ANSWERED).partition(ANSWER)
+        return before if answer and self._rendered() != self._generation else None
 
     @cached_property
     def _around_thought(self) -> tuple[str, str] | None:
         """What comes before a thought, and between it and the answer, if the template writes thoughts."""
         for turn in REASONED:
             text = self._rendered(turn)
-            found = re.match(f"(.*){THOUGHT}(.*?){ANSWER}", text, re.DOTALL)
-            if found and found[2].strip() and is_written_out(THOUGHT, text):
-                return found[1], found[2]
+            match = re.match(f"(.*){THOUGHT}(.*?){ANSWER}", text, re.DOTALL)
+            if match and match[2].strip() and is_written_out(THOUGHT, text):
+                return match[1], match[2]
         return None
 
     @cached_property
@@ -153,7 +153,7 @@ class Chat:
         return bool(CLOSING_TAG.search(lead_in) or (opening and opening in lead_in))
 
     def _rendered(self, *replies: Message) -> str:
-        """Without a generation prompt. Empty if the template refuses these turns."""
+        """The replies as rendered, without a generation prompt. Empty if the template refuses these turns."""
         with suppress(UsageError):
             return self.tokenizer.chat([ASKED, *replies], self.variables, finished=True).rpartition(QUESTION)[2]
         return ""

@@ -121,25 +121,29 @@ def yarn_for(settings: EngineSettings, limit: int, tokens: int) -> dict[str, Any
 
 
 def _stated_size(text: Any) -> Any:
-    return next((value for name in WINDOW_FIELDS if (value := getattr(text, name, None)) and value > 0), None)
+    sizes = (getattr(text, name, None) for name in WINDOW_FIELDS)
+    return next((size for size in sizes if size and size > 0), None)
 
 
 def stated_window(settings: EngineSettings) -> int | None:
-    """For a model that may be no more than a tokenizer's folder."""
+    """The model's window, or None if its folder holds only a tokenizer."""
     folder = hub.locate(settings.model, settings.revision)
     return window(load_config(folder, settings)) if (folder / "config.json").is_file() else None
 
 
 def end_tokens(folder: Path, config: Any = None) -> frozenset[int]:
     """Every token that the config, the generation config or the tokenizer calls the end."""
-    found = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())] if config else []
-    found.append(_json(folder / "generation_config.json").get("eos_token_id"))
+    stated = [_json(folder / "generation_config.json").get("eos_token_id")]  # each is an id, a list of ids or None
+    if config:
+        stated += [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
     token = _json(folder / "tokenizer_config.json").get("eos_token")
     token = token.get("content") if isinstance(token, dict) else token
-    found += [
-        added["id"] for added in _json(folder / "tokenizer.json").get("added_tokens", ()) if added["content"] == token
-    ]
-    return frozenset(i for ids in found if ids is not None for i in (ids if isinstance(ids, list) else [ids]))
+    added_tokens = _json(folder / "tokenizer.json").get("added_tokens", ())
+    ends = {added["id"] for added in added_tokens if added["content"] == token}
+    for ids in stated:
+        if ids is not None:
+            ends.update(ids if isinstance(ids, list) else [ids])
+    return frozenset(ends)
 
 
 def _json(path: Path) -> dict[str, Any]:

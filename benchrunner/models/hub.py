@@ -32,11 +32,11 @@ def locate(name: str, revision: str | None = None, *, weights: bool = False) -> 
         if folder.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise UsageError(f"{name} is not a folder. Give a checkpoint's folder or its name on Hugging Face.")
         folder = _snapshot(name, revision, DESCRIPTION)
-        for _, pattern in WEIGHT_FORMATS if weights else ():
-            if not weight_files(folder):
-                # Pinned to one commit. The description comes again: the cache may have held only a tokenizer.
-                folder = _snapshot(name, folder.name, [*DESCRIPTION, pattern], cached=False)
         if weights:
+            for _, pattern in WEIGHT_FORMATS:
+                if not weight_files(folder):
+                    # Pinned to one commit. The description comes again: the cache may have held only a tokenizer.
+                    folder = _snapshot(name, folder.name, [*DESCRIPTION, pattern], cached=False)
             _fetch_generation_config(name, folder.name)
     if weights and not weight_files(folder):
         raise UsageError(f"{name} has no complete set of weights (model.safetensors or pytorch_model.bin).")
@@ -54,10 +54,10 @@ def dataset_file(repo: str, name: str, cure: str) -> Path:
 
 
 def identity(folder: Path) -> str:
-    """Of all that decides what a checkpoint computes: its weights, its configs and any code that it brings."""
+    """A hash of all that decides what a checkpoint computes: its weights, its configs and any code that it brings."""
     configs = [path for name in ("config.json", "generation_config.json") if (path := folder / name).is_file()]
-    own_code = folder.glob("*.py") if any(b"auto_map" in path.read_bytes() for path in configs) else ()
-    return digests.of_files([*weight_files(folder), *configs, *own_code])
+    remote_code = folder.glob("*.py") if any(b"auto_map" in path.read_bytes() for path in configs) else ()
+    return digests.of_files([*weight_files(folder), *configs, *remote_code])
 
 
 def commit_of(folder: Path) -> str | None:
@@ -85,10 +85,10 @@ def _snapshot(name: str, revision: str | None, patterns: list[str], cached: bool
 
 
 def _fetch_generation_config(name: str, commit: str) -> None:
-    """It names end tokens, and another tool may have cached the weights without it. The cache remembers its absence."""
+    """This file names end tokens, and another tool may have cached the weights without it."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    if try_to_load_from_cache(name, "generation_config.json", revision=commit) is None:
+    if try_to_load_from_cache(name, "generation_config.json", revision=commit) is None:  # not known to be absent
         with suppress(Exception):  # the model has none, or there is no network
             hf_hub_download(name, "generation_config.json", revision=commit)
 

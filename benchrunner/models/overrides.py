@@ -14,7 +14,7 @@ from benchrunner.models import rope
 
 Fields = dict[str, Any]
 
-OF_THE_WRAPPER = ("model_type", "architectures")  # its text config has these too, with another meaning
+OF_THE_WRAPPER = ("model_type", "architectures")  # a wrapper's text config has these too, with another meaning
 READERS = ("transformers.cache_utils", "transformers.masking_utils", "transformers.modeling_rope_utils")
 READ_BY_US = {
     "max_position_embeddings",
@@ -30,20 +30,21 @@ WITHOUT_WINDOW = {rope.FULL, "linear_attention"}
 def apply(config: Any, changes: Fields, written: Mapping[str, Any]) -> None:
     """`written` is the config as its file has it. A wrapper passes the fields of its text config on."""
     text = config.get_text_config()
-    own, parts = dict(changes), {name: part for name, part in vars(config).items() if hasattr(part, "model_type")}
+    outer = dict(changes)
+    parts = {name: part for name, part in vars(config).items() if hasattr(part, "model_type")}
     for name, part in parts.items():
-        inner = own.pop(name, {})
+        inner = outer.pop(name, {})
         if not isinstance(inner, dict):
             raise UsageError(f"--config {name} is a config of its own. Name a field, as in {name}.FIELD=VALUE.")
         if part is text:
-            inner = {field: own[field] for field in own if _belongs_to(text, field)} | inner
-            own = {field: own[field] for field in own if field in vars(config) or field not in inner}
+            inner = {field: value for field, value in outer.items() if _belongs_to(text, field)} | inner
+            outer = {field: value for field, value in outer.items() if field in vars(config) or field not in inner}
         if inner:
             apply(part, inner, written.get(name) or written)
 
-    of_rope = _take_rope(config, own) if text is config else {}
-    if own:
-        _set_fields(config, own, written)
+    of_rope = _take_rope(config, outer) if text is config else {}
+    if outer:
+        _set_fields(config, outer, written)
     if of_rope:
         rope.override(config, of_rope)
 
@@ -114,7 +115,7 @@ def _is_read(config: Any, name: str) -> bool:
 
 @cache
 def _names_in(module: str) -> set[str]:
-    """The attributes that it reads, by a dot or by `getattr`."""
+    """The attributes that a module reads, by a dot or by `getattr`."""
     spec = find_spec(module)
     nodes = list(ast.walk(ast.parse(Path(spec.origin or "").read_bytes()))) if spec else []
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}

@@ -11,7 +11,7 @@ DEQUANTIZED = ("fp8", "mxfp4", "compressed-tensors")  # transformers can load th
 
 
 def stated(folder: Path, config: Any) -> dict[str, Any]:
-    """NVIDIA's checkpoints state theirs in a file of its own."""
+    """A checkpoint's quantization config. NVIDIA's checkpoints keep it in a separate file."""
     path = folder / "hf_quant_config.json"
     of_nvidia = json.loads(path.read_bytes()).get("quantization") if path.is_file() else None
     return getattr(config, "quantization_config", None) or of_nvidia or {}
@@ -22,11 +22,12 @@ def has_8_bit_cache(form: Mapping[str, Any]) -> bool:
 
 
 def in_fp8(form: Mapping[str, Any]) -> list[str]:
-    """What else an engine keeps in 8 bits when it serves such weights. It raises if they could not be a reference."""
+    """What else an engine keeps in 8 bits when it serves such weights. Raises if they cannot be a reference."""
     method = form.get("quant_method") or form.get("quant_algo")
     groups = (form.get("config_groups") or {}).values()
     bits = [inputs.get("num_bits", 8) for group in groups if (inputs := group.get("input_activations"))]
     if method and (method not in DEQUANTIZED or min(bits, default=8) < 8):
         raise UsageError(f"A checkpoint in {method} has no float32 form. Hold it to its original, with --max-kl.")
     rounds_inputs = bool(bits) or method in ("fp8", "mxfp4")
-    return [*(["activations"] if rounds_inputs else []), *(["cache"] if has_8_bit_cache(form) else [])]
+    parts = {"activations": rounds_inputs, "cache": has_8_bit_cache(form)}
+    return [name for name, is_fp8 in parts.items() if is_fp8]

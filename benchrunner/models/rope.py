@@ -17,7 +17,7 @@ FULL = "full_attention"  # the layers that see the whole context, and so the one
 TABLES = ("rope_parameters", "rope_scaling")
 UNSCALED = ("rope_theta", "partial_rotary_factor")  # older configs have these as fields of their own
 ORIGINAL = "original_max_position_embeddings"
-# What the types that stretch the window by their factor read besides.
+# The types that stretch the window by their factor, and the parameters that each reads.
 STRETCHING = {
     "linear": {"factor", ORIGINAL},
     "dynamic": {"factor", ORIGINAL},
@@ -27,11 +27,11 @@ READS = {"default": set(), **STRETCHING}
 
 
 def scaling(text: Any) -> Table:
-    """Of the layers that see the whole context. Its `rope_type` may be None."""
-    found = _stated(text)
-    if _by_layer_type(found):
-        found = found.get(FULL) or {}
-    return {"rope_type": found.get("type"), **found}
+    """The parameters of the layers that see the whole context. Their `rope_type` may be None."""
+    table = _stated(text)
+    if _by_layer_type(table):
+        table = table.get(FULL) or {}
+    return {"rope_type": table.get("type"), **table}
 
 
 def stretched(text: Any, size: int) -> int:
@@ -141,12 +141,14 @@ def _looks_for_scaling(text: Any) -> bool:
 def _check_width(text: Any, before: Table, after: Table) -> None:
     """Some models rotate a set number of each head's dimensions, and need as many frequencies."""
     was, now = (table["rope_type"] or "default" for table in (before, after))
-    old_share, share = (table.get("partial_rotary_factor", 1) for table in (before, after))
+    old_fraction, fraction = (table.get("partial_rotary_factor", 1) for table in (before, after))
     # Only this type fills the rest of the head with frequencies of 0.
-    if was == "proportional" and now not in (was, "default") and share != 1:
+    if was == "proportional" and now not in (was, "default") and fraction != 1:
         raise UsageError(f"--config rope_parameters: this model's heads fit its proportional RoPE, and not {now}.")
-    # The default type may ignore the share.
-    if getattr(text, "qk_rope_head_dim", None) and (share != old_share or (share != 1 and was != now == "default")):
+    # The default type may ignore the fraction.
+    becomes_default = now == "default" and was != "default"
+    changes_width = fraction != old_fraction or (fraction != 1 and becomes_default)
+    if getattr(text, "qk_rope_head_dim", None) and changes_width:
         raise UsageError("--config rope_parameters: this RoPE would not fit the model's qk_rope_head_dim.")
 
 

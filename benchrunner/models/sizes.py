@@ -26,13 +26,13 @@ class Layer:
         return int(self.cached * min(tokens, self.window))
 
     def operations(self, new: float, position: float) -> float:
-        """For `new` tokens at about this position."""
+        """The arithmetic for `new` tokens at about this position."""
         attention = 2 * self.heads * self.head_dim * min(position, self.window) if self.cached else 0
         return 2 * new * (self.active + attention)
 
 
 def layers(model: Any) -> list[Layer]:
-    """Of a model that may have shapes and no weights."""
+    """The sizes of a model's decoder layers. The model needs no weights."""
     config, modules = model.config.get_text_config(), decoder_layers(model) or ()
     plain = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or [plain] * len(modules)
@@ -42,9 +42,8 @@ def layers(model: Any) -> list[Layer]:
 
 def _layer(module: Any, config: Any, kind: str) -> Layer:
     def field(*names: str, default: Any = None) -> Any:
-        return next(
-            (value for name in names if isinstance(value := getattr(config, name, None), int) and value), default
-        )
+        values = (getattr(config, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int) and value), default)
 
     sizes = {name: value.numel() for name, value in module.named_parameters()}
     count, chosen = field(*EXPERT_COUNTS, default=1), field("num_experts_per_tok", "top_k_experts", default=1)

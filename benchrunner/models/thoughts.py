@@ -51,14 +51,14 @@ class Marks:
 
 def enclosed(reply: str) -> Parts | None:
     """A reply that starts with a block in any pair of tags and goes on after it. That block may be a thought."""
-    found = _ENCLOSED.match(reply)
-    return Parts(found["rest"], found["inside"]) if found else None
+    match = _ENCLOSED.match(reply)
+    return Parts(match["rest"], match["inside"]) if match else None
 
 
 def last_opening_tag(text: str) -> str | None:
     """The tag with which `text` ends, if that opens a thought."""
-    found = re.search(rf"({OPENING_TAG.pattern})\s*\Z", text, re.IGNORECASE)
-    return found[1] if found else None
+    match = re.search(rf"({OPENING_TAG.pattern})\s*\Z", text, re.IGNORECASE)
+    return match[1] if match else None
 
 
 def _loosely(mark: str) -> str:

@@ -70,7 +70,7 @@ class Tokenizer:
 
     @cached_property
     def identity(self) -> str:
-        """From what it does, not from how a library version writes it down."""
+        """A hash of what the tokenizer does, and not of how a library version writes it down."""
         rules = json.loads(self.backend.backend_tokenizer.to_str())["model"] if self.backend.is_fast else {}
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in rules.get("merges", ())]
         return digests.of_value([self.backend.get_vocab(), merges, self.leading_ids, self.encode(PROBE).ids.tolist()])
@@ -84,7 +84,9 @@ class Tokenizer:
     @property
     def bos_ids(self) -> list[int]:
         """BOS, whether or not the tokenizer adds it."""
-        return self.leading_ids or ([] if self.backend.bos_token_id is None else [self.backend.bos_token_id])
+        if self.leading_ids or self.backend.bos_token_id is None:
+            return self.leading_ids
+        return [self.backend.bos_token_id]
 
     def encode(self, text: str) -> Encoded:
         """Adds no special token."""
@@ -108,7 +110,7 @@ class Tokenizer:
         return self.backend.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
 
     def spelling(self, token: int) -> str:
-        """Its text in the middle of a reply, where it keeps a leading space."""
+        """A token's text in the middle of a reply, where it keeps a leading space."""
         return self.decode([*self._any_word, token], special=True).removeprefix(self.decode(self._any_word))
 
     @cached_property
@@ -116,13 +118,13 @@ class Tokenizer:
         return self.encode("a").ids.tolist()
 
     def ends(self, ids: Sequence[int], text: str) -> list[int] | None:
-        """Where each token ends in `text`, if that is what they spell. Each is decoded after its few predecessors."""
+        """Where each token ends in `text`, if they detokenize to it. Each is decoded after a few predecessors."""
         sizes = (
             len(self.decode(ids[max(at - 4, 0) : at + 1])) - len(self.decode(ids[max(at - 4, 0) : at]))
             for at in range(len(ids))
         )
         ends = list(accumulate(sizes))
-        return ends if ends[-1:] == [len(text)] else None
+        return ends if ends and ends[-1] == len(text) else None
 
     def without_special(self, text: str) -> str:
         return "".join(self.between_special(text))

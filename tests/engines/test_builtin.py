@@ -189,7 +189,7 @@ def test_the_branches_for_gpus_run_on_the_meta_device(tmp_path, monkeypatch, fam
     runner = load(tiny.save_model(tmp_path, family), args={"prefill_chunk": 16, "unread_steps": 8}).runner
     options = Sampling(0.8, 20, 0.9, 0.05, 1.2, 0.1, 0.1, min_new_tokens=2)
     requests = [Request(LONG, 4), Request(SHORT, 4, options)]
-    replies = [decoding.Reply(r, sampler.Sampler(r, frozenset([2])), *runner.open(r.ids, 4)) for r in requests]
+    replies = [decoding.Generation(r, sampler.Sampler(r, frozenset([2])), *runner.open(r.ids, 4)) for r in requests]
     assert decoding._decode(runner, replies, 3).shape == (2, 3, 1, 2)
     assert sum(len(logits) for _, logits in runner.score([Passage(LONG)])) == len(LONG) - 1
 

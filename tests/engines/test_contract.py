@@ -5,6 +5,7 @@ test_real_vllm.py runs it inside vLLM's environment.
 
 import importlib.util
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -111,11 +112,11 @@ def plain(cli):
     return plain
 
 
-def each(names):
+def on_adapters(names):
     return pytest.mark.parametrize("settings", list(names), indirect=True)
 
 
-@each(ADAPTERS)
+@on_adapters(ADAPTERS)
 def test_defaults_are_greedy_and_the_reply_is_only_the_new_tokens(run, plain, settings):
     texts, _, logprobs = plain()
     assert run() == run("--batch-size", 3) == texts
@@ -124,32 +125,32 @@ def test_defaults_are_greedy_and_the_reply_is_only_the_new_tokens(run, plain, se
         assert row.get("output_logprobs") == (None if on_turbomind else pytest.approx(expected, abs=0.01))
 
 
-@each(["trtllm cpp"])
+@on_adapters(["trtllm cpp"])
 def test_log_probabilities_that_were_normalized_away_are_not_reported(run, monkeypatch):
     monkeypatch.setenv("STANDIN_QUIRKS", '{"always_normalizes": true}')
     run()
     assert not any("output_logprobs" in row for row in rows("run"))
 
 
-@each(name for name in ADAPTERS if name not in ("trtllm llm", "real trtllm"))
+@on_adapters(name for name in ADAPTERS if name not in ("trtllm llm", "real trtllm"))
 def test_a_penalty_is_honoured_under_greedy_decoding(run, plain):
     assert run("--repetition-penalty", 3) == plain(repetition_penalty=3.0)[0] != plain()[0]
 
 
-@each(ADAPTERS)
+@on_adapters(ADAPTERS)
 def test_a_seeded_sample_does_not_depend_on_the_batch(run, plain):
     flags = ("--temperature", 2, "--top-k", 50, "--top-p", 0.95)
     assert run(*flags) == run(*flags, "--batch-size", 3) != plain()[0]
 
 
-@each(ADAPTERS)
+@on_adapters(ADAPTERS)
 def test_stop_strings_cut_the_reply(run, plain):
     text = plain()[0][0]
     stop = text[len(text) // 2 :][:2]
     assert run("--stop-string", stop)[0] == text[: text.index(stop)]
 
 
-@each(name for name in ADAPTERS if name != "openai")
+@on_adapters(name for name in ADAPTERS if name != "openai")
 def test_every_end_token_ends_the_reply(run, plain):
     ids = plain()[1][0]
     Path("model/generation_config.json").write_text(json.dumps({"eos_token_id": [2, ids[0]]}))
@@ -157,7 +158,7 @@ def test_every_end_token_ends_the_reply(run, plain):
     assert rows("run")[0]["output_ids"] in ([], [ids[0]])
 
 
-@each(["real vllm", "trtllm llm", "trtllm cpp", "trtllm python"])
+@on_adapters(["real vllm", "trtllm llm", "trtllm cpp", "trtllm python"])
 def test_beams_give_only_the_best_beams_new_tokens(run, cli):
     run("--beams", 2)
     cli("prepare", *GRID, "--model", "model", "--out", "prompts.jsonl")
@@ -166,7 +167,7 @@ def test_beams_give_only_the_best_beams_new_tokens(run, cli):
     assert rows("run")[0]["output_ids"] == best[0, len(ids) :].tolist()
 
 
-@each(name for name in ADAPTERS if name != "trtllm python")
+@on_adapters(name for name in ADAPTERS if name != "trtllm python")
 def test_log_probabilities_line_up_with_their_tokens(settings):
     engine = registry.create(replace(settings, scoring=True, longest=400, batch_size=1))
     facts = engine.facts()
@@ -183,44 +184,42 @@ def test_log_probabilities_line_up_with_their_tokens(settings):
         assert values == pytest.approx(expected, abs=0.01)
 
 
-@each(STANDINS)
+@on_adapters(STANDINS)
 def test_a_failure_that_looks_like_an_empty_reply_is_an_error(run, monkeypatch):
     monkeypatch.setenv("STANDIN_QUIRKS", '{"aborts": true}')
     assert "Verdict: INVALID" in run(code=3).out
 
 
-@each(["lmdeploy", "trtllm llm"])
+@on_adapters(["lmdeploy", "trtllm llm"])
 def test_a_budget_that_shrinks_quietly_is_an_error(run, monkeypatch):
     monkeypatch.setenv("STANDIN_QUIRKS", '{"shrunk_budget": 3}')
     assert "ran out of room after 3 of 12" in run(code=3).err
 
 
-@each(name for name in STANDINS if name != "trtllm python")
+@on_adapters(name for name in STANDINS if name != "trtllm python")
 def test_a_cache_smaller_than_the_run_stops_it_before_any_example(run, monkeypatch, settings):
     monkeypatch.setenv("STANDIN_QUIRKS", '{"kv_tokens": 220}')
     run(code=3 if settings.tokenizer else 2)
     assert rows("run") == []
 
 
-@each(name for name in ("transformers", *STANDINS) if name != "trtllm python")
+@on_adapters(name for name in ("transformers", *STANDINS) if name != "trtllm python")
 def test_prefix_caching_is_recorded_and_can_be_turned_off(run, standins, settings):
     for flags, expected in (([], True), (["--no-prefix-reuse"], False)):
         standins.clear()
         run(*flags)
         assert manifest("run")["identity"]["prefix_reuse"] is expected
         if settings.name != "transformers":
-            assert f"caching={expected}" in repr(standins[0]).replace("reuse': ", "caching=").replace(
-                "reuse=", "caching="
-            )
+            assert re.search(rf"(prefix_caching=|block_reuse=|block_reuse': ){expected}", repr(standins[0]))
 
 
-@each(["real vllm"])
+@on_adapters(["real vllm"])
 def test_a_cached_prefix_is_not_counted_as_computed(run):
     assert run() == run()
     assert all(row["computed_tokens"] < row["input_lengths"][0] for row in rows("run"))
 
 
-@each(["lmdeploy"])
+@on_adapters(["lmdeploy"])
 def test_a_change_of_backend_is_recorded_and_refused_if_the_other_was_asked_for(run, monkeypatch):
     monkeypatch.setenv("STANDIN_QUIRKS", '{"no_turbomind": true}')
     run()
@@ -235,10 +234,9 @@ def test_the_documented_example_runs_by_name_and_by_entry_point(cli, tiny_model,
     (info / "METADATA").write_text("Name: mine\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text("[benchrunner.engines]\nmine = my_engine:MyEngine\n")
     monkeypatch.syspath_prepend(info.parent)
+    outputs = []
     for engine in ("my_engine:MyEngine", "mine", "transformers"):
         result = cli(*GRID, "--model", tiny_model, "--engine", engine, "--threshold", "none", "--out", engine)
         assert result.code == 0, result.err
-    assert (
-        len({str([row["output_ids"] for row in rows(name)]) for name in ("my_engine:MyEngine", "mine", "transformers")})
-        == 1
-    )
+        outputs.append([row["output_ids"] for row in rows(engine)])
+    assert outputs[0] == outputs[1] == outputs[2]

@@ -71,7 +71,7 @@ def test_attention_over_a_million_keys_is_right_and_holds_no_scores(dtype, new):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("new", "total", "causal"), [(1, 1, True), (70, 70, True), (1, 999, False), (70, 999, False)])
-def test_attention_in_parts_gives_the_mass_that_plain_products_do(dtype, new, total, causal):
+def test_attention_in_parts_gives_the_log_sum_exp_that_plain_gemms_do(dtype, new, total, causal):
     torch.manual_seed(0)
     query, key, value = (torch.randn(h, n, 64, device="cuda", dtype=dtype) for h, n in ((6, new), *[(2, total)] * 2))
     mask = torch.ones(new, total, dtype=torch.bool, device="cuda").tril() if causal else None
@@ -103,7 +103,7 @@ def test_float32_is_not_tf32_in_nvidias_images(tiny_model, monkeypatch):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_nccl_starts_and_sums():
+def test_nccl_starts_and_all_reduces():
     group = World(Launcher("none", 1)).group(0, lambda: None)
     device = hardware.claim("cuda", group)
     try:

@@ -107,8 +107,8 @@ def test_a_split_that_would_be_wrong_is_refused_before_loading(tmp_path, name, f
 
 def test_without_a_flag_tp_goes_as_far_as_it_is_exact(tmp_path):
     settings = EngineSettings(model=str(zoo.build("qwen3_moe", tmp_path, num_hidden_layers=4)))
-    found = [layouts.resolve(settings, Parallelism(), ranks) for ranks in (1, 2, 3, 4)]
-    assert found == [Layout(), Layout(2, 2), Layout(3, 1, 3), Layout(4, 2, 2)]
+    resolved = [layouts.resolve(settings, Parallelism(), ranks) for ranks in (1, 2, 3, 4)]
+    assert resolved == [Layout(), Layout(2, 2), Layout(3, 1, 3), Layout(4, 2, 2)]
 
 
 def test_at_long_context_stages_share_the_cache_and_at_short_the_weights(tmp_path):
@@ -120,7 +120,7 @@ def test_at_long_context_stages_share_the_cache_and_at_short_the_weights(tmp_pat
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=8), st.data())
-def test_no_other_cuts_give_a_cheaper_dearest_stage(costs, data):
+def test_no_other_cuts_give_a_cheaper_costliest_stage(costs, data):
     stages = data.draw(st.integers(1, len(costs)))
     runs = pipeline.balance(costs, stages)
     assert len(runs) == stages and all(runs) and [layer for run in runs for layer in run] == list(range(len(costs)))
@@ -133,4 +133,4 @@ def test_no_other_cuts_give_a_cheaper_dearest_stage(costs, data):
 def test_attention_in_parts_has_the_right_shapes_on_the_branch_for_gpus(causal):
     query, key = torch.empty(6, 70, 64, device="meta"), torch.empty(2, 70, 64, device="meta")
     part = kernels.attend_part(query, key, key, 1.0, None, causal)
-    assert (part.output.shape, part.mass.shape) == ((6, 70, 64), (6, 70))
+    assert (part.output.shape, part.lse.shape) == ((6, 70, 64), (6, 70))

@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import sys
 from itertools import pairwise
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.engines.builtin.parallel.shards import shares
+from benchrunner.engines.builtin.parallel import shards
 from benchrunner.tasks import catalog
 from benchrunner.tasks.generators.haystacks import haystack
 from benchrunner.tasks.grid import Cell
@@ -33,8 +34,8 @@ def sharded(tmp_path_factory, smol, tokenizers):
     def case(name, tp, sampling=None, dtype="float32", **args):
         args["prefill_chunk"] = 128 if name == "default" else 32
         model, ids = models[name]
-        own = {"tp": tp, "args": args, "sampling": sampling or {}, "dtype": dtype}
-        return {"model": str(model), "prompts": ids, "new": 10, **own}
+        options = {"tp": tp, "args": args, "sampling": sampling or {}, "dtype": dtype}
+        return {"model": str(model), "prompts": ids, "new": 10, **options}
 
     cases = {f"{name} {tp}": case(name, tp) for name in models for tp in WIDTHS}
     cases |= {f"sampled {tp}": case("llama", tp, SAMPLING) for tp in (1, 4)}
@@ -74,7 +75,7 @@ def test_each_ranks_weights_and_cache_shrink_with_tp(sharded, name):
     assert all(size < 1.3 * weights[0] / tp for size, tp in zip(weights, WIDTHS, strict=True))
     # A key-value head is the smallest unit, so the fullest rank holds the rounded-up share of them.
     kv_heads = tiny.FAMILIES.get(name, {"num_key_value_heads": 3})["num_key_value_heads"]
-    assert cache == [cache[0] // kv_heads * -(-kv_heads // tp) for tp in WIDTHS]
+    assert cache == [cache[0] // kv_heads * math.ceil(kv_heads / tp) for tp in WIDTHS]
 
 
 @pytest.mark.parametrize("axis", ["pp", "cp"])
@@ -86,11 +87,11 @@ def test_the_uneven_split_combines_with_the_other_axes(sharded, name, axis):
         assert_same(rank, expected[name])
 
 
-def test_torch_distributed_sums_like_mpi(sharded):
+def test_torch_distributed_all_reduces_like_mpi(sharded):
     assert_same(sharded[1]["gloo"][2], sharded[0]["qwen2"])
 
 
-def test_bfloat16_sums_are_not_garbage(sharded):
+def test_bfloat16_all_reduces_are_not_garbage(sharded):
     first = [done["logprobs"][0] for done in sharded[1]["bfloat16"][0]["completions"]]
     assert first == pytest.approx([logprobs[0] for _, logprobs in sharded[0]["llama"]], abs=0.3)
 
@@ -105,22 +106,22 @@ def test_seeded_samples_do_not_depend_on_tp(sharded):
 
 
 @given(st.integers(1, 16), st.integers(1, 8), st.data())
-def test_shares_hold_every_head_once(kv_heads, group, data):
+def test_shards_hold_every_head_once(kv_heads, group, data):
     heads = kv_heads * group
     tp = data.draw(st.integers(1, heads))
     config = SimpleNamespace(
         num_attention_heads=heads, num_key_value_heads=kv_heads, intermediate_size=1000, vocab_size=997
     )
-    parts = shares(config, tp)
+    parts = shards.for_ranks(config, tp)
     assert [head for part in parts for head in part.heads] == list(range(heads))
     assert [row for part in parts for row in part.vocab] == list(range(997))
     for part in parts:
         served = []
         for queries, keys in part.runs():
-            own = part.kv_heads[keys]
-            served += [key for key in own for _ in range(len(part.heads[queries]) // len(own))]
+            kv_heads_of_run = part.kv_heads[keys]
+            served += [key for key in kv_heads_of_run for _ in range(len(part.heads[queries]) // len(kv_heads_of_run))]
         assert served == [head // group for head in part.heads]
-        assert len(part.kv_heads) <= -(-kv_heads // tp)
+        assert len(part.kv_heads) <= math.ceil(kv_heads / tp)
 
 
 @pytest.mark.system

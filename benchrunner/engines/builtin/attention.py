@@ -1,4 +1,4 @@
-"""The general runner's attention. It holds no length x length scores or mask, and it can span the ranks of CP."""
+"""The general runner's attention. It holds no length x length scores or mask, and can span the ranks of CP."""
 
 import sys
 from typing import Any
@@ -19,30 +19,30 @@ ALL_HEADS = [(slice(None), slice(None))]
 
 
 class Attention:
-    """`runs` pairs this rank's query heads with its key-value heads, where our own split leaves them uneven."""
+    """`runs` pairs this rank's query heads with its key-value heads, where our TP leaves them uneven."""
 
     def __init__(self, model: Any, layers: Any, axis: Axis, runs: list[tuple[slice, slice]] = ALL_HEADS) -> None:
         self.axis, self.runs, self.name = axis, runs, f"benchrunner_{id(self)}"
         self.unknown: set[str] = set()  # the options that the model passed and that are not implemented here
-        self.trusted = False  # from then on, such an option is an error
+        self.trusted = False  # set once the self-check has passed. An unknown option is then an error
         parts = [part for layer in layers or () for part in layer.modules()]
         self._configs = [model.config.get_text_config(), *(part.config for part in parts if hasattr(part, "config"))]
-        self._own = self._configs[0]._attn_implementation
+        self._original = self._configs[0]._attn_implementation
         # A model that only runs eagerly may put anything in its attention.
-        is_plain = self._own == "sdpa" or model._supports_flash_attn or model._supports_flex_attn
+        is_plain = self._original == "sdpa" or model._supports_flash_attn or model._supports_flex_attn
         is_pluggable = any(hasattr(sys.modules[type(part).__module__], "ALL_ATTENTION_FUNCTIONS") for part in parts)
         self.applies = is_plain and is_pluggable and not sparse_layer_types(model.config)
         self.active = False
         self.saw_mask = False
-        self.new_tokens = 0  # in the current pass. Every rank of CP has their keys
+        self.new_tokens = 0  # the tokens of the current pass, whose keys every rank of CP has
         AttentionInterface.register(self.name, self._forward)
         AttentionMaskInterface.register(self.name, _mask)
 
     def use(self, active: bool) -> None:
-        """Otherwise the model takes its own path."""
+        """Switches the model between this attention and the one that it was loaded with."""
         self.active = active
         for config in self._configs:
-            config._attn_implementation = self.name if active else self._own
+            config._attn_implementation = self.name if active else self._original
 
     def _forward(
         self,
@@ -99,8 +99,8 @@ class Attention:
             return kernels.attend(query, key, value, scale, None)
         else:
             parts = self._causal_parts(query, key, value, scale, softcap)
-        if sinks is not None:  # a sink takes a share of the attention, and has no value
-            parts.append(kernels.Part(torch.zeros_like(parts[0].output), sinks[:, None].expand_as(parts[0].mass)))
+        if sinks is not None:  # a sink takes a part of the attention, and has no value
+            parts.append(kernels.Part(torch.zeros_like(parts[0].output), sinks[:, None].expand_as(parts[0].lse)))
         return kernels.merge(parts).output.to(query.dtype)
 
     def _causal_parts(
@@ -109,11 +109,12 @@ class Attention:
         def over(keys: slice, causal: bool) -> kernels.Part:
             return kernels.attend_part(query, key[:, keys], value[:, keys], scale, softcap, causal)
 
-        past, asking = over(slice(-self.new_tokens), causal=False), query.shape[1]
+        past = over(slice(None, -self.new_tokens), causal=False)
+        queries = query.shape[1]
         parts = context.gather(past, self.axis) if self.axis.size > 1 else [past]
-        if asking < self.new_tokens:  # a model's late layers may drop the tokens whose logits are not wanted
-            parts.append(over(slice(-self.new_tokens, -asking), causal=False))
-        return [*parts, over(slice(-asking, None), causal=True)]
+        if queries < self.new_tokens:  # a model's late layers may drop the tokens whose logits are not wanted
+            parts.append(over(slice(-self.new_tokens, -queries), causal=False))
+        return [*parts, over(slice(-queries, None), causal=True)]
 
 
 def _mask(**options: Any) -> torch.Tensor | None:

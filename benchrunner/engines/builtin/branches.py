@@ -1,6 +1,6 @@
-"""When a sequence reads another's keys and values in place, and gets no copy of them. Planning asks this too."""
+"""A branch is a sequence that reads a shared prefix in place, without a copy. Planning needs the rule without torch."""
 
-BRANCH_RATIO = 4  # of what it shares to what it adds
+BRANCH_RATIO = 4  # a branch shares at least this many tokens for each that it adds
 LONGEST_BRANCH_PROMPT = 256  # a branch's attention takes a mask, which grows with the tokens of a pass
 
 
@@ -9,5 +9,5 @@ def can_branch(shared: int, prompt: int, capacity: int) -> bool:
 
 
 def tokens_added(shared: int, prompt: int, budget: int) -> int:
-    """To the cache, by one more request in a batch."""
+    """How many tokens one more request in a batch adds to the cache."""
     return prompt + budget - (shared if can_branch(shared, prompt, prompt + budget) else 0)

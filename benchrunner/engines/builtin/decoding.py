@@ -31,7 +31,9 @@ class Ending:
 
 
 @dataclass
-class Reply:
+class Generation:
+    """A request that is being decoded."""
+
     request: Request
     sampler: "sampler.Sampler"
     sequence: Any
@@ -44,7 +46,7 @@ class Reply:
 
     @property
     def steps_without_reading(self) -> int:
-        return 1 if self.sampler.needs(self.ids) else self.request.max_new_tokens - len(self.ids)
+        return 1 if self.sampler.depends_on_output(self.ids) else self.request.max_new_tokens - len(self.ids)
 
     def completion(self) -> Completion:
         size, kept = len(self.request.ids), self.distributions[: len(self.ids)]
@@ -59,10 +61,14 @@ class Reply:
         )
 
 
+def batches(runner: Runner, requests: Sequence[Request]) -> list[Sequence[Request]]:
+    return [requests] if runner.batches else [[request] for request in requests]
+
+
 def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread_steps: int) -> list[Completion]:
     """Reading a token back waits for the device, so up to `unread_steps` run first. Any past a reply's end are lost."""
     replies = [
-        Reply(request, sampler.Sampler(request, ending.tokens), *runner.open(request.ids, request.max_new_tokens))
+        Generation(request, sampler.Sampler(request, ending.tokens), *runner.open(request.ids, request.max_new_tokens))
         for request in requests
     ]
     running = replies
@@ -85,10 +91,11 @@ def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread
     return [reply.completion() for reply in replies]
 
 
-def _decode(runner: Runner, running: Sequence[Reply], steps: int) -> torch.Tensor:
+def _decode(runner: Runner, running: Sequence[Generation], steps: int) -> torch.Tensor:
     """[replies, steps, 1 + top, 2]: the chosen token and then the likeliest ones, each with its log-probability."""
     top = max(reply.request.top_logprobs for reply in running)
-    tokens, chosen = _on_device(runner, [(reply.ids or reply.request.ids)[-1] for reply in running]), []
+    tokens = _on_device(runner, [(reply.ids or reply.request.ids)[-1] for reply in running])
+    chosen = []
     for _ in range(steps):
         logits = runner.step([reply.sequence for reply in running], tokens).float()
         for reply, row in zip(running, logits, strict=True):
@@ -109,15 +116,17 @@ def draws(
     runner: Runner, requests: Sequence[Request], seeds: Sequence[Sequence[int]], ending: Ending
 ) -> list[list[tuple[int, float]]]:
     weights, raw = [], []
-    for batch in [requests] if runner.batches else [[request] for request in requests]:
+    for batch in batches(runner, requests):
         sequences = [runner.open(request.ids, 1)[0] for request in batch]
         logits = runner.step(sequences, _on_device(runner, [request.ids[-1] for request in batch])).float()
         for request, sequence, row in zip(batch, sequences, logits, strict=True):
             weights.append(sampler.Sampler(request, ending.tokens).weigh(row, []))
             raw.append(row.log_softmax(-1))
             runner.release(sequence)
-    rounds = ([replace(request, seed=seed) for request, seed in zip(requests, row, strict=True)] for row in seeds)
-    chosen = [sampler.choose([sampler.Sampler(request, ending.tokens) for request in one], weights) for one in rounds]
+    chosen = []
+    for batch_seeds in seeds:
+        reseeded = [replace(request, seed=seed) for request, seed in zip(requests, batch_seeds, strict=True)]
+        chosen.append(sampler.choose([sampler.Sampler(request, ending.tokens) for request in reseeded], weights))
     tokens = torch.stack(chosen)
     values = torch.stack(raw).T.gather(0, tokens)
     return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]

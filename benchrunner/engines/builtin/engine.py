@@ -62,7 +62,7 @@ class TransformersEngine(Checkpoint):
 
     @property
     def _is_our_tp_alone(self) -> bool:
-        """Only then can prompts share a batch, and MPI carry the sums."""
+        """Whether our TP applies, without PP or CP. Only then can prompts share a batch, and MPI do the all-reduce."""
         return shards.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
 
     def facts(self) -> Facts:
@@ -75,11 +75,13 @@ class TransformersEngine(Checkpoint):
             raise UsageError("--engine-arg collectives=mpi cannot carry this model in this layout. Leave it out.")
         batches = self._is_our_tp_alone and configs.rope(config)["rope_type"] not in LENGTH_DEPENDENT
         supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws", "pp", "cp"}
+        if self._reuses and batches:
+            supports |= {"answer_logprobs"}
         dtype = hardware.fast_dtype(self.settings.dtype, device, config)
         return Facts(
             version=f"benchrunner {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
             max_length=self.args.max_length or configs.window(config),
-            supports=supports | {"answer_logprobs"} if self._reuses and batches else supports,
+            supports=supports,
             dtype=dtype,
             device=device,
             revision=hub.commit_of(self.folder),
@@ -90,7 +92,7 @@ class TransformersEngine(Checkpoint):
 
     def _batch_tokens(self, dtype: str) -> int:
         config = self.config
-        kv_heads = max(len(share.kv_heads) for share in shards.shares(config, self.settings.layout.tp))
+        kv_heads = max(len(shard.kv_heads) for shard in shards.for_ranks(config, self.settings.layout.tp))
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * getattr(torch, dtype).itemsize
         return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS)
@@ -136,17 +138,16 @@ class TransformersEngine(Checkpoint):
     def _connect(self, group: Group, device: torch.device) -> axes.Axes:
         if group.size == 1:
             return axes.Axes()
-        on_cpu = "mpi" if self._is_our_tp_alone else "gloo"
-        backend = self.args.collectives or ("nccl" if device.type == "cuda" else on_cpu)
+        cpu_backend = "mpi" if self._is_our_tp_alone else "gloo"
+        backend = self.args.collectives or ("nccl" if device.type == "cuda" else cpu_backend)
         return axes.connect(group, backend, device, self.settings.layout.pp, self.settings.layout.cp)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         self.check_vocabulary(max(max(request.ids) for request in requests))
-        batches = [requests] if self.runner.batches else [[request] for request in requests]
         with torch.inference_mode():
             return [
                 done
-                for batch in batches
+                for batch in decoding.batches(self.runner, requests)
                 for done in decoding.generate(self.runner, batch, self.ending, self.unread_steps)
             ]
 
@@ -158,9 +159,8 @@ class TransformersEngine(Checkpoint):
     def distributions(self, passage: Passage) -> Any:
         """The log-probabilities [tokens, vocabulary] of every token that could stand at each position."""
         with torch.inference_mode():
-            return (
-                torch.cat([logits.float().log_softmax(-1) for _, logits in self.runner.score([passage])]).cpu().numpy()
-            )
+            blocks = [logits.float().log_softmax(-1) for _, logits in self.runner.score([passage])]
+            return torch.cat(blocks).cpu().numpy()
 
     def draws(self, requests: Sequence[Request], seeds: Sequence[Sequence[int]]) -> list[list[tuple[int, float]]]:
         """For each row of seeds, the first tokens and log-probabilities that `generate` would give this batch."""

@@ -1,4 +1,4 @@
-"""Making the loaded model compute as an engine with a known kind of fault would."""
+"""Fault injection: making the loaded model compute as an engine with a known kind of fault would."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,59 +13,68 @@ from benchrunner.models import architectures, configs, quantization
 
 @dataclass(frozen=True)
 class InjectedFault:
-    """The defaults change nothing."""
+    """The defaults inject nothing."""
 
     config: tuple[tuple[str, Any], ...] = ()  # overrides of the RoPE parameters
-    rope_scale: float = 1.0  # positions are divided by it
+    rope_scale: float = 1.0  # divides the positions
     attention_scale: float = 1.0
     window: int | None = None
     window_layers: tuple[int, int] = (0, 1)  # the first layer that has the window, and the step to the next
     cache_format: str | None = None  # a float8 type of torch, "int8", "int4" or "int4_blocks"
-    fp8_inputs: bool = False  # whether the quantized layers of its checkpoint round their inputs to fp8
+    fp8_inputs: bool = False  # whether the quantized layers of the checkpoint round their inputs to fp8
     decode_shift: int = 0  # added to the positions of decode steps
-    decode_from: int = 0  # where those start, counted from the first new token
+    decode_from: int = 0  # where the shift starts, counted from the first new token
 
 
 @contextmanager
-def applied(engine: Any, change: InjectedFault, prompt_tokens: Callable[[], int]) -> Iterator[None]:
+def applied(engine: Any, fault: InjectedFault, prompt_tokens: Callable[[], int]) -> Iterator[None]:
     """`prompt_tokens` gives the size of the prompt that is being scored."""
     model = engine.runner.model
 
     def shift(module: Any, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if (positions := options.get("position_ids")) is not None:
-            decoding = positions >= prompt_tokens() + change.decode_from
-            options = options | {"position_ids": positions + change.decode_shift * decoding}
+            decoding = positions >= prompt_tokens() + fault.decode_from
+            options = options | {"position_ids": positions + fault.decode_shift * decoding}
         return args, options
 
     with ExitStack() as undo:
         engine.runner.forget()
         undo.callback(engine.runner.forget)
-        if change.decode_shift:
+        if fault.decode_shift:
             undo.callback(model.register_forward_pre_hook(shift, with_kwargs=True).remove)
-        if change.config or change.rope_scale != 1:
-            for module, name, value in list(_rope_fields(engine, change)):
+        if fault.config or fault.rope_scale != 1:
+            for module, name, value in list(_rope_fields(engine, fault)):
                 undo.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, value)
-        for module in _quantized_layers(engine) if change.fp8_inputs else ():
-            undo.callback(module.register_forward_pre_hook(_round_input, prepend=True).remove)
-            # Experts are one module, whose second product reads what their activation has gated.
-            if isinstance(activation := getattr(module, "act_fn", None), torch.nn.Module):
-                undo.callback(activation.register_forward_hook(lambda _, __, output: _in_fp8(output)).remove)
+        if fault.fp8_inputs:
+            for hook in _fp8_input_hooks(engine):
+                undo.callback(hook.remove)
         name = model.config.get_text_config()._attn_implementation
-        if name.startswith("benchrunner"):  # a model's own attention is left alone, and so explains nothing
+        if name.startswith("benchrunner"):  # attention faults cannot be injected into any other implementation
             attend = AttentionInterface()[name]
             undo.callback(AttentionInterface.register, name, attend)
-            AttentionInterface.register(name, _altered(attend, change))
+            AttentionInterface.register(name, _faulty_attention(attend, fault))
         yield
+
+
+def _fp8_input_hooks(engine: Any) -> Iterator[Any]:
+    """Registers hooks that round the input of each quantized GEMM, and yields their handles."""
+    for module in _quantized_layers(engine):
+        yield module.register_forward_pre_hook(_round_input, prepend=True)
+        # Fused experts are one module, whose second GEMM reads what their activation has gated.
+        if isinstance(activation := getattr(module, "act_fn", None), torch.nn.Module):
+            yield activation.register_forward_hook(lambda _, __, output: _in_fp8(output))
 
 
 def _quantized_layers(engine: Any) -> Iterator[Any]:
     only_experts = quantization.stated(engine.folder, engine.config).get("quant_method") == "mxfp4"
     layers = architectures.decoder_layers(engine.runner.model)
-    for name, module in layers.named_modules() if layers else ():
-        is_product = isinstance(module, torch.nn.Linear) and not name.endswith((".gate", ".router"))
+    if not layers:
+        return
+    for name, module in layers.named_modules():
+        is_gemm = isinstance(module, torch.nn.Linear) and not name.endswith((".gate", ".router"))
         is_fused = name.endswith(".experts") and not isinstance(module, torch.nn.ModuleList)
-        if is_fused or (is_product and (".experts." in name or not only_experts)):
+        if is_fused or (is_gemm and (".experts." in name or not only_experts)):
             yield module
 
 
@@ -74,40 +83,40 @@ def _round_input(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _in_fp8(values: torch.Tensor) -> torch.Tensor:
-    """With a scale for each token. Smaller groups would round about as much, since fp8 is a floating-point format."""
+    """Rounds with one scale for each token. Smaller groups would lose about as much, since fp8 is floating-point."""
     scale = values.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
     return (_quantized(values / scale, "float8_e4m3fn") * scale).to(values.dtype)
 
 
-def _rope_fields(engine: Any, change: InjectedFault) -> Iterator[tuple[Any, str, Any]]:
+def _rope_fields(engine: Any, fault: InjectedFault) -> Iterator[tuple[Any, str, Any]]:
     """The new frequencies and scaling of each rotary module, which transformers works out from the config."""
-    settings = replace(engine.settings, config={**engine.settings.config, **dict(change.config)})
+    settings = replace(engine.settings, config={**engine.settings.config, **dict(fault.config)})
     config = configs.load_config(engine.folder, settings).get_text_config()
     for module in engine.runner.model.modules():
-        names = [name for name, buffer in module.named_buffers(recurse=False) if name.endswith("inv_freq")]
+        names = [name for name, _ in module.named_buffers(recurse=False) if name.endswith("inv_freq")]
         if names and hasattr(module, "config") and module.config.model_type == config.model_type:
             new = type(module)(config)
             for name in names:
-                yield module, name, (getattr(new, name) / change.rope_scale).to(getattr(module, name))
+                yield module, name, (getattr(new, name) / fault.rope_scale).to(getattr(module, name))
             yield from ((module, name, value) for name, value in vars(new).items() if "attention_scaling" in name)
 
 
-def _altered(attend: Callable[..., Any], change: InjectedFault) -> Callable[..., Any]:
-    first, step = change.window_layers
+def _faulty_attention(attend: Callable[..., Any], fault: InjectedFault) -> Callable[..., Any]:
+    first, step = fault.window_layers
 
     def forward(module: Any, query: Any, key: Any, value: Any, attention_mask: Any = None, **options: Any) -> Any:
-        if change.cache_format:
-            key, value = (_quantized(tensor, change.cache_format) for tensor in (key, value))
-        if change.window and getattr(module, "layer_idx", 0) % step == first:
+        if fault.cache_format:
+            key, value = (_quantized(tensor, fault.cache_format) for tensor in (key, value))
+        if fault.window and getattr(module, "layer_idx", 0) % step == first:
             if "work" in options:  # the split runner's attention holds the earlier keys itself
-                options["sliding_window"] = min(options.get("sliding_window") or change.window, change.window)
+                options["sliding_window"] = min(options.get("sliding_window") or fault.window, fault.window)
             else:
                 new, total = query.shape[2], key.shape[2]
                 band = query.new_ones(1, 1, new, total, dtype=torch.bool).tril(total - new)
-                band = band.triu(total - new - change.window + 1)
+                band = band.triu(total - new - fault.window + 1)
                 attention_mask = band if attention_mask is None else attention_mask & band
-        if change.attention_scale != 1:
-            options["scaling"] = change.attention_scale * (options.get("scaling") or query.shape[-1] ** -0.5)
+        if fault.attention_scale != 1:
+            options["scaling"] = fault.attention_scale * (options.get("scaling") or query.shape[-1] ** -0.5)
         return attend(module, query, key, value, attention_mask, **options)
 
     return forward

@@ -13,17 +13,17 @@ from benchrunner.models import configs
 from benchrunner.models.tokenizer import PARTIAL, Tokenizer
 
 BEAMS = 4
-REACH = 4.0  # nats. A reading that is this far behind the best is given up
+REACH = 4.0  # nats. A tokenization that is this far behind the best is given up
 BLANK = f" \t\r\n{PARTIAL}"
 
 
 @dataclass(frozen=True)
 class Transcript:
-    shared: int  # its prompt is so many tokens of a context, and a tail
+    shared: int  # the prompt is this many tokens of a context, and then `tail`
     tail: list[int]
     text: str
     budget: int
-    stopped: bool  # whether it may have fewer tokens than its budget
+    stopped: bool  # whether the reply may have fewer tokens than its budget
     end_unseen: bool  # whether an end token must then have followed
     logprobs: Sequence[float | None] = ()  # the engine's, by step
 
@@ -32,10 +32,10 @@ class Transcript:
 class Reading:
     cost: float  # by how many nats the engine must have been off, if it chose these tokens
     ids: tuple[int, ...] = ()
-    is_whole: bool = False  # whether they spell all of the text, and the reply could end with them
+    is_whole: bool = False  # whether they detokenize to all of the text, and the reply could end with them
 
 
-class Speller:
+class TokenMatcher:
     """Which tokens can come next in a text. Servers strip it, hide special tokens and drop partial characters."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
@@ -48,24 +48,25 @@ class Speller:
         self.longest = max(map(len, self.by_text))
 
     def candidates(self, ids: Sequence[int], text: str) -> list[int]:
-        """All that could fit, and some more."""
+        """Every token that could follow `ids` in the text, and some that `rest` then rules out."""
         rest = (self.rest(ids, text) or "").lstrip()
         words = rest.lstrip(BLANK)
-        fitting = [
-            token for end in range(min(len(words), self.longest) + 1) for token in self.by_text.get(words[:end], ())
-        ]
+        prefixes = [words[:end] for end in range(min(len(words), self.longest) + 1)]
+        fitting = [token for prefix in prefixes for token in self.by_text.get(prefix, ())]
         return fitting if rest and rest[: self.longest].isascii() else fitting + self.partial
 
     def rest(self, ids: Sequence[int], text: str) -> str | None:
-        """What is left of the text after these tokens, or None if they do not open it."""
+        """What is left of the text after these tokens, or None if the text does not start with them."""
         text = _plain(text)
         for special in (True, False):
-            spelt = _plain(self.tokenizer.decode(ids, special=special))
-            if spelt.startswith(text) and not spelt[len(text) :].strip(BLANK):
+            detokenized = _plain(self.tokenizer.decode(ids, special=special))
+            if detokenized.startswith(text) and not detokenized[len(text) :].strip(BLANK):
                 return ""
-            whole = spelt.rstrip(PARTIAL)  # the next token may complete the last character
-            if text.startswith(whole) and (whole == spelt or not text[len(whole) :][:1].isascii()):
-                return text[len(whole) :]
+            whole = detokenized.rstrip(PARTIAL)  # the next token may complete the last character
+            if text.startswith(whole):
+                rest = text.removeprefix(whole)
+                if whole == detokenized or (rest and not rest[0].isascii()):
+                    return rest
         return None
 
 
@@ -93,45 +94,49 @@ class Cursor:
 def follow(
     engine: Any, context: list[int], transcripts: Sequence[Transcript], ends: frozenset[int]
 ) -> Iterator[list[Reading]]:
-    if not hasattr(engine, "speller"):  # it takes seconds to make, and every context needs it
-        engine.speller = Speller(configs.load_tokenizer(engine.settings), engine.config.get_text_config().vocab_size)
+    if not hasattr(engine, "token_matcher"):  # it takes seconds to make, and every context needs it
+        engine.token_matcher = TokenMatcher(
+            configs.load_tokenizer(engine.settings), engine.config.get_text_config().vocab_size
+        )
     for transcript in transcripts:
         cursor = Cursor(engine.runner, context[: transcript.shared] + transcript.tail, transcript.budget)
         with torch.inference_mode():
-            reading = _search(cursor, engine.speller, transcript, ends)
+            reading = _search(cursor, engine.token_matcher, transcript, ends)
             cursor.close()
         yield [reading]
 
 
-def _search(cursor: Cursor, speller: Speller, transcript: Transcript, ends: frozenset[int]) -> Reading:
+def _search(cursor: Cursor, matcher: TokenMatcher, transcript: Transcript, ends: frozenset[int]) -> Reading:
     """A beam search, since the likeliest token of one step may be a near tie that the engine decided otherwise."""
     text, live, furthest = transcript.text, [Reading(0.0)], Reading(0.0)
     finished: list[Reading] = []
     while live and not (finished and min(finished).cost <= live[0].cost):
-        furthest, following = live[0], []
+        furthest, extended = live[0], []
         for reading in live:
-            is_whole = speller.rest(reading.ids, text) == ""
+            is_whole = matcher.rest(reading.ids, text) == ""
             if len(reading.ids) == transcript.budget:
-                finished += [Reading(reading.cost, reading.ids, True)] if is_whole else []
+                if is_whole:
+                    finished.append(Reading(reading.cost, reading.ids, True))
                 continue
             logprobs = cursor.after(reading.ids)
             costs = _costs(logprobs, transcript.logprobs, len(reading.ids))
             if is_whole and transcript.stopped:
-                ending = costs[[token for token in ends | speller.tokenizer.special_ids if token < len(costs)]].min()
-                finished.append(Reading(reading.cost + float(ending) * transcript.end_unseen, reading.ids, True))
-            tokens = torch.tensor(
-                [token for token in speller.candidates(reading.ids, text) if token not in ends]
-            ).long()
+                end_tokens = [token for token in ends | matcher.tokenizer.special_ids if token < len(costs)]
+                cost_of_ending = float(costs[end_tokens].min()) * transcript.end_unseen
+                finished.append(Reading(reading.cost + cost_of_ending, reading.ids, True))
+            candidates = [token for token in matcher.candidates(reading.ids, text) if token not in ends]
+            tokens = torch.tensor(candidates, dtype=torch.long)
             ranked = (tokens[order].item() for order in costs[tokens].argsort(stable=True))
-            fitting = (token for token in ranked if speller.rest([*reading.ids, token], text) is not None)
-            following += [Reading(reading.cost + float(costs[t]), (*reading.ids, t)) for t in islice(fitting, BEAMS)]
-        following.sort()
-        live = [reading for reading in following[:BEAMS] if reading.cost <= following[0].cost + REACH]
+            fitting = (token for token in ranked if matcher.rest([*reading.ids, token], text) is not None)
+            for token in islice(fitting, BEAMS):
+                extended.append(Reading(reading.cost + float(costs[token]), (*reading.ids, token)))
+        extended.sort()
+        live = [reading for reading in extended[:BEAMS] if reading.cost <= extended[0].cost + REACH]
     return min(finished, default=furthest)
 
 
 def _costs(logprobs: torch.Tensor, reported: Sequence[float | None], step: int) -> torch.Tensor:
-    """For each token: how far it is from what the engine reported, or without that, from the reference's best."""
+    """Each token's distance from the log-probability that the engine reported, or without one, its logit margin."""
     value = reported[step] if step < len(reported) else None
     return (logprobs - (value or logprobs.max())).abs()
 

@@ -21,7 +21,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class GeneralRunner:
-    """A sequence is the list of its tokens that the cache does not hold yet. self_check.py sets the two switches."""
+    """A sequence is the list of its tokens that the cache does not hold yet. SelfCheck sets `chunks` and `reuses`."""
 
     batches = False
     kv_bytes_per_token: int | None = None
@@ -29,14 +29,14 @@ class GeneralRunner:
     reuses = False  # whether a prompt may start from the cache of the one before
 
     def __init__(
-        self, model: Any, attention: Attention, stage: Stage | None, chunk: int, beat: Callable[[], None]
+        self, model: Any, attention: Attention, stage: Stage | None, chunk: int, heartbeat: Callable[[], None]
     ) -> None:
-        self.model, self.attention, self.stage, self.chunk, self.beat = model, attention, stage, chunk, beat
+        self.model, self.attention, self.stage, self.chunk, self.heartbeat = model, attention, stage, chunk, heartbeat
         self.rope = LengthDependentRope(model)
         self.parameters = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
         self.history = History()
-        self._has_plain_cache = False  # known after its first pass
+        self._has_plain_cache = False  # known after the model's first pass
 
     def open(self, ids: Sequence[int], reserve: int) -> tuple[list[int], int]:
         self.rope.start(len(ids))
@@ -54,7 +54,8 @@ class GeneralRunner:
             wanted = passage.ids[passage.start - 1 : -1]
             rows = min(self.chunk, LOGIT_ROWS) if self.chunks else max(len(wanted), 1)
             for start in range(0, len(wanted), rows):
-                waiting.extend(new := wanted[start : start + rows])
+                new = wanted[start : start + rows]
+                waiting.extend(new)
                 yield index, self._forward(waiting, len(waiting), len(new))
 
     def release(self, sequence: list[int]) -> None:
@@ -65,7 +66,7 @@ class GeneralRunner:
         self.history = History()
 
     def _prefill(self, ids: Sequence[int]) -> tuple[list[int], int]:
-        fork = common_prefix(self.history.ids, ids)  # the next prompt may well part from this one there too
+        fork = common_prefix(self.history.ids, ids)  # the next prompt may well diverge from this one there too
         if not (self.reuses and self.history.rewind(ids)):
             self.history = History(self._new_cache())
         history = self.history
@@ -78,7 +79,10 @@ class GeneralRunner:
             if spacing:
                 if held and (held % spacing == 0 or held == fork) and held not in history.snapshots:
                     history.take_snapshot(is_fork=held == fork)
-                count = min(count, spacing - held % spacing, fork - held if held < fork else count)
+                # A pass ends where the next snapshot is due.
+                count = min(count, spacing - held % spacing)
+                if held < fork:
+                    count = min(count, fork - held)
             if len(waiting) < count:
                 break
             self._forward(waiting, count, rows=0)
@@ -92,7 +96,7 @@ class GeneralRunner:
         return max(self.chunk // 4, 1)
 
     def _new_cache(self) -> Any:
-        """None lets the model make its own kind."""
+        """An empty cache, or None to let the model make the kind that it needs."""
         striped = self.attention.active and self.attention.axis.size > 1
         if not (self._has_plain_cache or striped or self.stage):
             return None
@@ -124,5 +128,5 @@ class GeneralRunner:
         if history.cache is not None:
             history.ids += waiting[:count]
             del waiting[:count]
-        self.beat()
+        self.heartbeat()
         return logits

@@ -10,14 +10,14 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 CPU_BLOCK = 256  # the CPU's kernel also computes the masked half of a causal block, so blocks are kept small
 KEY_BLOCK = 512  # keys whose scores are held at once, where no fused kernel applies
-NO_MASS = -1e30  # finite, so that merging two empty parts gives no NaN
+MASKED = -1e30  # stands for minus infinity, with which merging two empty parts would give NaN
 
 
 class Part(NamedTuple):
     """Attention over some of the keys, in float32."""
 
     output: torch.Tensor  # [heads, new, dim]
-    mass: torch.Tensor  # [heads, new]: the log of the sum of its exponentiated scores
+    lse: torch.Tensor  # [heads, new]: the log-sum-exp of the scores
 
 
 def attend(
@@ -47,8 +47,8 @@ def attend(
 
 
 def lower_right(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
-    """On CUDA torch sends this to flash attention, or for float32 to its memory-efficient kernel."""
-    # Given the true lengths, its constructor would reserve 8 bytes of host memory for every query and key pair.
+    """A causal mask aligned to the last key. CUDA runs it in flash attention or, for float32, a similar kernel."""
+    # Given the true lengths, the bias's constructor would reserve 8 bytes of host memory for every query and key pair.
     causal = causal_lower_right(1, 1)
     causal.seq_len_q, causal.seq_len_kv = query.shape[2], key.shape[2]
     return sdpa(query, key, value, attn_mask=causal, scale=scale)
@@ -59,22 +59,24 @@ def in_two_parts(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sc
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     seen, blocks = key.shape[2] - query.shape[2], []
     for block in query.split(CPU_BLOCK, dim=2):
-        own = slice(seen, seen + block.shape[2])
-        output, mass = flash(block, key[:, :, own], value[:, :, own], is_causal=True, scale=scale)
+        positions = slice(seen, seen + block.shape[2])
+        output, lse = flash(block, key[:, :, positions], value[:, :, positions], is_causal=True, scale=scale)
         if seen:
-            # The prefix needs no mask, so a group's heads stand in as positions, for larger products.
-            old, old_mass = flash(block.flatten(1, 2)[:, None], key[:, :1, :seen], value[:, :1, :seen], scale=scale)
-            weight = torch.sigmoid(mass - old_mass.reshape(mass.shape)).unsqueeze(-1)
-            output = old.reshape(block.shape).float().lerp_(output.float(), weight).to(query.dtype)
+            # The prefix needs no mask, so a group's heads stand in as positions, for larger GEMMs.
+            prefix, prefix_lse = flash(
+                block.flatten(1, 2)[:, None], key[:, :1, :seen], value[:, :1, :seen], scale=scale
+            )
+            weight = torch.sigmoid(lse - prefix_lse.reshape(lse.shape)).unsqueeze(-1)
+            output = prefix.reshape(block.shape).float().lerp_(output.float(), weight).to(query.dtype)
         blocks.append(output)
-        seen = own.stop
+        seen = positions.stop
     return torch.cat(blocks, dim=2)
 
 
 def equally_wide(*tensors: torch.Tensor) -> list[torch.Tensor]:
     """Fused kernels want one head size, and latent attention's values are narrower than its keys."""
     width = max(tensor.shape[-1] for tensor in tensors)
-    return [own if own.shape[-1] == width else pad(own, (0, width - own.shape[-1])) for own in tensors]
+    return [tensor if tensor.shape[-1] == width else pad(tensor, (0, width - tensor.shape[-1])) for tensor in tensors]
 
 
 def attend_masked(
@@ -87,7 +89,7 @@ def attend_masked(
 def attend_part(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, softcap: float | None, causal: bool
 ) -> Part:
-    """Over all of the keys, or causally over the queries' own."""
+    """Attention over all of the keys. If `causal`, they belong to the same positions as the queries."""
     heads, new, width = query.shape
     # No fused kernel caps its scores or takes zero keys, and CUDA's needs aligned heads.
     if softcap or not key.shape[1] or width % 8:
@@ -96,12 +98,12 @@ def attend_part(
     # Without a mask, a group's heads stand in as positions, so that its keys are read once.
     inputs = _by_group(query, key, value) if causal else (query.reshape(1, len(key), -1, width), key[None], value[None])
     if query.is_cpu:
-        output, mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0, causal, scale=scale)
+        output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0, causal, scale=scale)
     else:
         efficient = torch.ops.aten._scaled_dot_product_efficient_attention
-        output, mass, *_ = efficient(*inputs, None, True, 0, causal, scale=scale)
-        mass = mass[..., : output.shape[2]]  # it is padded
-    return Part(output.reshape(heads, new, width).float(), mass.reshape(heads, new))
+        output, lse, *_ = efficient(*inputs, None, True, 0, causal, scale=scale)
+        lse = lse[..., : output.shape[2]]  # the kernel pads it
+    return Part(output.reshape(heads, new, width).float(), lse.reshape(heads, new))
 
 
 def in_blocks(
@@ -112,8 +114,8 @@ def in_blocks(
     softcap: float | None,
     mask: torch.Tensor | None,
 ) -> Part:
-    """Plain products, over a few keys at a time."""
-    total = Part(torch.zeros_like(query, dtype=torch.float32), query.new_zeros(query.shape[:2]).float() + NO_MASS)
+    """Attention by plain GEMMs, over a few keys at a time."""
+    total = Part(torch.zeros_like(query, dtype=torch.float32), query.new_zeros(query.shape[:2]).float() + MASKED)
     grouped = query.unflatten(0, (len(key), -1))
     for start in range(0, key.shape[1], KEY_BLOCK):
         block = slice(start, start + KEY_BLOCK)
@@ -121,16 +123,16 @@ def in_blocks(
         if softcap:
             scores = torch.tanh(scores / softcap) * softcap
         if mask is not None:
-            scores = scores.masked_fill(~mask[:, block], NO_MASS)
+            scores = scores.masked_fill(~mask[:, block], MASKED)
         output = scores.softmax(-1).to(value.dtype) @ value[:, None, block]
         total = merge([total, Part(output.flatten(0, 1).float(), scores.logsumexp(-1).flatten(0, 1))])
     return total
 
 
 def merge(parts: Sequence[Part]) -> Part:
-    masses = torch.stack([part.mass.float() for part in parts])
-    output = sum(part.output * share[..., None] for part, share in zip(parts, masses.softmax(0), strict=True))
-    return Part(output, masses.logsumexp(0))
+    lses = torch.stack([part.lse.float() for part in parts])
+    output = sum(part.output * weight[..., None] for part, weight in zip(parts, lses.softmax(0), strict=True))
+    return Part(output, lses.logsumexp(0))
 
 
 def _by_group(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:

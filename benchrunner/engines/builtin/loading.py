@@ -41,19 +41,19 @@ class Loader:
             return self._with_our_split() if shards.applies(self.config) else self._with_transformers_loader()
 
     def _with_our_split(self) -> Runner:
-        axes, beat = self.axes, self.group.beat
-        share = shards.shares(self.config, axes.tp.size)[axes.tp.rank]
+        axes, heartbeat = self.axes, self.group.beat
+        shard = shards.for_ranks(self.config, axes.tp.size)[axes.tp.rank]
         model = architectures.skeleton(self.config, trust_remote_code=False)
         if stage := self._stage(model):
             stage.cut(model)
-        weights.load_share(model, self.folder, share, self.like, beat)
+        weights.load_shard(model, self.folder, shard, self.like, heartbeat)
         if axes.tp.size > 1:
-            shards.hook_all_reduce(model, share, axes.tp.all_reduce)
+            shards.hook_all_reduce(model, shard, axes.tp.all_reduce)
         if axes.size == axes.tp.size:
-            return SplitRunner(model, share, self.chunk, self.reuse, beat)
-        attention = Attention(model, model.model.layers, axes.cp, share.runs())
+            return SplitRunner(model, shard, self.chunk, self.reuse, heartbeat)
+        attention = Attention(model, model.model.layers, axes.cp, shard.runs())
         attention.use(True)
-        runner = GeneralRunner(model, attention, stage, self.chunk, beat)
+        runner = GeneralRunner(model, attention, stage, self.chunk, heartbeat)
         runner.chunks, runner.reuses, attention.trusted = True, self.reuse, True
         self.group.all_gather(None)
         self._shed(runner, SelfCheck(runner, self.group, self.like.dtype))
@@ -92,18 +92,19 @@ class Loader:
         axes = self.axes
         if axes.pp.size == 1:
             return None
-        tokens, embedding = (self.settings.longest or 0) // axes.cp.size, skeleton.get_input_embeddings().weight.numel()
+        tokens = (self.settings.longest or 0) // axes.cp.size
+        embedding = skeleton.get_input_embeddings().weight.numel()
         costs = pipeline.costs(sizes.layers(skeleton), embedding, tokens)
         return pipeline.Stage(axes.pp, pipeline.balance(costs, axes.pp.size)[axes.pp.rank])
 
     def _shed(self, runner: GeneralRunner, check: SelfCheck) -> None:
-        before = check.logits()  # it also measures the cache
+        before = check.logits()  # this pass also measures the cache
         if runner.stage:
             runner.stage.shed_embedding(runner.model, lambda: check.agrees_with(before))
             runner.stage.shed_head(runner.model)
 
     def _from_pretrained(self, kind: Any, config: Any, **options: Any) -> Any:
-        if getattr(self.config, "quantization_config", None) and not options:  # it cannot be moved once it is loaded
+        if getattr(self.config, "quantization_config", None) and not options:  # it cannot be moved once loaded
             options = {"device_map": {"": self.like.device}}
         with _without_load_report():
             model, report = kind.from_pretrained(
@@ -130,15 +131,18 @@ class Loader:
 
 
 def _shed_towers(model: Any, layers: Any) -> None:
-    """A wrapper's vision and audio models, which text never reaches."""
-    for module in model.modules() if layers and model.config.get_text_config() is not model.config else ():
+    """Frees a wrapper's vision and audio models, which text never reaches."""
+    is_wrapper = model.config.get_text_config() is not model.config
+    if not (layers and is_wrapper):
+        return
+    for module in model.modules():
         if isinstance(module, transformers.PreTrainedModel) and not any(part is layers for part in module.modules()):
             pipeline.free(module)
 
 
 @contextmanager
 def _without_load_report() -> Iterator[None]:
-    """It would list every tensor of the other stages as unexpected."""
+    """transformers' report would list every tensor of the other stages as unexpected."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:

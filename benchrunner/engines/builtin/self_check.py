@@ -19,7 +19,7 @@ from benchrunner.types import Passage
 TOKENS, CHUNK = 36, 8
 # The rows of logits that are compared. Passes of several tokens alternate with decode steps.
 ENDS = (27, 28, 31, 32, 35, 36)
-# The most by which a row may differ, as a share of its own spread. Rounding stays well below it.
+# The most by which a row may differ, as a fraction of its spread. The noise floor is well below it.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 
 
@@ -41,7 +41,9 @@ class SelfCheck:
         rows = [end - 1 for end in ENDS]
         whole = torch.cat([logits for _, logits in runner.score([Passage(self.ids, 1)])])[rows]
         if not whole.isfinite().all():
-            raise RunError(NOT_FINITE) if alone else Mismatch("its logits are not finite numbers when it is split")
+            if alone:
+                raise RunError(NOT_FINITE)
+            raise Mismatch("its logits are not finite numbers when it is split")
         expected = unsplit(self.ids[:-1])
         if not all(self.group.all_gather(expected is None or self._is_close(whole, expected[rows]))):
             raise Mismatch("its logits differ from those of an unsplit copy")
@@ -58,7 +60,7 @@ class SelfCheck:
             raise Mismatch("its logits from a cache differ from those of one whole pass")
 
     def _takes_chunks(self, whole: torch.Tensor, reuse: bool) -> bool:
-        """With our attention if it can, and else with its own."""
+        """Whether chunks agree with one whole pass: with our attention if possible, and else with the model's."""
         runner, attention = self.runner, self.runner.attention
         has_windows = any(getattr(layer, "is_sliding", False) for layer in getattr(runner.history.cache, "layers", ()))
         runner.chunks, runner.reuses = True, reuse
@@ -77,18 +79,18 @@ class SelfCheck:
     def _carries_its_state(self) -> bool:
         """Some recurrent layers start from zero in any pass of several tokens. In 16 bits, rounding would hide that."""
         runner, tokens = self.runner, torch.tensor(self.ids[CHUNK : 2 * CHUNK])
-        runner.history = snapshots.History()
+        runner.forget()
         waiting, _ = runner.open(self.ids[:CHUNK], CHUNK)
         runner.step([waiting], tokens)
         layers = getattr(runner.history.cache, "layers", None) or ()
         states = tree_leaves([getattr(layer, "recurrent_states", None) for layer in layers])
         poisoned = [state.fill_(torch.nan) for state in states if isinstance(state, torch.Tensor)]
         is_read = not runner.step([waiting], tokens).isfinite().all()
-        runner.history = snapshots.History()
+        runner.forget()
         return not self._anywhere(bool(poisoned)) or is_read
 
     def _decodes_like_generate(self) -> bool:
-        """For a model whose own decoding differs from one whole pass."""
+        """Whether we match `generate`, the last resort for a model whose decoding differs from one whole pass."""
         runner, prompt = self.runner, self.ids[: ENDS[0]]
         inputs = torch.tensor([prompt], device=runner.model.device)
         plain = GenerationConfig(max_new_tokens=len(ENDS), output_logits=True, return_dict_in_generate=True)
@@ -96,7 +98,7 @@ class SelfCheck:
         waiting, _ = runner.open(prompt, len(ENDS))
         output = runner.model.generate(inputs, attention_mask=torch.ones_like(inputs), pad_token_id=0)
         logits = torch.cat([runner.step([waiting], token[None]) for token in output.sequences[0, len(prompt) - 1 : -1]])
-        runner.history = snapshots.History()
+        runner.forget()
         return self._is_close(logits, torch.cat(output.logits))
 
     def _anywhere(self, fact: bool) -> bool:
@@ -112,14 +114,15 @@ class SelfCheck:
         return all(self.group.all_gather(passed))
 
     def logits(self) -> torch.Tensor:
-        """After a prefill in small chunks, which has to go back on a false start."""
+        """The rows at ENDS, after a prefill in small chunks that first has to rewind the cache of another prompt."""
         runner, chunk, start = self.runner, self.runner.chunk, ENDS[0] - 2
         runner.chunk, runner.history = CHUNK, snapshots.History()
         try:
             runner.open(self.ids[: 2 * CHUNK + 1] + self.ids[::-1][:CHUNK], 1)
             waiting, _ = runner.open(self.ids[: start + 1], TOKENS - start)
             # A model that cannot take chunks is only ever given single tokens after its prompt.
-            ends, tokens = ENDS if runner.chunks else range(ENDS[0], TOKENS + 1), torch.tensor(self.ids)
+            ends = ENDS if runner.chunks else range(ENDS[0], TOKENS + 1)
+            tokens = torch.tensor(self.ids)
             rows = {end: runner.step([waiting], tokens[begin:end]) for begin, end in pairwise((start, *ends))}
             runner.kv_bytes_per_token = _growing_bytes(runner.history.cache) // TOKENS
             return torch.cat([rows[end] for end in ENDS])

@@ -10,9 +10,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from benchrunner.engines.builtin.cache import common_prefix
 from benchrunner.engines.builtin.parallel.context import Striped
 
-MOST = 8  # snapshots of one prompt
-MOST_FORKS = 3  # besides those
-MOST_IF_COMPRESSED = 4  # such a layer's snapshot grows with the prompt
+MOST_SNAPSHOTS = 8  # of one prompt
+MOST_FORKS = 3  # further snapshots, at positions where two prompts diverged
+MOST_IF_COMPRESSED = 4  # a compressed layer's snapshot grows with the prompt
 
 
 @dataclass
@@ -22,13 +22,14 @@ class History:
     cache: Any = None
     ids: list[int] = field(default_factory=list)
     snapshots: dict[int, list[Any]] = field(default_factory=dict)
-    forks: list[int] = field(default_factory=list)  # the latest positions at which two prompts parted
+    forks: list[int] = field(default_factory=list)  # the latest positions at which two prompts diverged
 
     def spacing(self, tokens: int, least: int) -> int | None:
-        """Between the snapshots of a prompt this long. None if the cache needs none, or allows none."""
+        """The tokens between snapshots of a prompt this long; drops those off that grid. None if none can help."""
         if type(self.cache) is not DynamicCache or self._can_crop:
             return None
-        most = MOST_IF_COMPRESSED if any(hasattr(x, "compressed_states") for x in self.cache.layers) else MOST
+        is_compressed = any(hasattr(layer, "compressed_states") for layer in self.cache.layers)
+        most = MOST_IF_COMPRESSED if is_compressed else MOST_SNAPSHOTS
         while tokens > least * most:
             least *= 2
         self.snapshots = {at: kept for at, kept in self.snapshots.items() if at % least == 0 or at in self.forks}
@@ -40,12 +41,13 @@ class History:
         self.snapshots[len(self.ids)] = [_without_growing_keys(layer) for layer in self.cache.layers]
 
     def rewind(self, ids: Sequence[int]) -> bool:
-        """To the last position that it can reach within the prefix that it shares with `ids`, if there is one."""
+        """Goes back to the last reachable position in the prefix shared with `ids`. False if there is none."""
         shared = common_prefix(self.ids, ids)
         self.snapshots = {position: kept for position, kept in self.snapshots.items() if position <= shared}
         if shared and self._can_crop:
-            for layer in self.cache.layers if shared < len(self.ids) else ():
-                layer.crop(shared - len(self.ids))
+            if surplus := len(self.ids) - shared:
+                for layer in self.cache.layers:
+                    layer.crop(-surplus)
         elif self.snapshots:
             shared = max(self.snapshots)
             self.cache.layers[:] = map(_restored, self.snapshots[shared], self.cache.layers)
@@ -61,7 +63,7 @@ class History:
 
 
 def grows(layer: Any) -> bool:
-    """Whether it holds a key for every position so far."""
+    """Whether a cache layer holds a key for every position so far."""
     return isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None
 
 
@@ -69,7 +71,8 @@ def _without_growing_keys(layer: Any) -> Any:
     """A copy. Keys that only grow are still in the cache when they are needed, so just their number is kept."""
     tensors = [tensor for name in ("keys", "values") if (tensor := getattr(layer, name, None)) is not None]
     # A window is a view of more than itself, all of which deepcopy would keep.
-    return copy.deepcopy(layer, {id(own): own.shape[-2] if grows(layer) else own.clone() for own in tensors})
+    replacements = {id(tensor): tensor.shape[-2] if grows(layer) else tensor.clone() for tensor in tensors}
+    return copy.deepcopy(layer, memo=replacements)
 
 
 def _restored(kept: Any, now: Any) -> Any:

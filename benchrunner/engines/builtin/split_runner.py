@@ -12,13 +12,13 @@ from transformers import AttentionInterface
 
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.cache import Cache, Slot, Tree
-from benchrunner.engines.builtin.parallel.shards import Share
+from benchrunner.engines.builtin.parallel.shards import Shard
 from benchrunner.engines.builtin.runner import LengthDependentRope
 from benchrunner.engines.checkpoint import LOGIT_ROWS
 from benchrunner.types import Passage
 
 ATTENTION = "benchrunner"
-RIDING_TOKENS = 32  # so few of a passage's unscored tokens go in the pass that scores it, not in one of their own
+RIDING_TOKENS = 32  # up to this many uncached tokens before a passage's scored part get no prefill pass, but join it
 UNREAD = -1  # stands for a token that is still on the device. No prompt shares it
 
 
@@ -42,8 +42,11 @@ class Pass:
 
     @cached_property
     def trees(self) -> list[Tree]:
-        trunks = dict.fromkeys(slot.trunk for slot in self.rows if slot.trunk)
-        return [Tree(trunk, {s: rows for s, rows in self.rows.items() if trunk in (s, s.trunk)}) for trunk in trunks]
+        parents = dict.fromkeys(slot.parent for slot in self.rows if slot.parent)
+        return [
+            Tree(parent, {slot: rows for slot, rows in self.rows.items() if parent in (slot, slot.parent)})
+            for parent in parents
+        ]
 
 
 def attention(
@@ -51,7 +54,8 @@ def attention(
 ) -> tuple[torch.Tensor, None]:
     """query is [1, heads, tokens, dim]; the result is [1, tokens, heads, dim]."""
     output = query.new_empty(1, query.shape[2], query.shape[1], query.shape[3])
-    scale, window, held = options["scaling"], options.get("sliding_window"), {}
+    scale, window = options["scaling"], options.get("sliding_window")
+    held = {}
     for slot, new in work.rows.items():
         seen = len(slot.ids) - slot.borrowed
         keys, values = held[slot] = slot.tensor[module.layer_idx, :, :, : seen + new.stop - new.start]
@@ -76,14 +80,14 @@ AttentionInterface.register(ATTENTION, attention)
 
 
 class SplitRunner:
-    def __init__(self, model: Any, share: Share, chunk: int, reuse: bool, beat: Callable[[], None]) -> None:
-        self.model, self.runs, self.chunk, self.beat = model, share.runs(), chunk, beat
+    def __init__(self, model: Any, shard: Shard, chunk: int, reuse: bool, heartbeat: Callable[[], None]) -> None:
+        self.model, self.runs, self.chunk, self.heartbeat = model, shard.runs(), chunk, heartbeat
         model.config._attn_implementation = ATTENTION
         self.rope = LengthDependentRope(model)
         self.batches = not self.rope.modules
         self.layers = len(model.model.layers)
         head_dim = model.model.layers[0].self_attn.head_dim
-        self.cache = Cache(model.lm_head.weight, self.layers, len(share.kv_heads), head_dim, reuse and self.batches)
+        self.cache = Cache(model.lm_head.weight, self.layers, len(shard.kv_heads), head_dim, reuse and self.batches)
         self.kv_bytes_per_token: int | None = self.cache.bytes_per_token
 
     def open(self, ids: Sequence[int], reserve: int) -> tuple[Slot, int]:
@@ -93,7 +97,7 @@ class SplitRunner:
     def score(self, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
         """Short passages share a pass, as the sequences of a decode step do."""
         rows = min(self.chunk, LOGIT_ROWS)
-        waiting: list[tuple[int, Slot, Sequence[int], int]] = []  # the last: how many of its tokens are scored
+        waiting: list[tuple[int, Slot, Sequence[int], int]] = []  # (passage, slot, new tokens, how many are scored)
         finished: list[Slot] = []
 
         def flush() -> Iterator[tuple[int, torch.Tensor]]:
@@ -133,21 +137,22 @@ class SplitRunner:
         self.cache.forget()
 
     def _prefill(self, ids: Sequence[int], capacity: int, leave: int = 0) -> tuple[Slot, int]:
-        """Unless no more than `leave` tokens are missing from the cache."""
+        """Brings `ids` into a slot, unless at most `leave` of them are missing. Also returns how many were cached."""
         slot = self.cache.take(ids, capacity)
         reused = len(slot.ids)
-        for start in range(reused, len(ids), self.chunk) if len(ids) - reused > leave else ():
-            self._forward([(slot, ids[start : start + self.chunk])], ())
+        if len(ids) - reused > leave:
+            for start in range(reused, len(ids), self.chunk):
+                self._forward([(slot, ids[start : start + self.chunk])], rows=())
         return slot, reused
 
     def _forward(self, parts: list[tuple[Slot, Sequence[int]]], rows: Sequence[int], tokens: Any = None) -> Any:
-        """Returns the logits after those of the new tokens that `rows` numbers."""
+        """Appends tokens to each slot, and returns the logits at `rows` of the pass. `tokens` fills in for UNREAD."""
         ids = [token for _, new in parts for token in new]
         positions = [len(slot.ids) + offset for slot, new in parts for offset in range(len(new))]
         inputs = torch.tensor([ids, positions]).to(self.cache.empty.device, non_blocking=True)
         tokens = inputs[:1] if tokens is None else tokens[None]
         work = Pass([(slot, len(new)) for slot, new in parts], self.runs, None if rows else self.layers - 1)
-        kept = torch.tensor(rows, device=inputs.device) if 0 < len(rows) < len(ids) else 0
+        kept = torch.tensor(rows, device=inputs.device) if 0 < len(rows) < len(ids) else 0  # 0 keeps all
         result = None
         with suppress(CacheFilled):
             output = self.model(
@@ -156,5 +161,5 @@ class SplitRunner:
             result = output.logits[0]
         for slot, new in parts:
             slot.ids.extend(new)
-        self.beat()
+        self.heartbeat()
         return result

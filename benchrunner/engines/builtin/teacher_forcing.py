@@ -1,4 +1,4 @@
-"""What the ranks do as an audit's reference. Each function takes the built-in engine first."""
+"""Teacher forcing: the built-in engine scores another engine's replies, as an audit's reference."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -15,8 +15,8 @@ from benchrunner.errors import RunError
 from benchrunner.models import architectures
 from benchrunner.types import Passage
 
-BEST = 5
-AT_ONCE = 32  # continuations whose ids are spelt out together. Each is as long as its context
+BEST = 5  # of the reference's likeliest tokens at each step
+AT_ONCE = 32  # continuations whose ids are held in memory together. Each is as long as its context
 NEVER = -1e3  # stands for the minus infinity of a token that the model masks
 
 
@@ -42,16 +42,18 @@ class Scores:
 
 
 def replay(
-    engine: Any, context: list[int], replies: Sequence[Continuation], change: InjectedFault | None
+    engine: Any, context: list[int], replies: Sequence[Continuation], fault: InjectedFault | None
 ) -> list[Scores]:
-    engine.check_vocabulary(max(context + [token for own in replies for step in own.asked for token in step]))
+    engine.check_vocabulary(max(context + [token for reply in replies for step in reply.asked for token in step]))
     results = [Scores([], []) for _ in replies]
-    # Longest first, so that the cache holds each one's start, and never a position that counts as decoded in it.
+    # Longest prompt first: later prompts then find their prefix in the cache, and none of it was computed with the
+    # shifted positions that a fault gives to decode steps.
     order = sorted(range(len(replies)), key=lambda index: -replies[index].prompt_tokens)
-    size, batch = 1 if change and change.decode_shift else AT_ONCE, order[:1]
+    size = 1 if fault and fault.decode_shift else AT_ONCE  # the shift starts at the end of one particular prompt
+    batch: list[int] = []
     with torch.inference_mode(), ExitStack() as stack:
-        if change:
-            stack.enter_context(faults.applied(engine, change, lambda: replies[batch[0]].prompt_tokens))
+        if fault:
+            stack.enter_context(faults.applied(engine, fault, lambda: replies[batch[0]].prompt_tokens))
         for start in range(0, len(order), size):
             batch = order[start : start + size]
             passages = [_passage(context, replies[index]) for index in batch]
@@ -77,14 +79,16 @@ def _passage(context: list[int], reply: Continuation) -> Passage:
 
 
 def _add(scores: Scores, reply: Continuation, logits: torch.Tensor) -> None:
-    steps = reply.asked[len(scores.asked) :][: len(logits)]
+    rows = slice(len(scores.asked), len(scores.asked) + len(logits))
+    steps = reply.asked[rows]
     width, best = max(map(len, steps)), logits.topk(BEST).indices
-    asked = torch.tensor([step + step[:1] * (width - len(step)) for step in steps], device=logits.device)
+    padded = [step + [step[0]] * (width - len(step)) for step in steps]
+    asked = torch.tensor(padded, device=logits.device)
     values = logprobs_of(logits, torch.cat([best, asked], dim=1)).clamp(min=NEVER)
     if values.isnan().any():
         raise RunError(f"in the reference, {NOT_FINITE}")
     if reply.distributions is not None:
-        scores.kl.extend(_kl(logits, reply.distributions[len(scores.asked) :][: len(logits)]))
+        scores.kl.extend(_kl(logits, reply.distributions[rows]))
     for step, tokens, row in zip(steps, best.tolist(), values.tolist(), strict=True):
         scores.best.append(dict(zip(tokens, row, strict=False)))
         scores.asked.append(row[BEST : BEST + len(step)])
@@ -93,31 +97,30 @@ def _add(scores: Scores, reply: Continuation, logits: torch.Tensor) -> None:
 def _kl(logits: torch.Tensor, distributions: Any) -> list[float]:
     """KL(reference || engine) at each step. Either side may have padded its vocabulary."""
     width = min(logits.shape[1], distributions.shape[1])
-    exact, reported = (
-        torch.as_tensor(part[: len(distributions), :width], device=logits.device)
-        .double()
-        .log_softmax(-1)
-        .clamp(min=NEVER)
-        for part in (logits, distributions)
-    )
+
+    def normalized(values: Any) -> torch.Tensor:
+        common = torch.as_tensor(values[: len(distributions), :width], device=logits.device)
+        return common.double().log_softmax(-1).clamp(min=NEVER)
+
+    exact, reported = normalized(logits), normalized(distributions)
     return (exact.exp() * (exact - reported)).sum(-1).clamp(min=0).tolist()
 
 
 def hidden_states(engine: Any, ids: list[int]) -> dict[int, Any]:
-    """By layer, for those that this rank runs: what it puts out, as an array [tokens, width]."""
+    """The output of each layer that this rank runs, by its number, as an array [tokens, width]."""
     runner = engine.runner
-    found: dict[int, list[torch.Tensor]] = {}
+    outputs: dict[int, list[torch.Tensor]] = {}
     stage = getattr(runner, "stage", None)
     layers = stage.layers if stage else architectures.decoder_layers(runner.model) or ()
 
     def keep(number: int, output: Any) -> None:
         state = output[0] if isinstance(output, tuple) else output
-        found.setdefault(number, []).append(state.float().reshape(-1, state.shape[-1]).cpu())
+        outputs.setdefault(number, []).append(state.float().reshape(-1, state.shape[-1]).cpu())
 
     with torch.inference_mode(), ExitStack() as stack:
         runner.forget()
         for number, layer in enumerate(layers):
-            if stage is None or number in stage.own:
+            if stage is None or number in stage.span:
                 stack.callback(layer.register_forward_hook(lambda _, __, out, at=number: keep(at, out)).remove)
         list(runner.score([Passage(ids)]))
-    return {number: torch.cat(parts).numpy() for number, parts in found.items()}
+    return {number: torch.cat(parts).numpy() for number, parts in outputs.items()}

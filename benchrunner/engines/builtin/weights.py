@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from benchrunner.engines.builtin.parallel.shards import Share
+from benchrunner.engines.builtin.parallel.shards import Shard
 from benchrunner.errors import UsageError
 from benchrunner.models import hub
 
@@ -15,8 +15,8 @@ EVERYTHING = slice(None)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def load_share(model: Any, folder: Path, share: Share, like: torch.Tensor, beat: Callable[[], None]) -> None:
-    """Gives a model without weights this rank's slices of those that it has room for, as `like` is stored."""
+def load_shard(model: Any, folder: Path, shard: Shard, like: torch.Tensor, heartbeat: Callable[[], None]) -> None:
+    """Fills a model that has only shapes with this rank's slices, in the dtype and on the device of `like`."""
     config = model.config
     shapes = {name: tuple(value.shape) for name, value in model.named_parameters(remove_duplicate=False)}
     head_dim = next(module.head_dim for module in model.modules() if hasattr(module, "q_proj"))
@@ -27,12 +27,12 @@ def load_share(model: Any, folder: Path, share: Share, like: torch.Tensor, beat:
             continue
         if shape != shapes[name]:
             raise UsageError(f"{name} in {folder} has the shape {shape}, but config.json implies {shapes[name]}.")
-        part = source[_index(name, share, head_dim)]
+        part = source[_index(name, shard, head_dim)]
         state[name] = torch.empty(part.shape, dtype=like.dtype, device=like.device)
         state[name].copy_(part)
-        if name.endswith(("o_proj.bias", "down_proj.bias")) and share.heads.start > 0:
-            state[name].zero_()  # the sum over ranks must hold it once
-        beat()
+        if name.endswith(("o_proj.bias", "down_proj.bias")) and shard.heads.start > 0:
+            state[name].zero_()  # the all-reduce must add the bias only once
+        heartbeat()
     # As in transformers, a tied head that the checkpoint stores with other values keeps them.
     stored = [state[name] for name in (EMBEDDING, HEAD) if name in state]
     if config.tie_word_embeddings and stored and torch.equal(stored[0], stored[-1]):
@@ -63,13 +63,13 @@ def tensors(folder: Path) -> Iterator[tuple[str, tuple[int, ...], Any]]:
                 yield name, tuple(tensor.shape), tensor
 
 
-def _index(name: str, share: Share, head_dim: int) -> tuple[slice, ...]:
-    def part(own: range, width: int = 1) -> slice:
-        return slice(own.start * width, own.stop * width)
+def _index(name: str, shard: Shard, head_dim: int) -> tuple[slice, ...]:
+    def part(span: range, width: int = 1) -> slice:
+        return slice(span.start * width, span.stop * width)
 
-    queries, keys, mlp = part(share.heads, head_dim), part(share.kv_heads, head_dim), part(share.mlp)
+    queries, keys, mlp = part(shard.heads, head_dim), part(shard.kv_heads, head_dim), part(shard.mlp)
     rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": mlp, "up_proj": mlp}
-    rows |= {"embed_tokens": part(share.vocab), "lm_head": part(share.vocab)}
+    rows |= {"embed_tokens": part(shard.vocab), "lm_head": part(shard.vocab)}
     columns = {"o_proj": queries, "down_proj": mlp}
     module, kind = name.split(".")[-2:]
     if module in columns and kind == "weight":

@@ -50,7 +50,7 @@ class Client:
         path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self.url, self.retries = url.copy_with(path=path or "/v1"), retries
         key = os.environ.get("OPENAI_API_KEY", "").strip()
-        # A reply may take as long as it likes: a hang is the stall watch's to report.
+        # A reply may take as long as it likes: a hang is the watchdog's to report.
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(None, connect=20),
@@ -58,7 +58,7 @@ class Client:
         )
 
     def call_within(self, seconds: float, path: str, body: dict[str, Any] | None = None) -> Any:
-        """For calls that no stall watch covers. httpx's own timeouts start again with every byte and every retry."""
+        """A call with a deadline, where no watchdog runs. httpx's timeouts start again with every byte and retry."""
         answer: Future[Any] = Future()
 
         def ask() -> None:
@@ -103,7 +103,7 @@ class Client:
         raise Refused(f"the server answered {problem}", response.status_code, content)
 
     def page(self, path: str) -> str:
-        """One that a server need not have."""
+        """The text of an optional page, or nothing if the server lacks it."""
         with suppress(httpx.HTTPError):
             return self._http.get(self._url_of(path), timeout=PAGE_S).raise_for_status().text
         return ""
@@ -169,7 +169,7 @@ def _json(response: httpx.Response) -> Any:
 
 
 def _message(content: Any) -> str:
-    """Servers nest it under `error`, or call it `message` or `detail`."""
+    """Servers nest an error's text under `error`, or call it `message` or `detail`."""
     while isinstance(content, dict):
         content = content.get("error") or content.get("message") or content.get("detail")
     return str(content or "")

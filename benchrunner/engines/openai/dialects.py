@@ -22,11 +22,10 @@ class Dialect:
     name: str
     # Our name -> the server's. Always sent, since a server's own default is often not neutral.
     neutral: Mapping[str, str] = field(default_factory=dict)
-    optional: Mapping[str, str] = field(
-        default_factory=lambda: same("top_p") | PENALTIES
-    )  # sent when the user sets them
-    switched_off: Mapping[str, Any] = field(default_factory=dict)  # its own samplers, which we have no flags for
-    no_top_k: int = 0
+    # The same, for those that are sent only when the user sets them.
+    optional: Mapping[str, str] = field(default_factory=lambda: same("top_p") | PENALTIES)
+    switched_off: Mapping[str, Any] = field(default_factory=dict)  # further samplers, which we have no flags for
+    no_top_k: int = 0  # the value that turns top-k off
     no_reuse: Mapping[str, Any] | None = None  # turns its prompt cache off for a request
     echo: bool = True  # whether it is safe to ask for an echo of ids
     caches: bool = True  # whether it reuses prefixes unless it is told otherwise
@@ -43,7 +42,10 @@ class Dialect:
         return is_plain or not self.processed_logprobs
 
     def cache_fields(self, salt: str | None, cold: bool) -> dict[str, Any]:
-        return {**({"cache_salt": salt} if self.salted else {}), **(self.no_reuse or {} if cold else {})}
+        fields: dict[str, Any] = {"cache_salt": salt} if self.salted else {}
+        if cold and self.no_reuse:
+            fields |= self.no_reuse
+        return fields
 
     def template_variables(self, request: Request) -> dict[str, Any] | None:
         """A server that is not known to take them gets them only if the user has asked for some."""
@@ -102,5 +104,5 @@ DIALECTS = {
     ),
 }
 GENERIC = Dialect("an OpenAI-compatible server")
-# It ignores the presence penalty, and takes the frequency penalty for a repetition penalty.
+# This server ignores the presence penalty, and takes the frequency penalty for a repetition penalty.
 TRANSFORMERS = Dialect("transformers serve", optional=same("top_p"))

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
@@ -75,16 +75,21 @@ class OpenAIEngine:
         server, dialect = self.server, self.server.dialect
         if not (settings.prefix_reuse or dialect.no_reuse or dialect.salted):
             raise UsageError(f"The openai engine cannot honour --no-prefix-reuse on {dialect.name}. Turn it off there.")
-        window, of_model = self.args.max_length or server.max_length, None
+        window, model_window = self.args.max_length or server.max_length, None
         if not settings.tokenizer:  # --model is then a checkpoint, and no mere name on the server
-            with suppress(UsageError) if window else nullcontext():
-                of_model = configs.stated_window(settings)
+            try:
+                model_window = configs.stated_window(settings)
+            except UsageError:
+                if not window:
+                    raise
         supports = {"base_url", "concurrency", "temperature", *dialect.neutral, *dialect.optional}
+        if server.echoes:
+            supports.add("logprobs")
         return Facts(
             version=", ".join([dialect.name, *server.models, f"{server.input} input"]),
-            max_length=window or of_model,
-            model_length=of_model,
-            supports=frozenset(supports | {"logprobs"} if server.echoes else supports),
+            max_length=window or model_window,
+            model_length=model_window,
+            supports=frozenset(supports),
             prefix_reuse=settings.prefix_reuse,
             likely_caches=dialect.caches,
             takes_chat=server.input == "chat",
@@ -190,20 +195,20 @@ class OpenAIEngine:
             return Completion(
                 error="the reply is only reasoning. Use --thinking on, or turn thinking off on the server"
             )
-        steps = (choice.get("logprobs") or {}).get("content") or ()
+        reported = choice.get("logprobs") or {}
+        steps = reported.get("content") or ()
         logprobs = probe.generated_logprobs(reply)
-        pieces = tuple((choice.get("logprobs") or {}).get("tokens") or (step.get("token", "") for step in steps))
+        pieces = tuple(reported.get("tokens") or (step.get("token", "") for step in steps))
         ids = tuple(choice.get("token_ids") or choice.get("response_token_ids") or _ids(steps, pieces))
-        if thinking is not None:  # its tokens spell the thought too, and the text does not
+        if thinking is not None:  # the tokens hold the thought too, and the text does not
             ids, pieces, logprobs = (), (), []
-        if made is not None and not ids and not _could_spell(pieces, made, text or ""):
+        if made is not None and not ids and not _could_detokenize_to(pieces, made, text or ""):
             return Completion(error="the server's text disagrees with its tokens; it may echo the prompt")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        top = _top_logprobs(choice.get("logprobs") or {}, min(request.top_logprobs, self.server.dialect.most_logprobs))
+        top = _top_logprobs(reported, min(request.top_logprobs, self.server.dialect.most_logprobs))
         # A server that speculates writes 0 and no alternatives. An audit can tell that by itself, and a run cannot.
-        if not request.top_logprobs and any(
-            step.get("logprob") == 0 and step.get("top_logprobs") == [] for step in steps
-        ):
+        speculated = (step.get("logprob") == 0 and step.get("top_logprobs") == [] for step in steps)
+        if not request.top_logprobs and any(speculated):
             logprobs = []
         return Completion(
             ids=ids if len(ids) == made else (),
@@ -226,7 +231,7 @@ def _base_url(settings: EngineSettings) -> str:
 
 
 def address(settings: EngineSettings) -> tuple[str, int, str]:
-    """The same for two spellings of one server's URL."""
+    """A server's host, port and path, which are the same however its URL is written."""
     url = Client(_base_url(settings), 0).url
     host = url.host
     with suppress(OSError):
@@ -249,7 +254,7 @@ def _thinking(message: dict[str, Any], usage: dict[str, Any]) -> str | None:
 
 
 def _ids(steps: Sequence[dict[str, Any]], pieces: Sequence[str]) -> tuple[int, ...]:
-    """llama.cpp gives each step's id, and vLLM can be started to spell tokens as "token_id:7"."""
+    """llama.cpp gives each step's id, and vLLM can be started to write tokens as "token_id:7"."""
     if steps and all("id" in step for step in steps):
         return tuple(step["id"] for step in steps)
     ids = [token for token in map(_id_or_text, pieces) if isinstance(token, int)]
@@ -261,23 +266,25 @@ def _id_or_text(piece: str) -> int | str:
     return int(number[1]) if number else piece
 
 
-def _top_logprobs(found: dict[str, Any], count: int) -> tuple[dict[int | str, float], ...]:
-    """In either of the two shapes that servers use. Some add the chosen token, even if it is not among them."""
-    if steps := found.get("top_logprobs"):
+def _token_of(entry: dict[str, Any]) -> int | str:
+    return entry["id"] if "id" in entry else _id_or_text(entry["token"])
+
+
+def _top_logprobs(reported: dict[str, Any], count: int) -> tuple[dict[int | str, float], ...]:
+    """Each step's `count` likeliest tokens, from either shape that servers use. Some add the chosen token too."""
+    if steps := reported.get("top_logprobs"):
         named = [[(_id_or_text(piece), value) for piece, value in (step or {}).items()] for step in steps]
     else:
-        listed = [step.get("top_logprobs") or () for step in found.get("content") or ()]
-        named = [
-            [(one["id"] if "id" in one else _id_or_text(one["token"]), one["logprob"]) for one in step]
-            for step in listed
-        ]
+        listed = [step.get("top_logprobs") or () for step in reported.get("content") or ()]
+        named = [[(_token_of(entry), entry["logprob"]) for entry in step] for step in listed]
     known = [[(name, value) for name, value in step if value is not None] for step in named]
     return tuple(dict(sorted(step, key=lambda pair: -pair[1])[:count]) for step in known)
 
 
-def _could_spell(pieces: Sequence[str], made: int, text: str) -> bool:
+def _could_detokenize_to(pieces: Sequence[str], made: int, text: str) -> bool:
     """Servers write spaces, special tokens and parts of characters in their own ways, so only ASCII words count."""
     if not pieces or len(pieces) < made - 1:  # the end token may be counted but not listed
         return len(text.split()) <= 2 * made + 8
-    spelt = iter("".join(pieces))
-    return all(character in spelt for character in re.sub(r"[^A-Za-z0-9]", "", text))
+    characters = iter("".join(pieces))
+    # `in` consumes the iterator, so this tests for a subsequence.
+    return all(character in characters for character in re.sub(r"[^A-Za-z0-9]", "", text))

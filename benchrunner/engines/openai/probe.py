@@ -12,7 +12,7 @@ from benchrunner.errors import UsageError
 from benchrunner.models.tokenizer import Tokenizer
 
 Input = Literal["ids", "text", "chat"]
-Body = Callable[[dict[str, Any], int], dict[str, Any]]  # a request, from its own fields and its budget
+Body = Callable[[dict[str, Any], int], dict[str, Any]]  # a request, from its fields and its budget
 TEXT = "The road climbs the hill"
 
 
@@ -26,21 +26,22 @@ class Server:
     adds_bos: bool = False
     logprobs: bool = False  # of the tokens that it generates
     echoes: bool = False  # and of the prompt's
-    client: Client | None = None  # if its requests take another way
+    client: Client | None = None  # replaces the usual client, for lmdeploy's /generate
 
 
 def probe(
     client: Client, model: str, tokenizer: Tokenizer, wanted: Input | None, body: Body, seconds: float, logprobs: bool
 ) -> Server:
-    """Without `logprobs` it asks for none."""
+    """Tries ids, then text, then chat messages. Without `logprobs`, no request asks for any."""
     listed: list[dict[str, Any]] = []
     with suppress(Refused):
         listed = [entry for entry in client.call_within(seconds, "models").get("data") or () if isinstance(entry, dict)]
-    own = next((entry for entry in listed if entry.get("id") == model), listed[0] if len(listed) == 1 else {})
-    dialect = dialects.DIALECTS.get(str(own.get("owned_by")), dialects.GENERIC)
-    models = (str(own.get("id")),) if own else ()
-    max_length = own.get("max_model_len") or (own.get("meta") or {}).get("n_ctx")
-    stated = stated_by(client, own, model, max_length)
+    only = listed[0] if len(listed) == 1 else {}
+    served = next((entry for entry in listed if entry.get("id") == model), only)
+    dialect = dialects.DIALECTS.get(str(served.get("owned_by")), dialects.GENERIC)
+    models = (str(served.get("id")),) if served else ()
+    max_length = served.get("max_model_len") or (served.get("meta") or {}).get("n_ctx")
+    stated = stated_by(client, served, model, max_length)
     ids, refusals = tokenizer.encode(TEXT).ids.tolist(), []
 
     def ask(path: str, via: Client = client, **fields: Any) -> dict[str, Any] | None:
@@ -70,11 +71,12 @@ def probe(
         dialect = dialects.TRANSFORMERS
     if wanted in (None, "text") and (reply := ask("completions", prompt=TEXT)):
         scored = generated_logprobs(ask("completions", prompt=TEXT, logprobs=1, temperature=0))
-        return Server(dialect, models, max_length, stated, "text", (count(reply) or 0) > len(ids), bool(scored))
-    if wanted in (None, "chat") and ask("chat/completions", messages=(messages := [{"role": "user", "content": TEXT}])):
-        scored = generated_logprobs(
-            ask("chat/completions", messages=messages, logprobs=True, top_logprobs=1, temperature=0)
-        )
+        adds_bos = (count(reply) or 0) > len(ids)
+        return Server(dialect, models, max_length, stated, "text", adds_bos, logprobs=bool(scored))
+    messages = [{"role": "user", "content": TEXT}]
+    if wanted in (None, "chat") and ask("chat/completions", messages=messages):
+        reply = ask("chat/completions", messages=messages, logprobs=True, top_logprobs=1, temperature=0)
+        scored = generated_logprobs(reply)
         return Server(dialect, models, max_length, stated, "chat", logprobs=bool(scored))
     cause = refusals[-1] if refusals else "the server miscounted a prompt of ids"
     names = ", ".join(str(entry.get("id")) for entry in listed[:8])
@@ -85,8 +87,8 @@ def probe(
 
 
 def generated_logprobs(reply: dict[str, Any] | None) -> list[Any]:
-    """In either of the two shapes that servers use."""
-    found = reply and (reply.get("choices") or [{}])[0].get("logprobs")
-    if not isinstance(found, dict):
+    """A reply's log-probabilities, from either of the two shapes that servers use."""
+    reported = reply and (reply.get("choices") or [{}])[0].get("logprobs")
+    if not isinstance(reported, dict):
         return []
-    return found.get("token_logprobs") or [step.get("logprob") for step in found.get("content") or ()]
+    return reported.get("token_logprobs") or [step.get("logprob") for step in reported.get("content") or ()]

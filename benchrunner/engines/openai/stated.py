@@ -21,7 +21,7 @@ LLAMA_CPP_SETTINGS = ("total_slots", "speculative.types", "lora")
 
 @dataclass(frozen=True)
 class Stated:
-    """Each is the field of that name in an engine's `Facts`."""
+    """The fields of an engine's `Facts` that a server can state."""
 
     server: Mapping[str, str] = field(default_factory=dict)
     serial: bool = False
@@ -33,18 +33,15 @@ class Stated:
 
 
 def stated_by(client: Client, model: Mapping[str, Any], name: str, window: int | None) -> Stated:
-    """`model` is its entry in /v1/models, and `name` what the requests call it."""
+    """`model` is the model's entry in /v1/models, and `name` what the requests call it."""
     listed = {"Model": model.get("id") or name + UNLISTED, "Files": model.get("root")}
     readers = {"vllm": _of_vllm, "sglang": _of_sglang, "llamacpp": _of_llama_cpp, "tensorrt_llm": _of_trtllm}
     stated = Stated()
     # A page may be missing, or of another release's shape.
     with suppress(ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):
         stated = readers[str(model.get("owned_by"))](client, model)
-    lines = (
-        listed
-        | {"Window": window and f"{window} tokens"}
-        | {label: line for label, line in stated.server.items() if line}
-    )
+    lines = listed | {"Window": window and f"{window} tokens"}
+    lines |= {label: line for label, line in stated.server.items() if line}
     return replace(stated, server={label: str(line) for label, line in lines.items() if line})
 
 
@@ -55,7 +52,7 @@ def _json(client: Client, path: str) -> dict[str, Any]:
 
 
 def _settings(stated: Mapping[str, Any], names: Sequence[str]) -> str:
-    """Only these, since a server's other settings hold its keys, or change with each start."""
+    """A line with only the named settings, since a server's others hold its keys, or change with each start."""
     return ", ".join(f"{name}={stated[name]}" for name in names if stated.get(name) not in (None, "None", [], ""))
 
 
@@ -64,8 +61,8 @@ def _of_trtllm(client: Client, model: Mapping[str, Any]) -> Stated:
 
 
 def _of_vllm(client: Client, model: Mapping[str, Any]) -> Stated:
-    line = "".join(re.findall(r"^vllm:cache_config_info\{(.*)\}", client.page("/metrics"), re.MULTILINE)[:1])
-    labels = dict(re.findall(r'(\w+)="([^"]*)"', line))
+    metric = re.search(r"^vllm:cache_config_info\{(.*)\}", client.page("/metrics"), re.MULTILINE)
+    labels = dict(re.findall(r'(\w+)="([^"]*)"', metric[1])) if metric else {}
     sizes = {name: int(value) for name, value in labels.items() if value.isdecimal()}
     tokens = sizes.get("kv_cache_size_tokens") or sizes.get("num_gpu_blocks", 0) * sizes.get("block_size", 0)
     return Stated(
@@ -91,13 +88,15 @@ def _of_sglang(client: Client, model: Mapping[str, Any]) -> Stated:
 
 
 def _of_llama_cpp(client: Client, model: Mapping[str, Any]) -> Stated:
-    """Its slots may share one cache of one window, and that cache is in float16 whatever the weights are."""
+    """llama.cpp's slots may share one cache of one window, and that cache is in float16 whatever the weights are."""
     props, meta = _json(client, "/props"), model["meta"]
     defaults, file = props.get("default_generation_settings", {}), str(props.get("model_path") or model["id"])
     bits = round(8 * meta["size"] / meta["n_params"])
     # Only the file's name tells the two formats of 16 bits apart.
-    named = re.search(r"(b?)fp?16", file.rpartition("/")[2].lower())
-    of_16_bits = ("bfloat16" if named[1] else "float16") if named else None
+    named = re.search(r"b?fp?16", file.rpartition("/")[2].lower())
+    of_16_bits = None
+    if named:
+        of_16_bits = "bfloat16" if named[0].startswith("b") else "float16"
     return Stated(
         server={
             "Files": f"{file}: {meta['n_params']:,} weights in {meta['size']:,} bytes",

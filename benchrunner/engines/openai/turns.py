@@ -37,11 +37,13 @@ class Turns:
             content, text = text.removeprefix(head).split(after_system, 1)
             messages.append({"role": "system", "content": content})
         text = text.removeprefix(head).removesuffix(tail)
-        for role, separator in cycle(zip(("user", "assistant"), self.several[1:3] or ("", ""), strict=True)):
-            content, found, text = text.partition(separator) if separator else (text, "", "")
-            messages.append({"role": role, "content": content})
-            if not found:
+        after_user, after_assistant = self.several[1:3] or ("", "")
+        for role, separator in cycle([("user", after_user), ("assistant", after_assistant)]):
+            if not separator or separator not in text:
+                messages.append({"role": role, "content": text})
                 break
+            content, _, text = text.partition(separator)
+            messages.append({"role": role, "content": content})
         return messages
 
     def _between(self, *roles: str) -> list[str]:

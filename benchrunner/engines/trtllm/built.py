@@ -30,20 +30,19 @@ def describe(folder: Path) -> Built | None:
         config = json.loads(read_text(path))
         if old := config.get("builder_config"):  # from before engines had a version
             build, name, dtype = old, old["name"], old.get("precision", "auto")
-            sizes = (old.get("tensor_parallel", 1), old.get("pipeline_parallel", 1), 1)
+            tp, pp, cp = old.get("tensor_parallel", 1), old.get("pipeline_parallel", 1), 1
             length = old["max_input_len"] + old["max_output_len"]
         elif build := config.get("build_config"):
             model = config["pretrained_config"]
             name, dtype, length = model["architecture"], model.get("dtype", "auto"), build.get("max_seq_len")
             tp, pp, cp = (model.get("mapping", {}).get(f"{kind}_size", 1) for kind in ("tp", "pp", "cp"))
-            sizes = (tp, pp, cp)
         else:
             return None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(f"Cannot read {path}: {type(error).__name__}: {error}.") from None
     return Built(
         architecture=name,
-        layout=Layout(sizes[0] * sizes[1] * sizes[2], *sizes),
+        layout=Layout(tp * pp * cp, tp, pp, cp),
         dtype=dtype,
         max_length=length,
         max_input=build.get("max_num_tokens"),

@@ -26,7 +26,7 @@ class LlmApiEngine(Checkpoint):
     """--engine-args go to `LLM()`; those under kv_cache_config go to its KvCacheConfig."""
 
     launch = Launch.LLM_API
-    widest_batch = 2048  # its own default
+    widest_batch = 2048  # the library's default
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
@@ -100,7 +100,7 @@ class LlmApiEngine(Checkpoint):
         for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
             output = result.outputs[0]
             steps = [
-                {token: found.logprob for token, found in step.items()}
+                {token: entry.logprob for token, entry in step.items()}
                 for step in output.logprobs or ()
                 if isinstance(step, dict)
             ]
@@ -109,7 +109,7 @@ class LlmApiEngine(Checkpoint):
         return done
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
-        """From the logits: `prompt_logprobs` is shifted by one, and may hold only the likeliest tokens."""
+        """Computed from the logits: `prompt_logprobs` is shifted by one, and may hold only the likeliest tokens."""
         from tensorrt_llm import SamplingParams
 
         options = SamplingParams(max_tokens=1, top_k=1, return_context_logits=True)
@@ -131,7 +131,8 @@ class LlmApiEngine(Checkpoint):
     def _options(self, request: Request) -> Any:
         from tensorrt_llm import SamplingParams
 
-        sampling, alternatives = request.sampling, request.top_logprobs if self._release >= LISTS_ALTERNATIVES else 0
+        sampling = request.sampling
+        alternatives = request.top_logprobs if self._release >= LISTS_ALTERNATIVES else 0
         # With speculation, a request for log-probabilities is rejected, and in some releases it crashes the engine.
         logprobs = None if "speculative_config" in configs.nested(self.settings.args) else alternatives or 1
         if sampling.beams > 1:

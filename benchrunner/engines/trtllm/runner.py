@@ -17,7 +17,7 @@ from benchrunner.files import digests
 from benchrunner.models import configs, hub
 from benchrunner.types import Completion, Passage, Request
 
-OWN_ARGS = ("use_py_session", "virtual_tokens")
+ADAPTER_ARGS = ("use_py_session", "virtual_tokens")
 # These --engine-args go to `generate`, which drops names that it does not know. The rest go to `from_dir`.
 GENERATE_ARGS = (
     *("length_penalty", "early_stopping", "beam_search_diversity_rate", "beam_width_array", "no_repeat_ngram_size"),
@@ -38,16 +38,20 @@ class RunnerEngine:
         library = tensorrt_facts(settings)
         if settings.dtype not in ("auto", built.dtype):
             raise UsageError(f"This engine was built in {built.dtype}, and cannot honour --dtype {settings.dtype}.")
-        limits = [("--beams", settings.sampling.beams, built.max_beams)]
-        for flag, asked, limit in [*limits, ("--batch-size", settings.batch_size or 1, built.max_batch_size)]:
+        for flag, asked, limit in (
+            ("--beams", settings.sampling.beams, built.max_beams),
+            ("--batch-size", settings.batch_size or 1, built.max_batch_size),
+        ):
             if limit and asked > limit:
                 raise UsageError(f"{flag} {asked} is above the {limit} that this engine was built for.")
         supports = SAMPLING | {"beams", "lora", "attention_window", "sink_tokens", "pp", "cp"}
+        if built.context_logits and not self.python:
+            supports |= {"logprobs"}
         return replace(
             library,
             version=library.version + (", Python session" if self.python else ""),
             max_length=built.max_length and built.max_length - self.args.get("virtual_tokens", 0),
-            supports=supports | {"logprobs"} if built.context_logits and not self.python else supports,
+            supports=supports,
             dtype=built.dtype,
             device="cuda",
             serial=(settings.batch_size or 1) == 1,
@@ -78,7 +82,8 @@ class RunnerEngine:
         self.leader = group.rank == 0
         self._read_tokenizer()
         known = inspect.signature(kind.from_dir).parameters
-        options = {k: v for k, v in self.args.items() if k == "medusa_choices" or k not in (*OWN_ARGS, *GENERATE_ARGS)}
+        not_for_loading = {*ADAPTER_ARGS, *GENERATE_ARGS} - {"medusa_choices"}  # both calls take that one
+        options = {name: value for name, value in self.args.items() if name not in not_for_loading}
         if unknown := options.keys() - known.keys():
             raise UsageError(f"--engine-arg {min(unknown)} is not an argument of this {kind.__name__}.from_dir.")
         ours = {
@@ -129,10 +134,8 @@ class RunnerEngine:
             self.end_id = min(self.end_tokens)
         self.pad_id = self.end_id if backend.pad_token_id is None else backend.pad_token_id
         # transformers 5 has another name for these tokens.
-        extra = backend.special_tokens_map.get("additional_special_tokens") or getattr(
-            backend, "extra_special_tokens", ()
-        )
-        first = backend.vocab_size - len(extra)
+        additional = backend.special_tokens_map.get("additional_special_tokens")
+        first = backend.vocab_size - len(additional or getattr(backend, "extra_special_tokens", ()))
         self.virtual = list(range(first, first + self.args.get("virtual_tokens", 0)))
 
     def _window(self) -> dict[str, Any]:
@@ -171,7 +174,10 @@ class RunnerEngine:
             output_log_probs=True,
             **options,
         )
-        return next(iter(deque(outputs, maxlen=1)), None) if options.get("streaming") else outputs
+        if not options.get("streaming"):
+            return outputs
+        latest = deque(outputs, maxlen=1)  # each streamed output holds the whole reply so far
+        return latest.pop() if latest else None
 
     def _generate(self, batch: Sequence[Request]) -> list[Completion]:
         outputs = self._call(batch)
@@ -188,7 +194,6 @@ class RunnerEngine:
             if len(logprobs) > request.max_new_tokens:  # the Python session sizes the row to the whole sequence
                 logprobs = logprobs[start:]
             reason = "length" if end is None and len(ids) == request.max_new_tokens else "stop"
-            done.append(
-                completion(ids[:end], reason, len(request.ids), logprobs[: len(ids[:end])] if any(logprobs) else None)
-            )
+            ids = ids[:end]
+            done.append(completion(ids, reason, len(request.ids), logprobs[: len(ids)] if any(logprobs) else None))
         return done

@@ -50,7 +50,7 @@ class LLM:
 
     def generate(self, inputs, sampling_params=None, use_tqdm=True, lora_request=None):
         options = sampling_params if isinstance(sampling_params, list) else [sampling_params] * len(inputs)
-        return [self._one(prompt["prompt_token_ids"], own) for prompt, own in zip(inputs, options, strict=True)]
+        return [self._one(prompt["prompt_token_ids"], params) for prompt, params in zip(inputs, options, strict=True)]
 
     def shutdown(self):
         self._core = None

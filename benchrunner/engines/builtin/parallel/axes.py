@@ -12,16 +12,16 @@ from torch.utils._pytree import tree_map_only
 
 from benchrunner.engines.group import Group
 
-NEVER = timedelta(days=7)  # a hang is the stall watch's to report, with the rank and example
+NEVER = timedelta(days=7)  # a hang is the watchdog's to report, with the rank and example
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Through torch.distributed. The default is an axis of one rank."""
+    """The ranks along one axis, connected through torch.distributed. The default is an axis of one rank."""
 
     rank: int = 0
     size: int = 1
-    team: Any = None  # its process group
+    team: Any = None  # the process group
     device: torch.device | None = None
     launched: Callable[[], None] = lambda: None
 
@@ -33,13 +33,13 @@ class Axis:
 
     def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         tensor = tensor.contiguous()
-        everyones = [torch.empty_like(tensor) for _ in range(self.size)]
+        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
         self.launched()
-        dist.all_gather(everyones, tensor, group=self.team)
-        return everyones
+        dist.all_gather(gathered, tensor, group=self.team)
+        return gathered
 
     def send(self, value: Any, rank: int) -> None:
-        """Any nest of tuples, lists and dicts. Only its outline is pickled: tensors go from device to device."""
+        """Sends any nest of tuples, lists and dicts. Only the outline is pickled: tensors go from device to device."""
         outline = pickle.dumps(tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value))
         header = [torch.tensor([len(outline)]), torch.frombuffer(bytearray(outline), dtype=torch.uint8)]
 
@@ -61,7 +61,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class MpiAxis(Axis):
-    """For the sums of our own split, which MPI makes faster than gloo on a CPU."""
+    """An axis for our TP, whose all-reduce on a CPU is faster in MPI than in gloo."""
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.to("cpu", torch.float32).contiguous()
@@ -83,7 +83,7 @@ class Axes:
 
 
 def connect(group: Group, backend: str, device: torch.device, pp: int = 1, cp: int = 1) -> Axes:
-    """Through "mpi", "gloo" or "nccl". The group's remaining factor is TP."""
+    """`backend` is "mpi", "gloo" or "nccl". The group's remaining factor is TP."""
     if backend == "mpi":
         return Axes(tp=MpiAxis(group.rank, group.size, group))
     address, port, listener = group.rendezvous()
@@ -95,7 +95,7 @@ def connect(group: Group, backend: str, device: torch.device, pp: int = 1, cp: i
 
     def along(dim: int) -> Axis:
         size, team = grid.shape[dim], dist.group.WORLD
-        if size == 1 < group.size:
+        if size == 1 and group.size > 1:
             return Axis()
         if size < group.size:
             team, _ = dist.new_subgroups_by_enumeration(grid.movedim(dim, -1).reshape(-1, size).tolist(), NEVER)

@@ -10,7 +10,7 @@ from benchrunner.engines.builtin.parallel.axes import Axis
 
 
 class Striped(DynamicLayer):
-    """Attention is shown this rank's share of the past, and then all of the new tokens."""
+    """Attention is shown this rank's shard of the past, and then all of the new tokens."""
 
     rank: int
     ranks: int
@@ -20,9 +20,9 @@ class Striped(DynamicLayer):
         if not self.seen:
             self.keys, self.values, self.is_initialized = keys[:, :, :0], values[:, :, :0], True
         shown = torch.cat([self.keys, keys], dim=2), torch.cat([self.values, values], dim=2)
-        own = slice((self.rank - self.seen) % self.ranks, None, self.ranks)
-        self.keys = torch.cat([self.keys, keys[:, :, own]], dim=2)
-        self.values = torch.cat([self.values, values[:, :, own]], dim=2)
+        stripe = slice((self.rank - self.seen) % self.ranks, None, self.ranks)
+        self.keys = torch.cat([self.keys, keys[:, :, stripe]], dim=2)
+        self.values = torch.cat([self.values, values[:, :, stripe]], dim=2)
         self.seen += keys.shape[2]
         return shown
 
@@ -43,9 +43,9 @@ def stripe(kv_cache: Any, axis: Axis) -> None:
 
 
 def gather(part: Part, axis: Axis) -> list[Part]:
-    """Every rank's attention over its own share, in one collective."""
-    packed = torch.cat([part.output, part.mass[..., None]], dim=-1)
-    return [Part(each[..., :-1], each[..., -1]) for each in axis.all_gather(packed)]
+    """Every rank's attention over its shard, in one collective."""
+    packed = torch.cat([part.output, part.lse[..., None]], dim=-1)
+    return [Part(gathered[..., :-1], gathered[..., -1]) for gathered in axis.all_gather(packed)]
 
 
 def _striped_kind(kind: Any) -> type:

@@ -22,23 +22,23 @@ class StageDone(Exception):
 
 def costs(layers: Sequence[Layer], embedding: int, tokens: int) -> list[float]:
     """The numbers that each layer holds for a sequence of this length. The ends also hold the embedding and head."""
-    found = [float(layer.weights + layer.cache(tokens)) for layer in layers]
+    totals = [float(layer.weights + layer.cache(tokens)) for layer in layers]
     for end in (0, -1):
-        found[end] += embedding
-    return found
+        totals[end] += embedding
+    return totals
 
 
 def balance(costs: Sequence[float], stages: int) -> list[range]:
-    """The runs of layers, none of them empty, whose dearest costs least."""
+    """The runs of layers, none of them empty, that minimize the cost of the costliest."""
     before = [0.0, *accumulate(costs)]
-    # For each number of leading layers: the cost of the dearest stage so far, and the stages.
+    # For each number of leading layers: the cost of the costliest stage so far, and the stages.
     best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}
     for stage in range(stages):
         best = {
             stop: min(
                 (
-                    (max(dearest, before[stop] - before[start]), [*runs, range(start, stop)])
-                    for start, (dearest, runs) in best.items()
+                    (max(costliest, before[stop] - before[start]), [*runs, range(start, stop)])
+                    for start, (costliest, runs) in best.items()
                     if start < stop
                 ),
                 key=lambda option: option[0],
@@ -49,10 +49,10 @@ def balance(costs: Sequence[float], stages: int) -> list[range]:
 
 
 class Stage:
-    """What it does not hold reads as NaN, so a model that reaches past the layer before cannot be wrong in silence."""
+    """One rank's span of layers. Other layers put out NaN, so a model that reads them cannot be wrong in silence."""
 
-    def __init__(self, axis: Axis, own: range) -> None:
-        self.axis, self.own = axis, own
+    def __init__(self, axis: Axis, span: range) -> None:
+        self.axis, self.span = axis, span
         self.is_last = axis.rank == axis.size - 1
         self._received: Any = None
 
@@ -60,11 +60,11 @@ class Stage:
         """Empties the other stages' layers. A loader then reads none of their weights."""
         layers = decoder_layers(model)
         for index, layer in enumerate(layers):
-            if index not in self.own:
+            if index not in self.span:
                 _hollow(layer)
                 layer.forward = partial(self._stand_in, index)
         if not self.is_last:
-            layers[self.own[-1]].register_forward_hook(self._send, with_kwargs=True)
+            layers[self.span[-1]].register_forward_hook(self._send, with_kwargs=True)
         self.layers = layers
 
     def apply(self, base: Any) -> type:
@@ -84,8 +84,9 @@ class Stage:
         self._advance_foreign_layers(cache, tokens)
         if wanted and not self.is_last:
             return self.axis.receive(self.axis.size - 1)
-        for rank in range(self.axis.rank) if wanted else ():
-            self.axis.send(logits, rank)
+        if wanted:
+            for rank in range(self.axis.rank):
+                self.axis.send(logits, rank)
         return logits
 
     def shed_head(self, model: Any) -> None:
@@ -108,7 +109,7 @@ class Stage:
             self._received, shared = self.axis.receive(self.axis.rank - 1)
             for name, value in _side_channels(kwargs).items():
                 value.update(shared[name])
-        if index == self.own.start - 1:
+        if index == self.span.start - 1:
             output, self._received = self._received, _unknown(self._received)
             return output
         # A model may reshape between its layers, so an early stub keeps the shape that it was given.
@@ -123,7 +124,7 @@ class Stage:
         """Positions and masks are read from the lengths of these layers, so each gets one number for each token."""
         zeros = torch.zeros(1, 1, tokens, 1, device=self.axis.device)
         for index, layer in enumerate(cache.layers):
-            if index not in self.own and hasattr(layer, "get_seq_length"):
+            if index not in self.span and hasattr(layer, "get_seq_length"):
                 if hasattr(layer, "keys"):
                     layer.update(zeros, zeros)
                 if hasattr(layer, "conv_states"):
@@ -131,7 +132,7 @@ class Stage:
 
 
 def free(module: Any) -> None:
-    """Its parameters keep their dtype and device, which models ask for. One that is tied lives on in its twin."""
+    """Empties a module's parameters, but keeps the dtype and device that models ask for. A tied twin stays whole."""
     for part in module.modules():
         for name, value in part.named_parameters(recurse=False):
             empty = torch.empty(0, dtype=value.dtype, device=value.device)

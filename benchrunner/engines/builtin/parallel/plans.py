@@ -69,7 +69,7 @@ def _planned(model: Any) -> Iterator[tuple[str, torch.Tensor, str]]:
 
 
 def _has_experts(model: Any) -> bool:
-    """A family's dense models share the expert plan of its others."""
+    """Having an expert plan does not show that: a family's dense models inherit the plan too."""
     return any(model.ep_plan.get(_with_wildcards(name)) == "grouped_gemm" for name, _ in model.named_parameters())
 
 
@@ -83,7 +83,7 @@ def _uneven_heads(model: Any, weights: dict[str, tuple[torch.Tensor, str]], tp: 
         owner = model.get_submodule(name.rsplit(".", 2)[0])
         if style != "colwise" or not hasattr(owner, "is_causal"):
             continue
-        # Its output stays on the rank, so each rank must get whole heads.
+        # The projection's output stays on the rank, so each rank must get whole heads.
         width, heads = getattr(owner, "head_dim", None), config.num_attention_heads
         if heads % tp:
             return f"its {heads} attention heads do not divide by {tp}"

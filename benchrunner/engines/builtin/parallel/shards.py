@@ -14,7 +14,7 @@ AllReduce = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     heads: range
     group: int  # query heads for each key-value head
     mlp: range
@@ -39,12 +39,12 @@ class Share:
 
 
 def applies(config: Any) -> bool:
-    """Whether this split can be used. It needs plain weights, and transformers' own code."""
+    """Whether our TP can split this model. That needs unquantized weights and no remote code."""
     is_special = getattr(config, "quantization_config", None) or getattr(config, "auto_map", None)
     return config.model_type in SPLITTABLE and not is_special
 
 
-def shares(config: Any, tp: int) -> list[Share]:
+def for_ranks(config: Any, tp: int) -> list[Shard]:
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
     group = heads // kv_heads
     if tp <= kv_heads:
@@ -56,15 +56,13 @@ def shares(config: Any, tp: int) -> list[Share]:
         ]
 
     def load(parts: list[range]) -> tuple[int, ...]:
-        # The cache is what fills memory at long context, so it comes before an even share of the arithmetic.
+        # The cache is what fills memory at long context, so it comes before an even split of the arithmetic.
         cached = [len(_kv_heads(part, group)) for part in parts]
         return max(cached), max(map(len, parts)), sum(cached)
 
-    parts = (
-        min(aligned, split(range(heads), tp), key=load),
-        *(split(range(size), tp) for size in (config.intermediate_size, config.vocab_size)),
-    )
-    return [Share(own, group, mlp, vocab) for own, mlp, vocab in zip(*parts, strict=True)]
+    head_spans = min(aligned, split(range(heads), tp), key=load)
+    mlp_spans, vocab_spans = split(range(config.intermediate_size), tp), split(range(config.vocab_size), tp)
+    return [Shard(span, group, mlp, vocab) for span, mlp, vocab in zip(head_spans, mlp_spans, vocab_spans, strict=True)]
 
 
 def split(whole: range, parts: int) -> list[range]:
@@ -77,13 +75,13 @@ def _kv_heads(heads: range, group: int) -> range:
     return range(heads[0] // group, heads[-1] // group + 1)
 
 
-def hook_all_reduce(model: Any, share: Share, all_reduce: AllReduce) -> None:
+def hook_all_reduce(model: Any, shard: Shard, all_reduce: AllReduce) -> None:
     for name, projection in model.named_modules():
         if name.endswith(("o_proj", "down_proj")):
             projection.register_forward_hook(lambda module, args, output: all_reduce(output))
-    model.model.embed_tokens = SplitEmbedding(model.model.embed_tokens.weight, share.vocab, all_reduce)
+    model.model.embed_tokens = SplitEmbedding(model.model.embed_tokens.weight, shard.vocab, all_reduce)
     # Each rank fills its own columns, so all end with the same logits, bit for bit, and choose the same token.
-    padding = (share.vocab.start, model.config.vocab_size - share.vocab.stop)
+    padding = (shard.vocab.start, model.config.vocab_size - shard.vocab.stop)
     model.lm_head.register_forward_hook(
         lambda module, args, output: all_reduce(torch.nn.functional.pad(output, padding))
     )
@@ -96,5 +94,6 @@ class SplitEmbedding(torch.nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         local = ids - self.rows.start
-        own = local.clamp(0, len(self.rows) - 1)
-        return self.all_reduce(self.weight[own] * (own == local).unsqueeze(-1))
+        clamped = local.clamp(0, len(self.rows) - 1)
+        is_held = clamped == local
+        return self.all_reduce(self.weight[clamped] * is_held.unsqueeze(-1))
