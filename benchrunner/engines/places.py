@@ -22,9 +22,8 @@ class Process:
 
     @classmethod
     def current(cls) -> "Process":
-        return cls(
-            socket.gethostname(), os.getpid(), psutil.Process().create_time(), frozenset(os.sched_getaffinity(0))
-        )
+        cores = frozenset(os.sched_getaffinity(0))
+        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time(), cores)
 
 
 @dataclass(frozen=True)

@@ -95,9 +95,8 @@ def follow(
     engine: Any, context: list[int], transcripts: Sequence[Transcript], ends: frozenset[int]
 ) -> Iterator[list[Reading]]:
     if not hasattr(engine, "token_matcher"):  # it takes seconds to make, and every context needs it
-        engine.token_matcher = TokenMatcher(
-            configs.load_tokenizer(engine.settings), engine.config.get_text_config().vocab_size
-        )
+        vocabulary = engine.config.get_text_config().vocab_size
+        engine.token_matcher = TokenMatcher(configs.load_tokenizer(engine.settings), vocabulary)
     for transcript in transcripts:
         cursor = Cursor(engine.runner, context[: transcript.shared] + transcript.tail, transcript.budget)
         with torch.inference_mode():
