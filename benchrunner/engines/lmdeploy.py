@@ -5,7 +5,7 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion_of_steps, library_facts
+from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion_of_steps, library_facts, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import Facts, Launch, Loaded
 from benchrunner.errors import UsageError
@@ -32,10 +32,12 @@ class LmdeployEngine(Checkpoint):
         if self.settings.sampling.temperature > 2:
             raise UsageError("The lmdeploy engine cannot honour a --temperature above 2.")
         supports = SAMPLING - {"presence_penalty", "frequency_penalty"} | {"config", "logprobs"}
+        if self.pytorch:
+            supports |= {"lora"}
         return replace(
             library,
             max_length=self.settings.args.get("session_len") or configs.window(self.config),
-            supports=supports | {"lora"} if self.pytorch else supports,
+            supports=supports,
             dtype=self.settings.dtype,
             revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse and not self.settings.scoring,
@@ -71,11 +73,11 @@ class LmdeployEngine(Checkpoint):
         return self._await(together())
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
-        from benchrunner.engines.logits import of_passage
-
         results = self._await(self.pipe.async_engine.async_get_logits([passage.ids for passage in passages]))
         vocabulary = self.config.get_text_config().vocab_size
-        return [of_passage(logits, passage, vocabulary) for logits, passage in zip(results, passages, strict=True)]
+        return [
+            passage_logprobs(logits, passage, vocabulary) for logits, passage in zip(results, passages, strict=True)
+        ]
 
     def close(self) -> None:
         if pipe := self.__dict__.pop("pipe", None):

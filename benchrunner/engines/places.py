@@ -22,8 +22,8 @@ class Process:
 
     @classmethod
     def current(cls) -> "Process":
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time(), frozenset(cores))
+        cores = frozenset(os.sched_getaffinity(0))
+        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time(), cores)
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ import torch
 import transformers
 from pydantic import PositiveFloat, PositiveInt
 
-from benchrunner.engines import arguments, hardware
+from benchrunner.engines import hardware
 from benchrunner.engines.builtin import decoding, gemm
 from benchrunner.engines.builtin.parallel import axes, shards
 from benchrunner.engines.builtin.parallel.choice import Choice
-from benchrunner.engines.builtin.rope import LENGTH_DEPENDENT
-from benchrunner.engines.builtin.runner import Runner
+from benchrunner.engines.builtin.runner import LENGTH_DEPENDENT, Runner
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
+from benchrunner.engines.registry import EngineArguments
 from benchrunner.errors import UsageError
 from benchrunner.models import architectures, configs, hub
 from benchrunner.settings.engine import Parallelism
@@ -27,7 +27,7 @@ UNREAD_STEPS = {"cpu": 1, "cuda": 8}
 BATCH_TOKENS = 32768  # beyond this, decoding is too small a part of the work for a batch to matter
 
 
-class Arguments(arguments.Arguments):
+class BuiltinArguments(EngineArguments):
     prefill_chunk: PositiveInt | None = None
     unread_steps: PositiveInt | None = None
     cache_gib: PositiveFloat = 1.0  # the keys and values that a default batch may hold on a rank
@@ -41,7 +41,7 @@ class TransformersEngine(Checkpoint):
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
-        self.args = arguments.parse(Arguments, "transformers", settings.args)
+        self.args = BuiltinArguments.parse("transformers", settings.args)
         transformers.logging.disable_progress_bar()
 
     @cached_property
@@ -62,7 +62,7 @@ class TransformersEngine(Checkpoint):
 
     @property
     def _is_our_tp_alone(self) -> bool:
-        """Only then can prompts share a batch, and MPI carry the sums."""
+        """Whether our TP applies, without PP or CP. Only then can prompts share a batch, and MPI do the all-reduce."""
         return shards.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
 
     def facts(self) -> Facts:
@@ -75,11 +75,13 @@ class TransformersEngine(Checkpoint):
             raise UsageError("--engine-arg collectives=mpi cannot carry this model in this layout. Leave it out.")
         batches = self._is_our_tp_alone and configs.rope(config)["rope_type"] not in LENGTH_DEPENDENT
         supports = SAMPLING | {"config", "float32_head", "logprobs", "distributions", "draws", "pp", "cp"}
+        if self._reuses and batches:
+            supports |= {"answer_logprobs"}
         dtype = hardware.fast_dtype(self.settings.dtype, device, config)
         return Facts(
             version=f"benchrunner {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
             max_length=self.args.max_length or configs.window(config),
-            supports=supports | {"answer_logprobs"} if self._reuses and batches else supports,
+            supports=supports,
             dtype=dtype,
             device=device,
             revision=hub.commit_of(self.folder),
@@ -90,7 +92,7 @@ class TransformersEngine(Checkpoint):
 
     def _batch_tokens(self, dtype: str) -> int:
         config = self.config
-        kv_heads = max(len(share.kv_heads) for share in shards.shares(config, self.settings.layout.tp))
+        kv_heads = max(len(shard.kv_heads) for shard in shards.for_ranks(config, self.settings.layout.tp))
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * getattr(torch, dtype).itemsize
         return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS)
@@ -120,7 +122,7 @@ class TransformersEngine(Checkpoint):
             for name, value in list(head.named_parameters()):  # new tensors: the old may be the embedding's too
                 setattr(head, name, torch.nn.Parameter(value.float(), requires_grad=False))
             head.register_forward_pre_hook(lambda module, args: (args[0].float(),))
-        gemm.speed_up(model, packs=shards.applies(config))
+        gemm.widen_emulated_layers(model)
         local = [value.to_local() if hasattr(value, "to_local") else value for value in model.parameters()]
         held = {value.data_ptr(): value.nbytes for value in local}
         return Loaded(None, str(device), sum(held.values()), self.runner.kv_bytes_per_token)
@@ -136,17 +138,16 @@ class TransformersEngine(Checkpoint):
     def _connect(self, group: Group, device: torch.device) -> axes.Axes:
         if group.size == 1:
             return axes.Axes()
-        on_cpu = "mpi" if self._is_our_tp_alone else "gloo"
-        backend = self.args.collectives or ("nccl" if device.type == "cuda" else on_cpu)
+        cpu_backend = "mpi" if self._is_our_tp_alone else "gloo"
+        backend = self.args.collectives or ("nccl" if device.type == "cuda" else cpu_backend)
         return axes.connect(group, backend, device, self.settings.layout.pp, self.settings.layout.cp)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         self.check_vocabulary(max(max(request.ids) for request in requests))
-        batches = [requests] if self.runner.batches else [[request] for request in requests]
         with torch.inference_mode():
             return [
                 done
-                for batch in batches
+                for batch in decoding.batches(self.runner, requests)
                 for done in decoding.generate(self.runner, batch, self.ending, self.unread_steps)
             ]
 
@@ -158,9 +159,8 @@ class TransformersEngine(Checkpoint):
     def distributions(self, passage: Passage) -> Any:
         """The log-probabilities [tokens, vocabulary] of every token that could stand at each position."""
         with torch.inference_mode():
-            return (
-                torch.cat([logits.float().log_softmax(-1) for _, logits in self.runner.score([passage])]).cpu().numpy()
-            )
+            blocks = [logits.float().log_softmax(-1) for _, logits in self.runner.score([passage])]
+            return torch.cat(blocks).cpu().numpy()
 
     def draws(self, requests: Sequence[Request], seeds: Sequence[Sequence[int]]) -> list[list[tuple[int, float]]]:
         """For each row of seeds, the first tokens and log-probabilities that `generate` would give this batch."""

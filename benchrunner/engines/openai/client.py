@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.secrets import scrub
@@ -30,6 +31,14 @@ class Unauthorized(UsageError):
     """Bad usage before a run, and a fault of the server's once it has taken the key."""
 
 
+class Transient(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, problem: str, asked_wait: float = 0.0) -> None:
+        super().__init__(problem)
+        self.asked_wait = asked_wait
+
+
 class Client:
     def __init__(self, base_url: str, retries: int) -> None:
         try:
@@ -41,7 +50,7 @@ class Client:
         path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self.url, self.retries = url.copy_with(path=path or "/v1"), retries
         key = os.environ.get("OPENAI_API_KEY", "").strip()
-        # A reply may take as long as it likes: a hang is the stall watch's to report.
+        # A reply may take as long as it likes: a hang is the watchdog's to report.
         self._http = httpx.Client(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(None, connect=20),
@@ -49,7 +58,7 @@ class Client:
         )
 
     def call_within(self, seconds: float, path: str, body: dict[str, Any] | None = None) -> Any:
-        """For calls that no stall watch covers. httpx's own timeouts start again with every byte and every retry."""
+        """A call with a deadline, where no watchdog runs. httpx's timeouts start again with every byte and retry."""
         answer: Future[Any] = Future()
 
         def ask() -> None:
@@ -68,29 +77,33 @@ class Client:
             ) from None
 
     def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        url, wait = self._url_of(path), 0.0
-        for attempt in range(self.retries + 1):
-            time.sleep(min(wait, LONGEST_WAIT_S))
-            wait = FIRST_WAIT_S * 2**attempt * random.uniform(1, 1.5)
-            try:
-                response = self._http.request("POST" if body else "GET", url, json=body)
-            except httpx.TransportError as error:
-                problem = f"{type(error).__name__}: {error}"
-                continue
-            content = _json(response)
-            if response.is_success and isinstance(content, dict):
-                return content
-            # Scrubbed before it is shortened, or the start of a key would be left.
-            problem = f"HTTP {response.status_code}: {scrub((_message(content) or response.text)[:8000])[:500]}"
-            if response.status_code in (401, 403):
-                raise Unauthorized(f"{scrub(str(url))} answered {problem}. Check OPENAI_API_KEY.")
-            if response.status_code not in (408, 429) and response.status_code < 500:
-                raise Refused(f"the server answered {problem}", response.status_code, content)
-            wait = max(wait, _asked_wait(response))
-        raise RunError(f"{scrub(str(url))} failed {self.retries + 1} times, last with {problem}")
+        url, attempts = self._url_of(path), self.retries + 1
+        retrying = Retrying(
+            retry=retry_if_exception_type(Transient), stop=stop_after_attempt(attempts), wait=_backoff, reraise=True
+        )
+        try:
+            return retrying(self._call_once, url, body)
+        except Transient as problem:
+            raise RunError(f"{scrub(str(url))} failed {attempts} times, last with {problem}") from None
+
+    def _call_once(self, url: httpx.URL, body: dict[str, Any] | None) -> dict[str, Any]:
+        try:
+            response = self._http.request("POST" if body else "GET", url, json=body)
+        except httpx.TransportError as error:
+            raise Transient(f"{type(error).__name__}: {error}") from error
+        content = _json(response)
+        if response.is_success and isinstance(content, dict):
+            return content
+        # Scrubbed before it is shortened, or the start of a key would be left.
+        problem = f"HTTP {response.status_code}: {scrub((_message(content) or response.text)[:8000])[:500]}"
+        if response.status_code in (401, 403):
+            raise Unauthorized(f"{scrub(str(url))} answered {problem}. Check OPENAI_API_KEY.")
+        if response.status_code in (408, 429) or response.status_code >= 500:
+            raise Transient(problem, _asked_wait(response))
+        raise Refused(f"the server answered {problem}", response.status_code, content)
 
     def page(self, path: str) -> str:
-        """One that a server need not have."""
+        """The text of an optional page, or nothing if the server lacks it."""
         with suppress(httpx.HTTPError):
             return self._http.get(self._url_of(path), timeout=PAGE_S).raise_for_status().text
         return ""
@@ -102,6 +115,40 @@ class Client:
 
     def close(self) -> None:
         self._http.close()
+
+
+class LmdeployClient(Client):
+    """lmdeploy's /generate takes and returns token ids, unlike its completions. Replies get a completion's shape."""
+
+    PASSED_ON = ("max_tokens", "stop", "temperature", "repetition_penalty", "top_p", "top_k", "min_p")
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        assert body
+        request = {"input_ids": body["prompt"], **{name: body[name] for name in self.PASSED_ON if name in body}}
+        if count := body.get("logprobs"):
+            request |= {"return_logprob": True, "top_logprobs_num": count}
+        reply = super().call("/generate", request)
+        if not isinstance(info := reply.get("meta_info"), dict):
+            raise Refused("the server's /generate is not lmdeploy's")
+        chosen = info.get("output_token_logprobs") or ()
+        listed = info.get("output_top_logprobs") or [()] * len(chosen)
+        steps = [
+            {"id": token, "logprob": logprob, "top_logprobs": [{"id": other, "logprob": value} for value, other in top]}
+            for (logprob, token), top in zip(chosen, listed, strict=True)
+        ]
+        choice = {
+            "text": reply.get("text"),
+            "token_ids": reply.get("output_ids"),
+            "finish_reason": (info.get("finish_reason") or {}).get("type"),
+            "logprobs": {"content": steps},
+        }
+        return {"choices": [choice], "usage": info}
+
+
+def _backoff(state: Any) -> float:
+    """Seconds until the next attempt: doubling, with jitter, and no fewer than the server asked for."""
+    doubling = FIRST_WAIT_S * 2 ** (state.attempt_number - 1) * random.uniform(1, 1.5)
+    return min(max(doubling, state.outcome.exception().asked_wait), LONGEST_WAIT_S)
 
 
 def _asked_wait(response: httpx.Response) -> float:
@@ -122,7 +169,7 @@ def _json(response: httpx.Response) -> Any:
 
 
 def _message(content: Any) -> str:
-    """Servers nest it under `error`, or call it `message` or `detail`."""
+    """Servers nest an error's text under `error`, or call it `message` or `detail`."""
     while isinstance(content, dict):
         content = content.get("error") or content.get("message") or content.get("detail")
     return str(content or "")

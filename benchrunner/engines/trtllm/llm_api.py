@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib import metadata
 from typing import Any
 
-from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.trtllm.library import tensorrt_facts
@@ -25,7 +26,7 @@ class LlmApiEngine(Checkpoint):
     """--engine-args go to `LLM()`; those under kv_cache_config go to its KvCacheConfig."""
 
     launch = Launch.LLM_API
-    widest_batch = 2048  # its own default
+    widest_batch = 2048  # the library's default
 
     def __init__(self, settings: EngineSettings) -> None:
         super().__init__(settings)
@@ -38,7 +39,12 @@ class LlmApiEngine(Checkpoint):
 
     @cached_property
     def _release(self) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d+", tensorrt_facts(self.settings).version)[:2]))
+        """(major, minor). A source tree without metadata counts as the oldest release, which is asked for least."""
+        try:
+            numbers = re.findall(r"\d+", metadata.version("tensorrt-llm"))
+        except metadata.PackageNotFoundError:
+            return (0, 0)
+        return tuple(map(int, numbers[:2]))
 
     def facts(self) -> Facts:
         library = tensorrt_facts(self.settings)
@@ -94,7 +100,7 @@ class LlmApiEngine(Checkpoint):
         for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
             output = result.outputs[0]
             steps = [
-                {token: found.logprob for token, found in step.items()}
+                {token: entry.logprob for token, entry in step.items()}
                 for step in output.logprobs or ()
                 if isinstance(step, dict)
             ]
@@ -103,15 +109,16 @@ class LlmApiEngine(Checkpoint):
         return done
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
-        """From the logits: `prompt_logprobs` is shifted by one, and may hold only the likeliest tokens."""
+        """Computed from the logits: `prompt_logprobs` is shifted by one, and may hold only the likeliest tokens."""
         from tensorrt_llm import SamplingParams
-
-        from benchrunner.engines.logits import of_passage
 
         options = SamplingParams(max_tokens=1, top_k=1, return_context_logits=True)
         results = self._run([passage.ids for passage in passages], options)
         vocabulary = self.config.get_text_config().vocab_size
-        return [of_passage(r.context_logits, passage, vocabulary) for r, passage in zip(results, passages, strict=True)]
+        return [
+            passage_logprobs(result.context_logits, passage, vocabulary)
+            for result, passage in zip(results, passages, strict=True)
+        ]
 
     def close(self) -> None:
         if llm := self.__dict__.pop("llm", None):
@@ -124,7 +131,8 @@ class LlmApiEngine(Checkpoint):
     def _options(self, request: Request) -> Any:
         from tensorrt_llm import SamplingParams
 
-        sampling, alternatives = request.sampling, request.top_logprobs if self._release >= LISTS_ALTERNATIVES else 0
+        sampling = request.sampling
+        alternatives = request.top_logprobs if self._release >= LISTS_ALTERNATIVES else 0
         # With speculation, a request for log-probabilities is rejected, and in some releases it crashes the engine.
         logprobs = None if "speculative_config" in configs.nested(self.settings.args) else alternatives or 1
         if sampling.beams > 1:
