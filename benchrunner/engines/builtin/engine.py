@@ -122,7 +122,7 @@ class TransformersEngine(Checkpoint):
             for name, value in list(head.named_parameters()):  # new tensors: the old may be the embedding's too
                 setattr(head, name, torch.nn.Parameter(value.float(), requires_grad=False))
             head.register_forward_pre_hook(lambda module, args: (args[0].float(),))
-        gemm.widen_emulated_layers(model)
+        gemm.speed_up(model, packs=shards.applies(config))
         local = [value.to_local() if hasattr(value, "to_local") else value for value in model.parameters()]
         held = {value.data_ptr(): value.nbytes for value in local}
         return Loaded(None, str(device), sum(held.values()), self.runner.kv_bytes_per_token)
