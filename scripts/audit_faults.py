@@ -14,7 +14,7 @@ from scripts import faulty_engine
 from scripts.faulty_engine import BLOCK, Plant, in_attention, in_replies, positions
 from tests.planted import decoding, on_positions
 
-OLD = faulty_engine.FAULTS
+COMMON = faulty_engine.FAULTS
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def misplaced(when: Condition, by: Callable[[Serving], int]) -> Plant:
         step, state, shifts = engine.runner.step, watched(engine), []
 
         def noting(slots: Any, tokens: torch.Tensor) -> torch.Tensor:
-            shifts[:] = [by(own) if when(own) else 0 for own in (state(slot, len(slots)) for slot in slots)]
+            states = [state(slot, len(slots)) for slot in slots]
+            shifts[:] = [by(serving) if when(serving) else 0 for serving in states]
             logits = step(slots, tokens)
             shifts.clear()
             return logits
@@ -85,7 +86,8 @@ def misread(when: Condition, block: Callable[[Serving], int]) -> Plant:
 
         def spoiling(slots: Any, tokens: torch.Tensor) -> torch.Tensor:
             states = [(slot, state(slot, len(slots))) for slot in slots]
-            views = [slot.tensor[:, :, :, block(own) :][:, :, :, :BLOCK] for slot, own in states if when(own)]
+            starts = [(slot, block(serving)) for slot, serving in states if when(serving)]
+            views = [slot.tensor[:, :, :, start:][:, :, :, :BLOCK] for slot, start in starts]
             kept = [view.clone() for view in views]
             for view in views:
                 view.zero_()
@@ -127,16 +129,16 @@ BROKEN_LAYER = 11
 FAULTS = {
     "RoPE base 10,000": Fault(rope_base(0.1), "rope_base", 10_000),
     "RoPE base halved": Fault(rope_base(0.5), "rope_base", 50_000),
-    "RoPE scaled by 1.25 unasked": Fault(OLD["RoPE scaled by 1.25 unasked"], "rope_scale", 1.25),
+    "RoPE scaled by 1.25 unasked": Fault(COMMON["RoPE scaled by 1.25 unasked"], "rope_scale", 1.25),
     "RoPE scaled by 3 unasked": Fault(positions(lambda ids: ids / 3), "rope_scale", 3),
     "attention scale 10% too large": Fault(attention_scale(1.1), "attention_scale", 1.1),
     "attention scale for heads of 128": Fault(attention_scale(0.5**0.5), "attention_scale", 0.5**0.5),
-    "a 128-token window on alternate layers": Fault(OLD["a 128-token window on alternate layers"], "window", 128),
+    "a 128-token window on alternate layers": Fault(COMMON["a 128-token window on alternate layers"], "window", 128),
     "a 300-token window": Fault(in_attention(lambda key, value, scale, _: (key, value, scale, 300)), "window", 300),
     "fp8 (e4m3) KV cache": Fault(
         in_attention(lambda key, value, *rest: (to_e4m3(key), to_e4m3(value), *rest)), "cache_precision"
     ),
-    "fp8 (e5m2) KV cache": Fault(OLD["unscaled fp8 (e5m2) KV cache"], "cache_precision"),
+    "fp8 (e5m2) KV cache": Fault(COMMON["unscaled fp8 (e5m2) KV cache"], "cache_precision"),
     "positions off by one, only in decode": Fault(
         lambda engine: on_positions(engine, lambda ids, work: ids + decoding(work)), "decode_position"
     ),
@@ -162,10 +164,10 @@ FAULTS = {
         "concurrency",
     ),
     "a checkpoint that lost a third of one layer's heads": Fault(None, "weights", layer=BROKEN_LAYER),
-    "positions computed in bfloat16": Fault(OLD["positions computed in bfloat16"]),
-    "a third of one layer's heads lost at load": Fault(OLD["a third of one layer's heads lost"]),
-    "one stale cache block": Fault(OLD["one stale cache block of 16 tokens"]),
-    "norm epsilon 1e-6 instead of 1e-5": Fault(OLD["norm epsilon 1e-6 instead of 1e-5"]),
+    "positions computed in bfloat16": Fault(COMMON["positions computed in bfloat16"]),
+    "a third of one layer's heads lost at load": Fault(COMMON["a third of one layer's heads lost"]),
+    "one stale cache block": Fault(COMMON["one stale cache block of 16 tokens"]),
+    "norm epsilon 1e-6 instead of 1e-5": Fault(COMMON["norm epsilon 1e-6 instead of 1e-5"]),
     "one reply stops early": Fault(in_replies(stops_early, only=12)),
     "one token is off by one id": Fault(in_logits(lambda logits, step: logits.roll(1, 1) if step == 150 else logits)),
 }

@@ -28,11 +28,17 @@ STORY = "Write a very long story, of {} chapters, about {} sailors."
 
 
 def lengths_of(asked: ProbeSettings, window: int | None, smoke: bool) -> list[int]:
-    """The longest first."""
-    wanted = asked.lengths or (min(DEFAULT_LENGTH, window or DEFAULT_LENGTH), *(() if smoke else ("max",)))
-    if window is None and "max" in wanted:
-        raise UsageError("This model does not state its context window. Give --lengths as numbers.")
-    lengths = sorted({window or 0 if length == "max" else int(length) for length in wanted}, reverse=True)
+    """The lengths to audit, the longest first."""
+    wanted = list(asked.lengths or ())
+    if not wanted:
+        default = min(DEFAULT_LENGTH, window or DEFAULT_LENGTH)
+        wanted = [default] if smoke else [default, "max"]
+    numbers = {int(length) for length in wanted if length != "max"}
+    if "max" in wanted:
+        if window is None:
+            raise UsageError("This model does not state its context window. Give --lengths as numbers.")
+        numbers.add(window)
+    lengths = sorted(numbers, reverse=True)
     if window and window < (needed := max(lengths[0], SMALLEST_WINDOW)):
         cure = " Use --lengths max." if window >= SMALLEST_WINDOW else ""
         raise UsageError(f"This audit needs {needed} tokens, and the model has {window}.{cure}")
@@ -42,7 +48,7 @@ def lengths_of(asked: ProbeSettings, window: int | None, smoke: bool) -> list[in
 
 
 def without_spares(probes: Sequence[Probe]) -> list[Probe]:
-    """Those that are sent if the first try at each long reply is long enough."""
+    """The probes that are sent if the first try at each long reply is long enough."""
     firsts = {probe.sampled: probe.id for probe in reversed(probes) if probe.role == Role.LONG_REPLY}
     return [probe for probe in probes if probe.role != Role.LONG_REPLY or probe.id in firsts.values()]
 
@@ -61,9 +67,9 @@ class Planner:
         self.contexts: dict[str, list[int]] = {}
         self.probes: list[Probe] = []
         self._line_starts: dict[str, list[int]] = {}
-        self._turns = count()
+        self._batches = count()
         # Plain text is continued, which chat is not. So only a server that takes nothing else gets a template.
-        self._head, self._end = self._around_message() if engine.takes_chat else (tokenizer.leading_ids, [])
+        self._head, self._end = self._aoffsetmessage() if engine.takes_chat else (tokenizer.leading_ids, [])
         self._newline = tokenizer.encode("a\nb").ids.tolist()[1:-1]
 
     def plan(self, lengths: Sequence[int]) -> None:
@@ -73,9 +79,10 @@ class Planner:
             (self._many_quotes if self.engine.caches else self._few_quotes)(length)
         # A second sweep tells a fault at some lengths from one that comes at random.
         self._sweep("second-sweep", self.engine.width, self.engine.samples)
-        # These tell a fault of batches from an engine that goes bad with time.
-        for number in range(LAST_ALONE) if self.engine.width > 1 else ():
-            self._send([self._whole(f"last-{number}", SWEEP_FROM + 10 + number, 2 * SHORT_STEPS)])
+        # Lone requests at the end tell a fault of batches from an engine that goes bad with time.
+        if self.engine.width > 1:
+            for number in range(LAST_ALONE):
+                self._send([self._whole(f"last-{number}", SWEEP_FROM + 10 + number, 2 * SHORT_STEPS)])
 
     def _short_prompts(self) -> None:
         for size in EDGES:
@@ -83,14 +90,17 @@ class Planner:
         if self.tokenizer.chat_template:  # their replies end with an end token
             for number, question in enumerate(QUESTIONS):
                 self._send([self._asking(f"question-{number}", question, 2 * SHORT_STEPS).changed(sampled=False)])
-        for sampled in (False, True) if self.engine.samples else (False,):
-            for number in range(LONG_REPLY_TRIES):
-                name = f"long-{'sample' if sampled else 'reply'}-{number}"
-                if self.engine.takes_chat:  # it would answer a quote in a few words
-                    probe = self._asking(name, STORY, LONG_REPLY)
-                else:
-                    probe = self._whole(name, LONG_REPLY_PROMPT, LONG_REPLY)
-                self._send([probe.changed(role=Role.LONG_REPLY, sampled=sampled)])
+        self._long_replies("long-reply", sampled=False)
+        if self.engine.samples:
+            self._long_replies("long-sample", sampled=True)
+
+    def _long_replies(self, name: str, sampled: bool) -> None:
+        for number in range(LONG_REPLY_TRIES):
+            if self.engine.takes_chat:  # it would answer a quote in a few words
+                probe = self._asking(f"{name}-{number}", STORY, LONG_REPLY)
+            else:
+                probe = self._whole(f"{name}-{number}", LONG_REPLY_PROMPT, LONG_REPLY)
+            self._send([probe.changed(role=Role.LONG_REPLY, sampled=sampled)])
 
     def _asking(self, name: str, question: str, steps: int) -> Probe:
         self.contexts[name] = self._chat(question.format(*self._random(name).sample(range(11, 99), 2))).ids.tolist()
@@ -102,13 +112,11 @@ class Planner:
         batch: list[Probe] = []
         for size in reversed(range(first, first + PERIOD)):
             cut = size - len(self._end)
-            probe = self._joined(Role.SWEEP, SHORT, name, ids[:cut] + self._end, cut, SWEEP_STEPS).changed(
-                sampled=sampled
-            )
+            probe = self._joined(Role.SWEEP, SHORT, name, ids[:cut] + self._end, cut, SWEEP_STEPS)
             if batch and (len(batch) == width or not self._fit([*batch, probe])):
                 self._send(batch)
                 batch = []
-            batch.append(probe)
+            batch.append(probe.changed(sampled=sampled))
         self._send(batch)
 
     def _fit(self, batch: Sequence[Probe]) -> bool:
@@ -126,12 +134,13 @@ class Planner:
         first = self._quoted(name, length, length, number)
         if longer < length:  # the whole context would leave no room for another, so the batches quote its start
             first = self._quotes(name, length, longer, number)
-        for turn, pair in enumerate(zip(first[::4], second, strict=False)):
+        for offset, pair in enumerate(zip(first[::4], second, strict=False)):
             batch = list(pair)
             for index in range(min(self.engine.width - 2, MOST_COMPANIONS)):
-                size = 40 + 9 * index + turn + len(self._head)
-                companion = self._whole(f"companion-{length}-{turn}-{index}", size, QUOTE_STEPS)
-                batch += [companion] if self._fit([*batch, companion]) else []
+                size = 40 + 9 * index + offset + len(self._head)
+                companion = self._whole(f"companion-{length}-{offset}-{index}", size, QUOTE_STEPS)
+                if self._fit([*batch, companion]):
+                    batch.append(companion)
             self._send(batch)
 
     def _quoted(self, name: str, length: int, size: int, number: int) -> list[Probe]:
@@ -155,9 +164,8 @@ class Planner:
         self._send([self._whole(name, length - COLD_STEPS, COLD_STEPS, length)])
         shared = length - COLD_STEPS - QUOTE_TOKENS.stop - len(self._end) - len(self._newline)
         for index in range(number):
-            self._send(
-                [self._quote(Role.QUOTE, length, name, shared, (index + 1) / (number + 0.25), COLD_STEPS, index)]
-            )
+            depth = (index + 1) / (number + 0.25)
+            self._send([self._quote(Role.QUOTE, length, name, shared, depth, COLD_STEPS, index)])
 
     def _whole(self, name: str, size: int, steps: int, length: int = SHORT) -> Probe:
         """A prompt of `size` tokens, if a chat template leaves room: a new context, and a quote of its start."""
@@ -166,12 +174,12 @@ class Planner:
         shared = size - len(self._newline) - QUOTE_TOKENS[0] - len(self._end)
         return self._quote(Role.COLD, length, name, shared, 0.0, steps, 0)
 
-    def _quote(self, role: Role, length: int, name: str, shared: int, share: float, steps: int, index: int) -> Probe:
-        """The context up to `shared`, and then the opening of the line that lies `share` of the way through that."""
+    def _quote(self, role: Role, length: int, name: str, shared: int, depth: float, steps: int, index: int) -> Probe:
+        """The context up to `shared`, and then the opening of the line that lies `depth` of the way through that."""
         ids, starts = self.contexts[name], self._line_starts[name]
         size = QUOTE_TOKENS[index % len(QUOTE_TOKENS)]
         last = max(bisect_left(starts, shared - size - QUOTE_STEPS) - 1, 0)
-        start = starts[min(bisect_left(starts, share * starts[last]), last)]
+        start = starts[min(bisect_left(starts, depth * starts[last]), last)]
         prompt = texts.settled(self.tokenizer, ids[:shared] + self._newline + ids[start : start + size], shared)
         probe = self._joined(role, length, name, prompt + self._end, len(prompt), steps)
         return probe.changed(depth=round(100 * start / shared, 1))
@@ -180,7 +188,7 @@ class Planner:
         prompt, context = texts.settled(self.tokenizer, prompt, seam), self.contexts[name]
         near = max(seam - 2 * texts.SEAM_TOKENS, 0)  # a quote and its seams lie after this
         pairs = enumerate(zip(prompt[near:], context[near:], strict=False), near)
-        shared = next((at for at, (own, other) in pairs if own != other), min(len(prompt), len(context)))
+        shared = next((at for at, (new, old) in pairs if new != old), min(len(prompt), len(context)))
         return self._probe(role, length, name, shared, prompt[shared:], steps)
 
     def _probe(self, role: Role, length: int, name: str, shared: int, tail: list[int], steps: int) -> Probe:
@@ -192,11 +200,11 @@ class Planner:
         self._send([probe.changed(role=Role.REPEAT, sampled=False)])
 
     def _send(self, probes: Sequence[Probe]) -> None:
-        """Numbers them, as one turn."""
-        turn, seen = next(self._turns), {probe.context for probe in self.probes}
+        """Adds the probes to the plan, as one batch."""
+        batch, seen = next(self._batches), {probe.context for probe in self.probes}
         for probe in probes:
             warm, together = probe.context in seen, len(probes) > 1
-            self.probes.append(probe.changed(id=len(self.probes), turn=turn, warm=warm, together=together))
+            self.probes.append(probe.changed(id=len(self.probes), turn=batch, warm=warm, together=together))
 
     def _write(self, name: str, size: int) -> list[int]:
         text = texts.write(self.tokenizer, self._random(name), size - len(self._head))
@@ -205,14 +213,13 @@ class Planner:
         return self.contexts[name]
 
     def _random(self, name: str) -> random.Random:
-        return random.Random(
-            digests.of_value(["audit", self.asked.seed, f"{name}-{self.variant}" if self.variant else name])
-        )
+        name = f"{name}-{self.variant}" if self.variant else name
+        return random.Random(digests.of_value(["audit", self.asked.seed, name]))
 
     def _chat(self, message: str) -> Prompt:
         builder = Builder(self.tokenizer, chat=bool(self.tokenizer.chat_template), max_new_tokens=0, takes_chat=True)
         return builder.build(Example(message, "", None, Span(0, len(message))))
 
-    def _around_message(self) -> tuple[list[int], list[int]]:
+    def _aoffsetmessage(self) -> tuple[list[int], list[int]]:
         prompt = self._chat("The message")
         return prompt.ids[: prompt.context.start].tolist(), prompt.ids[prompt.context.stop :].tolist()

@@ -29,7 +29,7 @@ class Reader:
             self.end_tokens |= configs.end_tokens(folder, configs.load_config(folder, engine))
 
     def reply(self, number: int, probe_sha256: str, done: Completion, budget: int, may_stop: bool = False) -> Reply:
-        """`may_stop` says that something other than an end token, such as a stop string, can end it."""
+        """`may_stop` says that something other than an end token, such as a stop string, can end the reply."""
         if not may_stop and (fault := spelling_fault(self.tokenizer, done, ())):
             raise RunError(f"probe {number}: {fault}")
         if done.logprobs and (done.ids or done.pieces) and len(done.logprobs) != len(done.ids or done.pieces):
@@ -41,7 +41,8 @@ class Reader:
         logprobs, top = done.logprobs or (), done.top_logprobs
         if any(math.isnan(value) or value > ROUNDED_ZERO for step in top for value in step.values()):
             raise RunError(f"probe {number}: the log-probabilities of the alternatives are above zero, or not numbers")
-        shows_end = any(token in self.end_tokens or token in self.tokenizer.special_ids for token in ids[-1:])
+        shows_end = bool(ids) and (ids[-1] in self.end_tokens or ids[-1] in self.tokenizer.special_ids)
+        has_top = bool(top) and len(top) == len(logprobs)
         ends = (step for step, token in enumerate(ids[:-1]) if token in self.end_tokens and not may_stop)
         reply = Reply(
             id=number,
@@ -49,9 +50,7 @@ class Reader:
             ids=ids or self.continuing(text),
             stopped=done.finish == "stop",
             logprobs=[None if at is None else min(float(logprobs[at]), 0) for at in entries] if logprobs else None,
-            top=[{} if at is None else self._named(top[at]) for at in entries]
-            if top and len(top) == len(logprobs)
-            else [],
+            top=[{} if at is None else self._named(top[at]) for at in entries] if has_top else [],
             top_is_whole=all(isinstance(name, int) for step in top for name in step),
             from_text=not ids,
             end_unseen=done.finish == "stop" and not may_stop and not shows_end,
@@ -62,27 +61,30 @@ class Reader:
         return reply if ids else reply.changed(text=text)
 
     def continuing(self, text: str) -> list[int]:
-        """Its tokens as they would be in the middle of a text, where no tokenizer adds a space."""
+        """The text's tokens as they would be in the middle of a text, where no tokenizer adds a space."""
         before, ids = self.tokenizer.encode("\n").ids, self.tokenizer.encode("\n" + text).ids
         return (ids[len(before) :] if ids[: len(before)] == before else self.tokenizer.encode(text).ids).tolist()
 
     def _of_pieces(self, done: Completion, budget: int, may_stop: bool) -> list[int]:
-        """Nothing, unless each names one token and together they spell the text. The reference reads all others."""
+        """The pieces' ids, if each names one token and together they give the text. Else the reference finds them."""
         ids = [token for piece in done.pieces if (token := self._by_text.get(piece)) is not None]
         text = (done.text or "").strip()
         # llama.cpp gives the tokens of one character as one piece.
         may_be_joined = not text.isascii() and len(ids) < budget
         if len(ids) < len(done.pieces) or may_be_joined:
             return []
-        spellings = {self.tokenizer.decode(ids, special=special).strip() for special in (False, True)}
-        return ids if text in spellings or (may_stop and any(own.startswith(text) for own in spellings)) else []
+        decoded = {self.tokenizer.decode(ids, special=special).strip() for special in (False, True)}
+        is_cut_short = may_stop and any(whole.startswith(text) for whole in decoded)
+        return ids if text in decoded or is_cut_short else []
 
     def _entries(self, done: Completion, budget: int) -> list[int | None]:
         """For each token, the place of its log-probability. That of a joined character is its last token's."""
         entries: list[int | None] = []
         for place, piece in enumerate(done.pieces or [""] * len(done.logprobs or ())):
             is_one = len(done.pieces) == budget or piece.isascii() or PARTIAL in piece or piece in self._by_text
-            entries += [*[None] * (0 if is_one else len(self.continuing(piece)) - 1), place]
+            if not is_one:
+                entries += [None] * (len(self.continuing(piece)) - 1)
+            entries.append(place)
         return entries
 
     def _named(self, step: Mapping[Any, float]) -> dict[int, float]:
@@ -98,9 +100,9 @@ class Reader:
     @cached_property
     def _by_text(self) -> dict[str, int]:
         """Servers write a token as its text, or as the vocabulary spells it."""
-        spelt = set(self._spellings)
-        pieces = {name: token for name, token in _unique(self._in_vocabulary).items() if name not in spelt}
-        return pieces | _unique(self._spellings)
+        texts = set(self._texts)
+        pieces = {name: token for name, token in _unique(self._in_vocabulary).items() if name not in texts}
+        return pieces | _unique(self._texts)
 
     @cached_property
     def _by_any_text(self) -> dict[str, int]:
@@ -110,7 +112,7 @@ class Reader:
         """
         alone = [self.tokenizer.decode([token], special=True) for token in range(self.tokenizer.size)]
         meanings = defaultdict(set)
-        for names in (self._in_vocabulary, self._spellings, alone):
+        for names in (self._in_vocabulary, self._texts, alone):
             for token, name in enumerate(names):
                 meanings[name].add(token)
         return {
@@ -124,7 +126,7 @@ class Reader:
         return self.tokenizer.backend.convert_ids_to_tokens(list(range(self.tokenizer.size)))
 
     @cached_property
-    def _spellings(self) -> list[str]:
+    def _texts(self) -> list[str]:
         return [self.tokenizer.spelling(token) for token in range(self.tokenizer.size)]
 
 

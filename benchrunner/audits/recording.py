@@ -2,17 +2,19 @@
 
 import random
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
 
+from benchrunner import log
 from benchrunner.audits import probes, texts
 from benchrunner.audits.reading import TOP_LOGPROBS, Reader
+from benchrunner.audits.replaying import vocabulary_fingerprint
 from benchrunner.engines import registry
 from benchrunner.engines.protocol import Facts, Launch
 from benchrunner.errors import UsageError
@@ -21,9 +23,9 @@ from benchrunner.files.atomic import replacing, write_rows
 from benchrunner.gates import accounting, limits
 from benchrunner.gates.baseline import Baseline
 from benchrunner.gates.logprobs import drift
-from benchrunner.references.builtin import spelling
+from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.runtime.session import Session
-from benchrunner.settings.audit import AuditSettings, ReplaySettings
+from benchrunner.settings.audit import AuditSettings, ProbeSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Sampling
 from benchrunner.store import comparisons
 from benchrunner.store.audit import (
@@ -44,6 +46,7 @@ from benchrunner.types import Completion, Record, Request, Verdict
 
 WIDTH = 8  # of a batch, unless the user gives one
 TRIAL_TOKENS = 300
+DECODE_COST = 16  # a generated token takes about as long as this many of a prompt
 SAMPLED = Sampling(temperature=1.0)
 
 
@@ -61,7 +64,8 @@ def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict
     """The manifest, and the contexts that its probes refer to."""
     facts, asked = session.facts, settings.engine
     lengths = probes.lengths_of(settings.probing, facts.max_length, settings.smoke)
-    planner = probes.Planner(session.tokenizer, settings.probing, abilities := _abilities(settings, session))
+    abilities = _abilities(settings, session)
+    planner = probes.Planner(session.tokenizer, settings.probing, abilities)
     planner.plan(lengths)
     manifest = AuditManifest(
         kind="audit",
@@ -74,7 +78,7 @@ def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict
         limits=Limits.of(facts),
         abilities=abilities,
         greedy=True,
-        spelling=spelling(session.tokenizer, next(iter(planner.contexts.values()))),
+        spelling=vocabulary_fingerprint(session.tokenizer, next(iter(planner.contexts.values()))),
         contexts={name: digests.of_value(ids) for name, ids in planner.contexts.items()},
         probes=planner.probes,
         replay=findable(settings.replay),
@@ -83,9 +87,31 @@ def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict
     return manifest, planner.contexts
 
 
+def plan_resends(audit: StoredAudit, outliers: list[Probe], tokenizer: Tokenizer, asked: ProbeSettings) -> None:
+    """Adds each outlier's batch to the manifest again, with other texts, after those that made its contexts warm."""
+    manifest = audit.manifest
+    assert manifest.abilities
+    with_outlier = {probe.turn for probe in outliers}
+    original = [probe for probe in manifest.probes if probe.repeats is None]
+    first_batch = {probe.context: probe.turn for probe in reversed(original)}
+    batches = with_outlier | {first_batch[probe.context] for probe in original if probe.turn in with_outlier}
+    first_variant = 1 + max(probe.variant for probe in manifest.probes)
+    new_batches = count(manifest.probes[-1].turn + 1)
+    for variant in range(first_variant, first_variant + limits.RESENDS):
+        planner = probes.Planner(tokenizer, asked, manifest.abilities, variant)
+        planner.plan(manifest.identity["lengths"])
+        renumbered = {batch: next(new_batches) for batch in sorted(batches)}
+        for probe in (probe for probe in planner.probes if probe.turn in batches):
+            name = f"{probe.context}-variant-{variant}"
+            if name not in manifest.contexts:
+                manifest.contexts[name] = write_context(audit.path, name, planner.contexts[probe.context])
+            again = {"turn": renumbered[probe.turn], "context": name, "repeats": probe.id, "variant": variant}
+            manifest.probes.append(probe.changed(id=len(manifest.probes), **again))
+
+
 def _precision(*stated: str | None) -> dict[str, Any]:
     """The noise of float16 is worked out from bfloat16's, since some models would overflow a reference in it."""
-    dtype = limits.coarsest(*(each for each in stated if each not in (None, "auto")))
+    dtype = limits.coarsest(*(name for name in stated if name not in (None, "auto")))
     return {"dtype": dtype, "floor_dtype": "bfloat16" if dtype == "float16" else None}
 
 
@@ -123,10 +149,11 @@ def _server_caches(session: Session) -> bool:
     """A server that does not count its cached tokens is taken to have its kind's default."""
     facts = session.facts
     tokens = max(TRIAL_TOKENS, (facts.block_tokens or 0) + TRIAL_TOKENS // 2)  # a hybrid model's blocks are long
-    if facts.takes_chat or tokens >= (facts.max_length or tokens + 1):
+    if facts.takes_chat or (facts.max_length and tokens >= facts.max_length):
         return True
     request = _trial(session, tokens)
-    _, again = (session.generate([[request]])[0] for _ in range(2))
+    session.generate([[request]])
+    (again,) = session.generate([[request]])
     return facts.likely_caches if again.computed_tokens is None else again.computed_tokens != len(request.ids)
 
 
@@ -139,14 +166,20 @@ def _server_samples(session: Session) -> bool:
     return bool(done.logprobs)
 
 
-def write_context(folder: Path, name: str, ids: list[int]) -> None:
+def write_context(folder: Path, name: str, ids: list[int]) -> str:
+    """Returns the hash under which the manifest lists it."""
     context_path(folder, name).parent.mkdir(exist_ok=True)
     write_rows(context_path(folder, name), [ids])
+    return digests.of_value(ids)
 
 
-def record(audit: StoredAudit, session: Session) -> Iterator[list[Reply]]:
-    """The replies that the audit lacks, one turn at a time. Replica 0 gets all of them, since it has the cache."""
+def record(audit: StoredAudit, session: Session, keep: Callable[[list[Reply]], None]) -> None:
+    """Gives `keep` the replies that the audit lacks, a batch at a time. All go to replica 0, which has the cache."""
     reader, manifest, salt = Reader(session.tokenizer, session.settings), audit.manifest, uuid.uuid4().hex
+    caches = bool(manifest.abilities and manifest.abilities.caches)
+
+    def cost(batch: Iterable[Probe]) -> int:
+        return sum(probes.uncached_tokens(probe, caches) + DECODE_COST * probe.budget for probe in batch)
 
     def request(probe: Probe) -> Request:
         return Request(
@@ -160,18 +193,27 @@ def record(audit: StoredAudit, session: Session) -> Iterator[list[Reply]]:
             cold=not probe.warm,
         )
 
-    for _, turn in groupby(manifest.probes, lambda probe: probe.turn):
-        whole = list(turn)
-        if not any(audit.lacks(probe) for probe in whole):
-            continue
-        session.doing, replies = f"audit request {whole[0].id}", []
-        for probe, done in zip(whole, session.generate([list(map(request, whole))]), strict=True):
+    def send(batch: list[Probe]) -> list[Reply]:
+        session.doing, replies = f"audit request {batch[0].id}", []
+        for probe, done in zip(batch, session.generate([list(map(request, batch))]), strict=True):
             replies.append(reader.reply(probe.id, manifest.sha256_of(probe), done, probe.budget))
             if done.distributions is not None:
                 (path := distributions_path(audit.path, probe)).parent.mkdir(exist_ok=True)
                 with replacing(path) as file:
                     np.save(file.buffer, done.distributions)
-        yield replies
+        return replies
+
+    expected = {probe.id: probe for probe in probes.without_spares(audit.unanswered)}
+    if not expected:
+        return
+    session.load()  # before the clock starts, so that the pace is that of the requests
+    with log.Countdown("recording the audit", cost(expected.values())) as countdown:
+        for _, members in groupby(manifest.probes, lambda probe: probe.turn):
+            batch = list(members)
+            if any(map(audit.lacks, batch)):
+                countdown.total += cost(probe for probe in batch if probe.id not in expected)  # such as a spare
+                keep(send(batch))
+                countdown.advance(cost(batch))
 
 
 def of_run(
@@ -179,7 +221,7 @@ def of_run(
 ) -> tuple[AuditManifest, list[Reply]]:
     """A stored run's examples as probes. Its prompts are built again, and written to `folder` one at a time."""
     stored, contexts = accounting.whole(run).manifest, {}
-    found: list[tuple[Probe, Record]] = []
+    examples: list[tuple[Probe, Record]] = []
     engine = replace(stored.settings.engine, trust_remote_code=settings.engine.trust_remote_code)
     plans = planned_again(stored, replace(stored.settings, engine=engine), check)
     tokenizer, sampling = plans[0].builder.tokenizer, engine.sampling
@@ -187,25 +229,23 @@ def of_run(
         records = {record.id: record for record in run.records[plan.task.name]}
         for item in plan.items:
             check()
-            record, name = records[item.id], f"example-{len(found)}"
+            record, name = records[item.id], f"example-{len(examples)}"
             if record.thinking is not None and record.reply is None:
                 raise UsageError(f"{run.path} cannot be replayed: its server set the thoughts apart from the replies.")
             prompt = rebuilt(plan.task.name, item, record)
-            ids = prompt.ids.tolist()
-            write_context(folder, name, ids)
-            contexts[name] = digests.of_value(ids)
+            contexts[name] = write_context(folder, name, prompt.ids.tolist())
             probe = Probe(
-                id=len(found),
-                turn=len(found),
+                id=len(examples),
+                turn=len(examples),
                 role=Role.EXAMPLE,
                 length=record.length,
                 context=name,
-                shared=len(ids),
+                shared=len(prompt.ids),
                 tail=[],
                 budget=prompt.max_new_tokens,
                 depth=record.depth,
             )
-            found.append((probe, record))
+            examples.append((probe, record))
     manifest = AuditManifest(
         kind="audit",
         format=FORMAT,
@@ -216,29 +256,30 @@ def of_run(
         **_precision(stored.identity["dtype"], stored.limits.precision),
         limits=stored.limits,
         greedy=replace(sampling, stop_strings=()) == Sampling(),
-        spelling=spelling(tokenizer, plans[0].items[0].load().ids),
+        spelling=vocabulary_fingerprint(tokenizer, plans[0].items[0].load().ids),
         contexts=contexts,
-        probes=[probe for probe, _ in found],
+        probes=[probe for probe, _ in examples],
         replay=findable(settings.replay),
         run=str(run.path.resolve()),
     )
-    reader, replies = Reader(tokenizer, engine), []
-    for probe, record in found:
-        logprobs = record.output_logprobs
-        pieces = () if record.output_ids else [drift.piece(record, step) or "" for step in range(len(logprobs or ()))]
-        steps = len(record.output_ids or pieces)
-        done = Completion(
-            ids=tuple(record.output_ids),
-            finish="stop" if steps < probe.budget else "length",
-            text=record.text,
-            logprobs=tuple(logprobs) if logprobs else None,
-            pieces=tuple(pieces),
-            computed_tokens=record.computed_tokens,
-        )
-        replies.append(
-            reader.reply(probe.id, manifest.sha256_of(probe), done, probe.budget, bool(sampling.stop_strings))
-        )
-    return manifest, replies
+    reader, may_stop = Reader(tokenizer, engine), bool(sampling.stop_strings)
+    return manifest, [
+        reader.reply(probe.id, manifest.sha256_of(probe), _completion(record, probe.budget), probe.budget, may_stop)
+        for probe, record in examples
+    ]
+
+
+def _completion(record: Record, budget: int) -> Completion:
+    ids, logprobs = tuple(record.output_ids), tuple(record.output_logprobs or ())
+    pieces = () if ids else tuple(drift.piece(record, step) or "" for step in range(len(logprobs)))
+    return Completion(
+        ids=ids,
+        finish="stop" if len(ids or pieces) < budget else "length",
+        text=record.text,
+        logprobs=logprobs or None,
+        pieces=pieces,
+        computed_tokens=record.computed_tokens,
+    )
 
 
 def with_baseline(run: StoredRun, asked: ReplaySettings) -> ReplaySettings:

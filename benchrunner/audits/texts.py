@@ -1,4 +1,4 @@
-"""Varied text, made offline. Each line opens with words of its own, so a quote of them has one continuation."""
+"""Varied text, made offline. Each line opens with different words, so a quote of them has one continuation."""
 
 import random
 from collections.abc import Iterator

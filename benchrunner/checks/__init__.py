@@ -1,0 +1,1 @@
+"""What `benchrunner check` measures: parity, perplexity, the sampler and golden files."""

@@ -1,13 +1,16 @@
-"""What a check is."""
+"""What a check is, and what it gives."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.gates.findings import conclude
-from benchrunner.references.plain import ReferenceModel
+from benchrunner.references.plain import PlainReference
 from benchrunner.runtime.session import Session
 from benchrunner.types import Finding
+
+PROMPT_LOGPROBS = {"logprobs": "the log-probabilities of a prompt's tokens"}
 
 
 class Unsupported(UsageError):
@@ -21,25 +24,34 @@ class Result:
     text: str = ""
 
     def __post_init__(self) -> None:
-        """A check lists its pass with the findings that would overrule it. Only those that stand are kept."""
+        """A gate lists its pass with the findings that would overrule it. Only those that stand are kept."""
         reasons = conclude(self.findings).reasons
         self.findings[:] = [finding for finding in self.findings if finding.reason in reasons]
 
 
-class Check(Protocol):
-    """Made before anything loads, where it raises for bad input."""
+class Check(ABC):
+    """A check is made before anything loads, and raises then for bad input."""
 
     longest: int  # the most tokens that the engine must hold
 
-    def consult(self, reference: ReferenceModel) -> None: ...
+    def __init__(self, session: Session) -> None:
+        self.session, self.tokenizer = session, session.tokenizer
 
+    @abstractmethod
+    def consult(self, reference: PlainReference) -> None:
+        """Asks the reference for all that `run` needs, since it is gone by the time that the engine loads."""
+
+    @abstractmethod
     def run(self) -> Result: ...
 
+    def encode(self, text: str) -> list[int]:
+        return [*self.tokenizer.leading_ids, *self.tokenizer.encode(text).ids]
 
-def require(session: Session, check: str, needs: dict[str, str]) -> None:
-    for name, what in needs.items():
-        if name not in session.facts.supports:
-            raise Unsupported(
-                f"check {check} needs {what}, "
-                f"which the {session.settings.name} engine ({session.facts.version}) does not give."
-            )
+    def require(self, check: str, needs: dict[str, str]) -> None:
+        """`needs` has capabilities of the engine, each with the words for it."""
+        engine, facts = self.session.settings.name, self.session.facts
+        for name, what in needs.items():
+            if name not in facts.supports:
+                raise Unsupported(
+                    f"check {check} needs {what}, which the {engine} engine ({facts.version}) does not give."
+                )

@@ -9,7 +9,8 @@ import numpy as np
 from benchrunner.checks import base, golden_file
 from benchrunner.checks.golden_file import Generated, Golden, Sentence
 from benchrunner.errors import UsageError
-from benchrunner.references.plain import ReferenceModel
+from benchrunner.gates import checks as gates
+from benchrunner.references.plain import PlainReference
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import GoldenSettings
 from benchrunner.store.identity import differences
@@ -21,15 +22,16 @@ SEED, BUDGET = 0, 32
 NEVER = -1e4  # stands for minus infinity, which JSON lacks
 
 
-class GoldenCheck:
-    def __init__(self, settings: GoldenSettings, session: Session, reference_dtype: str) -> None:
-        self.settings, self.session, self.tokenizer = settings, session, session.tokenizer
+class GoldenCheck(base.Check):
+    def __init__(self, settings: GoldenSettings, session: Session) -> None:
+        super().__init__(session)
+        self.settings = settings
         self.stored = stored = golden_file.read(settings.file) if settings.file else None
         if settings.record and settings.record.is_dir():
             raise UsageError(f"--record {settings.record} is a folder.")
-        self.full = stored.sentence.distributions is not None if stored else settings.distributions
+        self.has_distributions = stored.sentence.distributions is not None if stored else settings.distributions
         self.text = stored.sentence.text if stored else settings.sentence or SENTENCE
-        self.ids = [*self.tokenizer.leading_ids, *self.tokenizer.encode(self.text).ids]
+        self.ids = self.encode(self.text)
         if len(self.ids) < 2:
             raise UsageError("The sentence needs at least two tokens.")
         # A model without BOS starts a document after its end token.
@@ -38,50 +40,41 @@ class GoldenCheck:
         if stored:
             parts = zip((self.ids, empty), (stored.greedy, stored.sample), strict=True)
             self.asks = [(ids, part.options, part.seed, part.max_new_tokens) for ids, part in parts]
-        needs = {"logprobs": "the log-probabilities of a prompt's tokens"}
-        needs |= {name: f"the option {name}" for _, options, _, _ in self.asks for name in options}
-        base.require(session, "golden", needs | ({"distributions": "whole distributions"} if self.full else {}))
+        needs = base.PROMPT_LOGPROBS | {
+            name: f"the option {name}" for _, options, _, _ in self.asks for name in options
+        }
+        self.require("golden", needs | ({"distributions": "whole distributions"} if self.has_distributions else {}))
         self.longest = max(len(ids) + budget for ids, _, _, budget in self.asks)
 
-    def consult(self, reference: ReferenceModel) -> None:
+    def consult(self, reference: PlainReference) -> None:
         """The file is the reference."""
 
     def run(self) -> base.Result:
         now, path = self._observe(), self.settings.file or self.settings.record
         assert path
-        size, least = len(now.sample.ids), now.sample.options.get("min_new_tokens", 0)
-        if 0 < size < least:
-            reason = f"golden: the sample has {size} tokens, below its minimum of {least}"
-            return base.Result([Finding(Verdict.FAIL, reason)])
+        if failures := gates.golden_sample(len(now.sample.ids), now.sample.options.get("min_new_tokens", 0)):
+            return base.Result(failures)
         if self.stored is None:
             golden_file.write(path, now)
             return base.Result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], {"file": str(path)})
         changed = differences(self.stored.environment, now.environment)
         first = next(self._differences(self.stored, now), None)
-        findings = [
-            Finding(
-                Verdict.PASS,
-                f"golden: all of {path} matches",
-                value="no difference",
-                limit=f"within {self.settings.atol:g}",
-            )
-        ]
-        if first:
-            findings = [Finding(Verdict.FAIL, f"golden: {first}", value="differs", limit=findings[0].limit)]
-        if first and changed:
-            findings.append(Finding(Verdict.MEASURED, f"golden: the environment differs in {', '.join(changed)}"))
+        findings = gates.golden(str(path), first, changed, self.settings.atol)
         return base.Result(findings, {"file": str(path), "first_difference": first, "environment_differences": changed})
 
     def _observe(self) -> Golden:
         passage, tokenizer = Passage(self.ids), self.tokenizer
         (logprobs,) = self.session.logprobs([[passage]])
-        table = np.maximum(self.session.call("distributions", [(passage,)])[0][0], NEVER) if self.full else None
+        distributions = None
+        if self.has_distributions:
+            table = self.session.call("distributions", [(passage,)])[0][0]
+            distributions = np.maximum(table, NEVER).astype(float).round(6).tolist()
         sentence = Sentence(
             text=self.text,
             ids=self.ids,
             offsets=tokenizer.offsets(self.text),
             logprobs=[round(value, 8) for value in logprobs],
-            distributions=None if table is None else table.astype(float).round(6).tolist(),
+            distributions=distributions,
         )
         parts = []
         for ids, options, seed, budget in self.asks:

@@ -60,7 +60,7 @@ def read(path: Path) -> Golden:
 def write(path: Path, golden: Golden) -> None:
     text = json.dumps(golden.model_dump(), indent=2, ensure_ascii=False)
     # JSON strings hold no raw line break, so this touches only lists of numbers.
-    text = re.sub(r"\[\n[-+.,\de\s]+\]", lambda found: "[" + " ".join(found[0][1:-1].split()) + "]", text)
+    text = re.sub(r"\[\n([-+.,\de\s]+)\]", lambda match: "[" + " ".join(match[1].split()) + "]", text)
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(text + "\n")

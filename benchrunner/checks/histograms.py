@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-BIN_TOLERANCE = 0.01
+from benchrunner.gates.checks import BIN_TOLERANCE
+
 FEWEST_EXPECTED = 10  # rarer tokens are pooled, or the chi-square test would not hold its level
 
 
@@ -19,14 +20,15 @@ class Support:
 
 
 def support(logprobs: np.ndarray, temperature: float, top_k: int, top_p: float, slack: float) -> Support:
-    """`logprobs` fall. An engine whose own are off by `slack` may rightly draw the line a little elsewhere."""
+    """`logprobs` descend. An engine that has them off by `slack` may rightly draw the line a little elsewhere."""
     weights = np.exp((logprobs[:top_k] - logprobs[0]) / temperature)
     before = (np.cumsum(weights) - weights) / weights.sum()
     odds = np.exp(2 * slack / temperature)
-    least, most = (int((before < top_p * r / (top_p * r + 1 - top_p) + 1e-12).sum()) for r in (1 / odds, odds))
+    shifted_top_p = (top_p * factor / (top_p * factor + 1 - top_p) for factor in (1 / odds, odds))
+    least, most = (int((before < cut + 1e-12).sum()) for cut in shifted_top_p)
     beyond = logprobs[least] if least < len(logprobs) else -np.inf
     return Support(
-        surely=max(int((logprobs[:least] > beyond + 2 * slack).sum()), 0),
+        surely=int((logprobs[:least] > beyond + 2 * slack).sum()),
         possibly=int((logprobs >= logprobs[most - 1] - 2 * slack).sum()),
     )
 

@@ -1,45 +1,40 @@
 """Each token's probability from the engine against the reference's, through prefill and through decode."""
 
-import math
+import random
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
+from itertools import chain
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from benchrunner.checks import base, texts
+from benchrunner.checks import base
 from benchrunner.errors import UsageError
+from benchrunner.files.text import read_text
+from benchrunner.gates import checks as gates
 from benchrunner.gates import limits
 from benchrunner.gates.logprobs.token_diff import TokenDiff, by_position
-from benchrunner.references.plain import Continuation, ReferenceModel
+from benchrunner.references.plain import GreedyReply, PlainReference
 from benchrunner.reports.terminal import table
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import ParitySettings
-from benchrunner.types import Completion, Finding, Passage, Request, Verdict
+from benchrunner.tasks import catalog
+from benchrunner.types import Completion, Passage, Request
 
 DECODE_STEPS, DEFAULT_LENGTH, BATCH, SHOWN = 12, 1024, 16, 10
-FEWEST_FOR_A_MEAN = 32
+PROSE = catalog.FOLDER / "prose.txt"  # passages of unequal length
 
 
-class Pair(NamedTuple):
-    path: str  # prefill or decode
-    prompt: int
-    row: TokenDiff
-
-
-class Parity:
-    def __init__(self, settings: ParitySettings, session: Session, reference_dtype: str) -> None:
-        base.require(session, "parity", {"logprobs": "the log-probabilities of a prompt's tokens"})
-        self.session = session
-        self.tokenizer, window = session.tokenizer, session.facts.max_length
-        self.precision = limits.coarsest(session.facts.precision or session.settings.dtype, reference_dtype)
-        defaults = limits.PRECISIONS[self.precision].parity
-        given = {name: getattr(settings, name) for name in asdict(defaults)}
-        self.tolerance = replace(defaults, **{k: v for k, v in given.items() if v is not None})
-        passages = texts.lines(settings.text)
-        self.prompts = [[*self.tokenizer.leading_ids, *self.tokenizer.encode(line).ids] for line in passages]
+class Parity(base.Check):
+    def __init__(self, settings: ParitySettings, session: Session) -> None:
+        super().__init__(session)
+        self.require("parity", base.PROMPT_LOGPROBS)
+        self.settings, window = settings, session.facts.max_length
+        passages = [line for line in read_text(settings.text or PROSE).split("\n") if line.strip()]
+        if not passages:
+            raise UsageError(f"{settings.text} has no text.")
+        self.prompts = [self.encode(line) for line in passages]
         asked = session.settings.batch_size or 1
         size = asked if asked > 1 else BATCH
         self.batches = [range(len(passages))[start : start + size] for start in range(0, len(passages), size)]
@@ -48,30 +43,64 @@ class Parity:
             if total is None or total < 2 * DECODE_STEPS:
                 raise UsageError(f"--lengths {length}: give a number of at least {2 * DECODE_STEPS}.")
             self.batches.append(range(len(self.prompts), len(self.prompts) + 1))
-            self.prompts.append(texts.long_text(self.tokenizer, passages, total - DECODE_STEPS))
+            self.prompts.append(self._long_text(passages, total - DECODE_STEPS))
         self.longest = max(map(len, self.prompts)) + DECODE_STEPS
 
-    def consult(self, reference: ReferenceModel) -> None:
-        self.expected = [reference.logprobs(ids) if len(ids) > 1 else np.empty(0) for ids in self.prompts]
-        self.continuations = [reference.continuation(ids, DECODE_STEPS) for ids in self.prompts]
+    def consult(self, reference: PlainReference) -> None:
+        engine_precision = self.session.facts.precision or self.session.settings.dtype
+        self.precision = limits.coarsest(engine_precision, reference.asked.dtype)
+        self.expected = reference.score(self.prompts)
+        self.continuations = [reference.greedy_reply(ids, DECODE_STEPS) for ids in self.prompts]
 
     def run(self) -> base.Result:
+        defaults = limits.PRECISIONS[self.precision].parity
+        given = {name: getattr(self.settings, name) for name in asdict(defaults)}
+        limit = replace(defaults, **{name: value for name, value in given.items() if value is not None})
         # Generation goes first, or a prefix cache would hand it the scoring pass's keys and values.
-        requests = [[Request(self.prompts[i], DECODE_STEPS) for i in batch] for batch in self.batches]
-        replies = self.session.generate(requests)
-        scored = [[i for i in batch if len(self.prompts[i]) > 1] for batch in self.batches]
-        values = self.session.logprobs([[Passage(self.prompts[i]) for i in batch] for batch in scored if batch])
-        pairs = []
-        for index, logprobs in zip((i for batch in scored for i in batch), values, strict=True):
-            for step, (value, exact) in enumerate(zip(logprobs, self.expected[index].tolist(), strict=True)):
-                row = TokenDiff.of(step + 1, step, [value], [exact], token=self.prompts[index][step + 1])
-                pairs.append(Pair("prefill", index, row))
-        for index, (reply, expected) in enumerate(zip(replies, self.continuations, strict=True)):
-            pairs += [Pair("decode", index, row) for row in self._decoded(len(self.prompts[index]), reply, expected)]
-        return self._judge(pairs)
+        decoded, prefilled = self._decode(), self._prefill()
+        spans = by_position(row for _, row in prefilled)
+        groups = {f"prefill {span[0]}-{span[-1]}": rows for span, rows in spans.items()}
+        groups["decode"] = [row for _, row in decoded]
+        errors = [
+            {
+                "where": name,
+                "n": len(rows),
+                "mean": fmean(row.error for row in rows),
+                "max": max(row.error for row in rows),
+                "probability_max": max(row.probability_error for row in rows),
+                "outliers": sum(gates.is_parity_outlier(row, limit) for row in rows),
+            }
+            for name, rows in groups.items()
+            if rows
+        ]
+        outliers = [
+            self._outlier(path, prompt, row)
+            for path, rows in (("prefill", prefilled), ("decode", decoded))
+            for prompt, row in rows
+            if gates.is_parity_outlier(row, limit)
+        ]
+        largest = sorted(outliers, key=lambda outlier: -abs(outlier["engine"] - outlier["reference"]))[:SHOWN]
+        details = {"tolerance": asdict(limit), "precision": self.precision, "by_position": errors, "outliers": largest}
+        return base.Result(gates.parity(errors, outliers, limit), details, _describe(details))
 
-    def _decoded(self, prompt: int, reply: Completion, expected: Continuation) -> Iterator[TokenDiff]:
-        """Up to the step where the two part. There they must both have been near a tie."""
+    def _prefill(self) -> list[tuple[int, TokenDiff]]:
+        """A row for each token of a prompt but the first, with the prompt's number."""
+        scored = [[index for index in batch if len(self.prompts[index]) > 1] for batch in self.batches]
+        values = self.session.logprobs([[Passage(self.prompts[index]) for index in batch] for batch in scored if batch])
+        rows = []
+        for index, logprobs in zip(chain(*scored), values, strict=True):
+            for step, (value, exact) in enumerate(zip(logprobs, self.expected[index].tolist(), strict=True)):
+                token = self.prompts[index][step + 1]
+                rows.append((index, TokenDiff.of(step + 1, step, [value], [exact], token=token)))
+        return rows
+
+    def _decode(self) -> list[tuple[int, TokenDiff]]:
+        requests = [[Request(self.prompts[index], DECODE_STEPS) for index in batch] for batch in self.batches]
+        replies = zip(map(len, self.prompts), self.session.generate(requests), self.continuations, strict=True)
+        return [(index, row) for index, reply in enumerate(replies) for row in self._decoded(*reply)]
+
+    def _decoded(self, prompt: int, reply: Completion, expected: GreedyReply) -> Iterator[TokenDiff]:
+        """A row for each step up to the first divergence. There both sides must have been near a tie."""
         for step, value in enumerate(reply.logprobs or ()):
             tokens, logprobs = expected.tokens[step].tolist(), expected.logprobs[step].tolist()
             yield TokenDiff.of(prompt + step, step, [value], logprobs[:1], token=tokens[0])
@@ -83,58 +112,19 @@ class Parity:
                 yield TokenDiff.of(prompt + step, step, [value], [at_most], token=token)
                 return
 
-    def _is_outside(self, row: TokenDiff) -> bool:
-        limit = self.tolerance
-        allowed = limit.atol + limit.rtol * math.exp(row.reference[0])
-        return row.probability_error > allowed or row.error > limit.logprob_max
-
-    def _outlier(self, pair: Pair) -> dict[str, Any]:
-        row = pair.row
-        place = {"path": pair.path, "prompt": pair.prompt, "position": row.position, "token": row.token}
+    def _outlier(self, path: str, prompt: int, row: TokenDiff) -> dict[str, Any]:
+        place = {"path": path, "prompt": prompt, "position": row.position, "token": row.token}
         text = self.tokenizer.decode([row.token or 0], special=True)
         return place | {"engine": row.engine[0], "reference": row.reference[0], "text": text}
 
-    def _judge(self, pairs: list[Pair]) -> base.Result:
-        limit, outside = self.tolerance, [pair for pair in pairs if self._is_outside(pair.row)]
-        prefilled, decoded = ([pair.row for pair in pairs if pair.path == path] for path in ("prefill", "decode"))
-        groups = {f"prefill {span[0]}-{span[-1]}": group for span, group in by_position(prefilled).items()}
-        rows: list[dict[str, Any]] = [
-            {
-                "where": name,
-                "n": len(group),
-                "mean": fmean(row.error for row in group),
-                "max": max(row.error for row in group),
-                "probability_max": max(row.probability_error for row in group),
-                "outliers": sum(map(self._is_outside, group)),
-            }
-            for name, group in (groups | {"decode": decoded}).items()
-            if group
-        ]
-        findings, spread = [], max((row["mean"] for row in rows if row["n"] >= FEWEST_FOR_A_MEAN), default=0)
-        finding = partial(
-            Finding,
-            value=f"{len(outside)} outliers in {len(pairs)} tokens; mean error up to {spread:.2g}",
-            limit=f"no outlier; at most {limit.logprob_mean:g}",
-        )
-        if outside:
-            first = min(outside, key=lambda pair: pair.row.position)
-            reason = (
-                f"parity: {len(outside)} of {len(pairs)} tokens are out of tolerance, "
-                f"from position {first.row.position} ({first.path})"
-            )
-            findings.append(finding(Verdict.FAIL, reason))
-        elif drifting := [r for r in rows if r["n"] >= FEWEST_FOR_A_MEAN and r["mean"] > limit.logprob_mean]:
-            reason = f"parity: the mean log-probability error in {drifting[0]['where']} is {drifting[0]['mean']:.2g}"
-            findings.append(finding(Verdict.FAIL, f"{reason}, above {limit.logprob_mean:g}"))
-        if not decoded:
-            findings.append(Finding(Verdict.INCONCLUSIVE, "parity: the engine gave no log-probabilities from decode"))
-        passed = (
-            f"parity: {len(pairs)} tokens agree; the largest log-probability error is "
-            f"{max(row['max'] for row in rows):.2g}, and a mean above {limit.logprob_mean:g} would have been caught"
-        )
-        outliers = list(map(self._outlier, sorted(outside, key=lambda pair: -pair.row.error)[:SHOWN]))
-        details = {"tolerance": asdict(limit), "precision": self.precision, "by_position": rows, "outliers": outliers}
-        return base.Result([*findings, finding(Verdict.PASS, passed)], details, _describe(details))
+    def _long_text(self, passages: list[str], length: int) -> list[int]:
+        """Shuffled sentences under random numbers, so that far into the text some tokens are still hard to predict."""
+        rng, ids = random.Random(length), list(self.tokenizer.leading_ids)
+        sentences = [sentence for passage in passages for sentence in passage.split(". ")]
+        while len(ids) < length:
+            lines = [f"{rng.randrange(10**4)}. {rng.choice(sentences)}\n" for _ in range(64)]
+            ids += self.tokenizer.encode("".join(lines)).ids
+        return ids[:length]
 
 
 def _describe(details: dict[str, Any]) -> str:
@@ -146,10 +136,9 @@ def _describe(details: dict[str, Any]) -> str:
     text = f"Log-probability error by position ({details['precision']}: {limits})\n{table(rows, left=1)}"
     if details["outliers"]:
         rows = [["path", "prompt", "position", "token", "engine", "reference"]]
-        rows += [
-            [o["path"], str(o["prompt"]), str(o["position"]), repr(o["text"])]
-            + [f"{np.exp(o[side]):.4g} ({o[side]:.3f})" for side in ("engine", "reference")]
-            for o in details["outliers"]
-        ]
+        for outlier in details["outliers"]:
+            place = [str(outlier[key]) for key in ("path", "prompt", "position")]
+            values = [f"{np.exp(outlier[side]):.4g} ({outlier[side]:.3f})" for side in ("engine", "reference")]
+            rows.append([*place, repr(outlier["text"]), *values])
         text += f"\nThe largest outliers, as probability (log-probability)\n{table(rows, left=1)}"
     return text

@@ -7,34 +7,36 @@ from typing import Any
 import numpy as np
 
 from benchrunner import log
-from benchrunner.checks import base, texts
+from benchrunner.checks import base
 from benchrunner.engines.trtllm import built
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
+from benchrunner.gates import checks as gates
 from benchrunner.gates.logprobs.token_diff import position_range
 from benchrunner.models import configs, hub
-from benchrunner.references.plain import ReferenceModel
+from benchrunner.references.plain import PlainReference
 from benchrunner.reports.terminal import table
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import PerplexitySettings
-from benchrunner.types import Finding, Passage, Verdict
+from benchrunner.tasks.readers.rows import read_rows
+from benchrunner.types import Passage
 
 LARGEST_LOSS = 700.0  # its exponential is still a float
-MOST_BELOW = 10.0  # percent by which rounding could ever improve on the same weights
-CERTAINTY = 1.5  # a perplexity that no model reaches on a text that another finds hard
+WIKITEXT = ("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parquet")
 
 
-class Perplexity:
-    def __init__(self, settings: PerplexitySettings, session: Session, reference_dtype: str) -> None:
-        base.require(session, "perplexity", {"logprobs": "the log-probabilities of a prompt's tokens"})
-        self.session = session
-        if settings.expect_architecture and settings.expect_architecture not in (found := _architectures(session)):
-            actual = ", ".join(found) or "unnamed"
+class Perplexity(base.Check):
+    def __init__(self, settings: PerplexitySettings, session: Session) -> None:
+        super().__init__(session)
+        self.require("perplexity", base.PROMPT_LOGPROBS)
+        if settings.expect_architecture and settings.expect_architecture not in (stated := _architectures(session)):
+            actual = ", ".join(stated) or "unnamed"
             raise UsageError(f"--expect-architecture {settings.expect_architecture}: this is {actual}.")
-        text = read_text(settings.text) if settings.text else texts.wikitext(settings.wikitext)
-        ids = [*session.tokenizer.leading_ids, *session.tokenizer.encode(text).ids]
-        # One below the window: most engines must generate a token to score a prompt.
-        size = min(settings.max_length, (session.facts.max_length or settings.max_length + 1) - 1)
+        text = read_text(settings.text) if settings.text else wikitext(settings.wikitext)
+        ids = self.encode(text)
+        size = settings.max_length
+        if window := session.facts.max_length:
+            size = min(size, window - 1)  # most engines must generate a token to score a prompt
         chunks = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
         self.chunks = chunks[: settings.max_chunks]
         if not self.chunks or not text.strip():
@@ -45,10 +47,10 @@ class Perplexity:
         self.same_weights = False  # whether the reference ran this very checkpoint
         log.say(f"Perplexity: {len(ids):,} tokens; scoring {len(self.chunks)} of {len(chunks)} chunks of {size}")
 
-    def consult(self, reference: ReferenceModel) -> None:
+    def consult(self, reference: PlainReference) -> None:
         if self.settings.reference_ppl is None:
             self.same_weights = reference.asked.model is None
-            self.expected = -np.concatenate([reference.logprobs(chunk) for chunk in self.chunks])
+            self.expected = -np.concatenate(reference.score(self.chunks))
 
     def run(self) -> base.Result:
         passages = [Passage(chunk) for chunk in self.chunks]
@@ -56,20 +58,7 @@ class Perplexity:
         losses = -np.concatenate(self.session.logprobs(batches))
         ours = _perplexity(losses)
         theirs = _perplexity(self.expected) if self.expected is not None else self.settings.reference_ppl or math.nan
-        excess, allowed = 100 * (ours / theirs - 1), self.settings.tolerance
-        reason = f"perplexity {ours:.4f} over {len(losses):,} tokens"
-        reason += f" is {excess:+.3f}% from the reference's {theirs:.4f}"
-        verdict = Verdict.PASS if excess <= allowed else Verdict.FAIL
-        value = f"{ours:.2f}, or {excess:+.2f}% from {theirs:.2f}"
-        findings = [
-            Finding(verdict, f"{reason}; the limit is +{allowed:g}%", value=value, limit=f"at most +{allowed:g}%")
-        ]
-        if (self.same_weights and excess < -max(allowed, MOST_BELOW)) or ours < CERTAINTY < theirs / 2:
-            impossible = f"{reason}, which is too good to be true: the engine sees ahead, or makes its numbers up"
-            findings.append(Finding(Verdict.FAIL, impossible, value=value, limit="not far below"))
-        elif excess < -allowed and self.settings.reference_ppl:
-            doubt = f"{reason}. So far below it, that figure may be of another text, or the engine may see ahead"
-            findings.append(Finding(Verdict.INCONCLUSIVE, doubt, value=value, limit="not far below"))
+        findings = gates.perplexity(ours, theirs, len(losses), self.settings, self.same_weights)
         positions = np.concatenate([np.arange(1, len(chunk)) for chunk in self.chunks])
         spans = dict.fromkeys(map(position_range, range(1, positions.max() + 1)))
         masks = {f"{span[0]}-{span[-1]}": (positions >= span.start) & (positions < span.stop) for span in spans}
@@ -82,6 +71,15 @@ class Perplexity:
         details = {"perplexity": ours, "reference": theirs, "scored_tokens": len(losses), **self.counts}
         text = table([[key.replace("_", " ") for key in rows[0]], *cells], left=1)
         return base.Result(findings, details | {"by_position": rows}, f"Loss by position\n{text}")
+
+
+def wikitext(path: Path | None) -> str:
+    """The data set's rows, joined by a blank line. In the raw file, a row is a line and a blank one is empty."""
+    path = path or hub.dataset_file(*WIKITEXT, "Give a local copy with --wikitext FILE.")
+    if path.suffix.lower() == ".parquet":
+        return "\n\n".join(row.text("text") for row in read_rows(path))
+    rows = read_text(path).removesuffix("\n").split("\n")
+    return "\n\n".join(row + "\n" if row.strip() else "" for row in rows)
 
 
 def _perplexity(losses: np.ndarray) -> float:

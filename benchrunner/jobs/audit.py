@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchrunner import log
-from benchrunner.audits import recording, resending
+from benchrunner.audits import recording
+from benchrunner.audits.replaying import Replayer
 from benchrunner.errors import UsageError
 from benchrunner.files.atomic import write_rows
 from benchrunner.gates.audit import audit_accounting, audit_summary
 from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.job import StoredJob
-from benchrunner.references.builtin import Reference
 from benchrunner.reports import audits as printed
 from benchrunner.reports import files
 from benchrunner.runtime.session import Session
 from benchrunner.settings.audit import AuditSettings
 from benchrunner.store import audit as stored
-from benchrunner.store.audit import REPLAYS, REPLIES, AuditManifest, StoredAudit
+from benchrunner.store.audit import REPLAYS, REPLIES, AuditManifest, Probe, Reply, StoredAudit
 from benchrunner.store.folder import Folder
 from benchrunner.store.stored import MANIFEST, Kind, StoredRun, kind_of
 from benchrunner.store.summary import Examples, Summary
@@ -37,14 +37,14 @@ class Audit(StoredJob):
     def prepare(self) -> None:
         settings = self.settings
         if settings.stored:
-            self.reopen(settings.stored)
+            self._reopen(settings.stored)
         else:
             self.session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout)
             self.plan()
             self.begin()
 
     def plan(self) -> None:
-        """All that can be refused before the weights load. It leaves the folder's replies where they are."""
+        """Refuses all that can be refused before the weights load, and leaves the folder's replies where they are."""
         self._planned, self._contexts = recording.plan(self.settings, self.session)
         self._starts_afresh = not self._is_resumable(self._planned)
         self._open_candidate = self.session.opener
@@ -59,64 +59,26 @@ class Audit(StoredJob):
         log.say(printed.plan(self.settings.smoke, self.session.settings, self._planned))
         self.session.reserve(self._planned.longest)
 
-    def reopen(self, source: Path) -> None:
-        if kind_of(source) == Kind.AUDIT:
-            manifest = stored.read_manifest(source)
-            if not self.settings.explain:  # a looser limit that was tried once must not decide every later verdict
-                manifest.replay = manifest.recorded_replay
-            if self.settings.fresh:
-                (source / REPLAYS).unlink(missing_ok=True)
-        else:
-            run = StoredRun.read(source)
-            if (self.path / MANIFEST).exists() and (self.settings.fresh or not self._holds_replay_of(run)):
-                self.folder.move_aside()
-            manifest, replies = recording.of_run(run, self.settings, self.path, self.session.ranks.check)
-            write_rows(self.path / REPLIES, [reply.as_json() for reply in replies])
-            if self.settings.explain and kind_of(self.path) == Kind.AUDIT:
-                manifest.replay = stored.read_manifest(self.path).replay
-            if self.settings.explain and not manifest.replay.reference_model:
-                manifest.replay = recording.with_baseline(run, manifest.replay)
-        manifest.replay = manifest.replay.changed_by(recording.findable(self.settings.replay))
-        self._consult(manifest)
-        self._begin(manifest)
-
     def execute(self) -> None:
         assert self.stored
         if self.settings.stored:
-            self.replay()
+            self._replay()
             return
-        self.record()
-        self.replay()
+        if self.resumed:
+            log.say(f"Resuming: {self.resumed} requests have their replies.")
+        recording.record(self.stored, self.session, self._keep_replies)
+        self._replay()
         for _ in range(MOST_ROUNDS):
-            if not (suspects := resending.suspects(self.stored)):
+            if not (outliers := self._outliers()):
                 return
-            log.say(f"Sending {len(suspects)} request(s) with an outlier again, with other texts")
-            self.reference.unload()
+            log.say(f"Sending {len(outliers)} request(s) with an outlier again, with other texts")
+            self.replayer.reference.close()
             self._open_candidate()
             self.session.reserve(self.stored.manifest.longest)
-            resending.plan(self.stored, suspects, self.session.tokenizer, self.settings.probing)
+            recording.plan_resends(self.stored, outliers, self.session.tokenizer, self.settings.probing)
             self.folder.write_manifest(self.stored.manifest)
-            self.record()
-            self.replay()
-
-    def record(self) -> None:
-        assert self.stored
-        if self.resumed and not self.generated:
-            log.say(f"Resuming: {self.resumed} requests have their replies.")
-        for replies in recording.record(self.stored, self.session):
-            self.folder.append_rows(REPLIES, replies)
-            self.stored.add(replies)
-            self.generated += len(replies)
-
-    def replay(self) -> None:
-        assert self.stored
-        if self.settings.record_only or audit_accounting.first_gap(self.stored, record_only=True):
-            return
-        self.stored.forget_unfollowed()
-        for dtype in self.stored.manifest.dtypes:
-            for rows in self.reference.replay(dtype):
-                self.folder.append_rows(REPLAYS, rows)
-                self.stored.replays |= {(row.dtype, row.id): row for row in rows}
+            recording.record(self.stored, self.session, self._keep_replies)
+            self._replay()
 
     def describe(self) -> str:
         results = printed.results(self.summary, self.already_said)
@@ -126,7 +88,7 @@ class Audit(StoredJob):
         folder = shlex.quote(str(self.path))
         if self.settings.record_only:
             return f"To judge them: benchrunner audit {folder}"
-        if self.settings.stored and self.stored and not self.stored.manifest.run and resending.suspects(self.stored):
+        if self.settings.stored and self.stored and not self.stored.manifest.run and self._outliers():
             return "To send it again, repeat the command that recorded this audit, with --resume. Then judge it again."
         return f"To find the cause: benchrunner explain {folder}" if self.summary.verdict == Verdict.FAIL else ""
 
@@ -145,19 +107,65 @@ class Audit(StoredJob):
     def needs_resume_flag(self) -> bool:
         return not self.settings.stored and self.stored is not None and "weights" not in self.stored.manifest.identity
 
+    def _reopen(self, source: Path) -> None:
+        manifest = self._of_audit(source) if kind_of(source) == Kind.AUDIT else self._of_run(StoredRun.read(source))
+        manifest.replay = manifest.replay.changed_by(recording.findable(self.settings.replay))
+        self._consult(manifest)
+        self._begin(manifest)
+
+    def _of_audit(self, source: Path) -> AuditManifest:
+        manifest = stored.read_manifest(source)
+        if not self.settings.explain:  # a looser limit that was tried once must not decide every later verdict
+            manifest.replay = manifest.recorded_replay
+        if self.settings.fresh:
+            (source / REPLAYS).unlink(missing_ok=True)
+        return manifest
+
+    def _of_run(self, run: StoredRun) -> AuditManifest:
+        if (self.path / MANIFEST).exists() and (self.settings.fresh or not self._holds_replay_of(run)):
+            self.folder.move_aside()
+        manifest, replies = recording.of_run(run, self.settings, self.path, self.session.ranks.check)
+        write_rows(self.path / REPLIES, [reply.as_json() for reply in replies])
+        if self.settings.explain:  # against the reference that found the fault: the last audit's, or a baseline's
+            if kind_of(self.path) == Kind.AUDIT:
+                manifest.replay = stored.read_manifest(self.path).replay
+            if not manifest.replay.reference_model:
+                manifest.replay = recording.with_baseline(run, manifest.replay)
+        return manifest
+
+    def _replay(self) -> None:
+        assert self.stored
+        if self.settings.record_only or audit_accounting.first_gap(self.stored, record_only=True):
+            return
+        self.stored.forget_unfollowed()
+        for dtype in self.stored.manifest.dtypes:
+            self.replayer.replay(dtype, self.folder)
+
+    def _keep_replies(self, replies: list[Reply]) -> None:
+        assert self.stored
+        self.folder.append_rows(REPLIES, replies)
+        self.stored.add(replies)
+        self.generated += len(replies)
+
+    def _outliers(self) -> list[Probe]:
+        """The requests to send again. There are none until the audit has its replays."""
+        assert self.stored
+        return [] if audit_accounting.first_gap(self.stored) else audit_summary.AuditEvidence(self.stored).suspects()
+
     def _consult(self, manifest: AuditManifest, first_context: Sequence[int] | None = None) -> None:
-        """Raises if the reference could not replay this audit."""
-        self.reference = Reference(StoredAudit(self.path, manifest, {}, {}), self.settings, self.session)
+        """Notes the reference in the manifest. Raises if it could not replay this audit."""
+        audit = StoredAudit(self.path, manifest, {}, {})
+        self.replayer = Replayer(audit, self.settings, self.session)
         if self.settings.record_only:
             return
-        described, before = self.reference.description, manifest.reference or {}
-        self.reference.check_vocabulary(first_context or self.reference.audit.context(next(iter(manifest.contexts))))
+        described = self.replayer.describe_reference(first_context or audit.context(next(iter(manifest.contexts))))
+        before = manifest.reference or {}
         if described["sha256"] == before.get("sha256") and (self.path / REPLAYS).exists():
             described = described | {name: before[name] for name in ("version", "device", "layout")}  # of those replays
         manifest.reference = described
 
     def _begin(self, manifest: AuditManifest) -> None:
-        self.stored = self.reference.audit = StoredAudit.read(self.path, manifest)
+        self.stored = self.replayer.audit = StoredAudit.read(self.path, manifest)
         self.resumed = len(self.stored.replies)
         self.folder.write_manifest(manifest)
         # Rewritten, so that a line which a kill tore does not spoil the next.

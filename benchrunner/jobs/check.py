@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from benchrunner import log
-from benchrunner.checks import base, texts
+from benchrunner.checks import base
 from benchrunner.checks.golden import GoldenCheck
-from benchrunner.checks.parity import Parity
+from benchrunner.checks.parity import PROSE, Parity
 from benchrunner.checks.perplexity import Perplexity
 from benchrunner.checks.sampler import SamplerCheck
 from benchrunner.errors import UsageError
 from benchrunner.gates.findings import conclude
 from benchrunner.jobs.job import Job
-from benchrunner.references.plain import ReferenceModel
+from benchrunner.references.plain import PlainReference
 from benchrunner.reports import terminal
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import (
@@ -32,7 +32,7 @@ KINDS: dict[str, Callable[..., base.Check]] = {
     "perplexity": Perplexity,
     "sampler": SamplerCheck,
 }
-NEED_NO_FILE = (ParitySettings(), PerplexitySettings(text=texts.PROSE), SamplerSettings())
+NEED_NO_FILE = (ParitySettings(), PerplexitySettings(text=PROSE), SamplerSettings())
 
 
 class Suite:
@@ -46,7 +46,7 @@ class Suite:
         self.reference, window = reference, self.session.facts.max_length
         for settings in wanted:
             try:
-                self.checks[settings.name] = KINDS[settings.name](settings, self.session, reference.dtype)
+                self.checks[settings.name] = KINDS[settings.name](settings, self.session)
             except base.Unsupported as error:
                 if strict:
                     raise
@@ -63,7 +63,7 @@ class Suite:
         ranks = self.session.ranks
         # The other ranks sleep meanwhile, so their cores are free.
         threads = len(ranks.world.place.process.cores)
-        reference = ReferenceModel(self.reference, self.session.settings, threads, ranks.check)
+        reference = PlainReference(self.reference, self.session.settings, threads, ranks.check)
         try:
             for check in waiting.values():
                 check.consult(reference)
@@ -78,14 +78,20 @@ class Suite:
 
     @property
     def findings(self) -> list[Finding]:
-        return [replace(own, gate=f"check {name}") for name, result in self.results.items() for own in result.findings]
+        return [
+            replace(finding, gate=f"check {name}")
+            for name, result in self.results.items()
+            for finding in result.findings
+        ]
 
     def details(self) -> dict[str, CheckResult]:
-        concluded = {name: (conclude(result.findings), result) for name, result in self.results.items()}
-        return {
-            name: CheckResult(verdict=own.verdict, reasons=own.reasons, **result.details, text=result.text)
-            for name, (own, result) in concluded.items()
-        }
+        details = {}
+        for name, result in self.results.items():
+            ruling = conclude(result.findings)
+            details[name] = CheckResult(
+                verdict=ruling.verdict, reasons=ruling.reasons, **result.details, text=result.text
+            )
+        return details
 
 
 class Checks(Job[CheckSummary]):

@@ -1,13 +1,12 @@
-"""The reference model: plain transformers on one device. It shares none of our loading, sharding or cache code."""
+"""The reference of the checks: plain transformers on one device, with none of our loading, sharding or cache code."""
 
 import gc
 import inspect
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,14 +19,16 @@ from benchrunner.engines.protocol import EngineSettings
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.files.atomic import replacing
-from benchrunner.models import architectures, configs, hub
+from benchrunner.models import architectures
+from benchrunner.references.base import Reference
 from benchrunner.settings.checks import ReferenceModelSettings
 
-ROWS, CANDIDATES = 256, 256
+ROWS = 256  # positions whose logits are held at once
+CANDIDATES = 256  # tokens that are kept for each step of a greedy reply
 
 
 @dataclass(frozen=True)
-class Continuation:
+class GreedyReply:
     """A greedy continuation, as the likeliest tokens at each step. Column 0 is the one that was taken."""
 
     tokens: np.ndarray
@@ -49,14 +50,15 @@ class RepeatedHeads(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class ReferenceModel:
+class PlainReference(Reference):
     """Loads its model only for an answer that the saved file lacks."""
 
     def __init__(
         self, asked: ReferenceModelSettings, engine: EngineSettings, threads: int, check: Callable[[], None]
     ) -> None:
+        checkpoint = replace(engine, model=asked.model, revision=None, config={}) if asked.model else engine
+        super().__init__(replace(checkpoint, dequantize=True))
         self.asked, self.threads, self.check = asked, threads, check
-        self.source = replace(engine, model=asked.model, revision=None, config={}) if asked.model else engine
         self._answers: dict[str, Any] = {}
         if asked.cache and asked.cache.exists():
             try:
@@ -65,29 +67,19 @@ class ReferenceModel:
             except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
                 raise UsageError(f"--reference-cache {asked.cache} is not a saved reference.") from None
 
-    def logprobs(self, ids: list[int]) -> np.ndarray:
-        """Of ids[1:]."""
+    def score(self, sequences: Sequence[list[int]]) -> list[np.ndarray]:
+        """For each sequence, the log-probabilities of all its tokens but the first."""
+        logprobs = []
+        with log.Countdown("scoring on the reference", sum(map(len, sequences))) as countdown:
+            for ids in sequences:
+                logprobs.append(self._answer("logprobs", self._teacher_force, ids) if len(ids) > 1 else np.empty(0))
+                countdown.advance(len(ids))
+        return logprobs
 
-        def compute() -> torch.Tensor:
-            inputs, parts = torch.tensor([ids], device=self._model.device), []
-            for start, logits in self._logits(inputs):
-                targets = inputs[0, start + 1 : start + 1 + len(logits), None]
-                parts.append(logits.float().log_softmax(-1)[: len(targets)].gather(1, targets)[:, 0])
-            return torch.cat(parts)
-
-        return self._answer(["logprobs", ids], compute)
-
-    def continuation(self, ids: list[int], steps: int) -> Continuation:
-        def compute() -> torch.Tensor:
-            inputs = torch.tensor([ids], device=self._model.device)
-            options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-            options |= {"attention_mask": torch.ones_like(inputs), "max_new_tokens": steps}
-            output = self._model.generate(inputs, **options)
-            ranked = torch.cat(output.logits).double().log_softmax(-1).sort(descending=True, stable=True)
-            return torch.stack([ranked.indices[:, :CANDIDATES].double(), ranked.values[:, :CANDIDATES]])
-
-        tokens, logprobs = self._answer(["continuation", ids, steps], compute)
-        return Continuation(tokens.astype(int), logprobs)
+    def greedy_reply(self, ids: list[int], steps: int) -> GreedyReply:
+        with log.Countdown("generating on the reference", 1):
+            tokens, logprobs = self._answer("continuation", self._generate, ids, steps)
+        return GreedyReply(tokens.astype(int), logprobs)
 
     def close(self) -> None:
         if self.__dict__.pop("_model", None) is None:
@@ -100,18 +92,12 @@ class ReferenceModel:
                 np.savez(file.buffer, **self._answers)
 
     @cached_property
-    def _folder(self) -> Path:
-        source = self.source
-        if not self.asked.model and (source.lora or source.attention_window):
-            raise UsageError("The reference has no adapter or window. Name a model that has, with --reference-model.")
+    def _identity(self) -> list[Any]:
+        self.refuse_adapter_or_window(self.settings, self.asked.model)  # only now, since some checks ask nothing
         try:
-            return hub.locate(source.model, source.revision, weights=True)
+            return [self.weights_identity, self.asked.dtype, dict(self.settings.config)]
         except UsageError as error:
             raise UsageError(f"{error} The reference needs a checkpoint: name it with --reference-model.") from error
-
-    @cached_property
-    def _identity(self) -> list[Any]:
-        return [hub.identity(self._folder), self.asked.dtype, dict(self.source.config)]
 
     @cached_property
     def _model(self) -> Any:
@@ -120,30 +106,29 @@ class ReferenceModel:
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(self.threads)
         choose_cuda_kernels()
-        config = configs.load_config(self._folder, replace(self.source, dequantize=True))
-        model, report = (architectures.auto_class(config) or transformers.AutoModelForCausalLM).from_pretrained(
-            self._folder,
-            config=config,
+        model, report = (architectures.auto_class(self.config) or transformers.AutoModelForCausalLM).from_pretrained(
+            self.folder,
+            config=self.config,
             dtype=getattr(torch, self.asked.dtype),
-            trust_remote_code=self.source.trust_remote_code,
+            trust_remote_code=self.settings.trust_remote_code,
             output_loading_info=True,
         )
         if report["missing_keys"]:
-            raise UsageError(f"The reference {self.source.model} lacks {min(report['missing_keys'])}.")
+            raise UsageError(f"The reference {self.settings.model} lacks {min(report['missing_keys'])}.")
         model.generation_config = transformers.GenerationConfig()
         roomy = torch.cuda.is_available() and 1.5 * model.get_memory_footprint() < torch.cuda.mem_get_info()[0]
-        device = "cuda" if roomy and self.source.device != "cpu" else "cpu"
-        log.say(f"Running the reference: {self.source.model} in {self.asked.dtype} on {device}")
+        device = "cuda" if roomy and self.settings.device != "cpu" else "cpu"
+        log.say(f"Running the reference: {self.settings.model} in {self.asked.dtype} on {device}")
         return model.to(device).eval()
 
-    def _answer(self, question: list[Any], compute: Callable[[], torch.Tensor]) -> np.ndarray:
+    def _answer(self, kind: str, compute: Callable[..., torch.Tensor], *question: Any) -> np.ndarray:
         self.check()
-        key = digests.of_value([self._identity, question])
+        key = digests.of_value([self._identity, [kind, *question]])
         if key not in self._answers:
             self._model  # noqa: B018 (loaded outside inference mode)
             try:
                 with torch.inference_mode(), RepeatedHeads():
-                    answer = compute().double().cpu().numpy()
+                    answer = compute(*question).double().cpu().numpy()
             except torch.OutOfMemoryError:
                 raise UsageError(
                     f"The reference does not fit the GPU in {self.asked.dtype} at this length. Use shorter --lengths, "
@@ -153,6 +138,20 @@ class ReferenceModel:
                 raise UsageError(f"The reference overflows in {self.asked.dtype}. Use --reference-dtype float32.")
             self._answers[key] = answer
         return self._answers[key]
+
+    def _teacher_force(self, ids: list[int]) -> torch.Tensor:
+        inputs, parts = torch.tensor([ids], device=self._model.device), []
+        for start, logits in self._logits(inputs):
+            targets = inputs[0, start + 1 : start + 1 + len(logits), None]
+            parts.append(logits.float().log_softmax(-1)[: len(targets)].gather(1, targets)[:, 0])
+        return torch.cat(parts)
+
+    def _generate(self, ids: list[int], steps: int) -> torch.Tensor:
+        inputs = torch.tensor([ids], device=self._model.device)
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+        output = self._model.generate(inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=steps, **options)
+        ranked = torch.cat(output.logits).double().log_softmax(-1).sort(descending=True, stable=True)
+        return torch.stack([ranked.indices[:, :CANDIDATES].double(), ranked.values[:, :CANDIDATES]])
 
     def _logits(self, inputs: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
         """One uncached pass through the layers; then the model's own head, on a few positions at a time."""

@@ -38,10 +38,10 @@ class Role(StrEnum):
 
 
 class Probe(Stored):
-    """One request. Its prompt is the start of a context, and a tail of its own."""
+    """One request. Its prompt is the start of a context, and then a tail."""
 
     id: int
-    turn: int  # the probes of one turn are sent together
+    turn: int  # the number of its batch: probes with the same one are sent together
     role: Role
     length: int  # the audited length that it speaks for
     context: str
@@ -98,7 +98,7 @@ class Replay(Stored):
     reply_sha256: str
     reference: str  # a hash of all that the reference is
     asked: list[list[FiniteFloat]]  # of the chosen token, and then of the alternatives that the engine reported
-    best: list[dict[int, FiniteFloat]]  # the reference's own likeliest tokens, in order
+    best: list[dict[int, FiniteFloat]]  # the reference's likeliest tokens, in order
     ids: list[int] | None = None  # of a reply that came as text: the tokens that the reference finds likeliest
     steps: int | None = None  # if the reference could not follow that text to its end: how many of them count
     kl: list[FiniteFloat] = []  # at each step, if the engine gave its whole distribution
@@ -124,7 +124,7 @@ class AuditManifest(Attempt):
     identity: dict[str, Any]  # all that affects the candidate's replies
     dtype: str  # the candidate's, as far as it is known
     greedy: bool  # whether each token should be the likeliest
-    spelling: str  # a hash of what the first context's first tokens spell
+    spelling: str  # a hash of the first context's start, detokenized, which tells another vocabulary
     contexts: dict[str, str]  # each one's hash
     probes: list[Probe]
     replay: ReplaySettings
@@ -153,10 +153,15 @@ class AuditManifest(Attempt):
         return bool((self.reference or {}).get("is_routed"))
 
     @property
+    def in_fp8(self) -> list[str]:
+        """What the candidate rounds to fp8: its activations, its cache, both or neither."""
+        return (self.reference or {}).get("in_fp8") or []
+
+    @property
     def floor(self) -> str:
         """The precision in which the reference gives the noise floor."""
-        dtype, in_fp8 = self.floor_dtype or self.dtype, (self.reference or {}).get("in_fp8")
-        return f"{dtype} with fp8 {' and '.join(in_fp8)}" if in_fp8 else dtype
+        dtype = self.floor_dtype or self.dtype
+        return f"{dtype} with fp8 {' and '.join(self.in_fp8)}" if self.in_fp8 else dtype
 
     @property
     def precision(self) -> str:
@@ -165,7 +170,7 @@ class AuditManifest(Attempt):
 
     @property
     def dtypes(self) -> list[str]:
-        """Those that the reference runs in."""
+        """The precisions that the reference runs in."""
         return list(dict.fromkeys([EXACT, self.floor]))
 
 
@@ -189,7 +194,7 @@ class StoredAudit:
 
     @property
     def sha256(self) -> str:
-        """Of the replies, to which the replays are bound."""
+        """A hash of the replies, to which the replays are bound."""
         return digests.of_value([self.replies[probe.id].sha256 for probe in self.answered])
 
     def lacks(self, probe: Probe) -> bool:
@@ -202,13 +207,13 @@ class StoredAudit:
         return list(filter(self.lacks, self.manifest.probes))
 
     def add(self, replies: Sequence[Reply]) -> None:
-        """A turn that is sent again replaces its replies, and with them their replays."""
+        """A batch that is sent again replaces its replies, and with them their replays."""
         self.replies |= {reply.id: reply for reply in replies}
         for key in product(self.manifest.dtypes, (reply.id for reply in replies)):
             self.replays.pop(key, None)
 
     def forget_unfollowed(self) -> None:
-        """Replays of a text that do not say which tokens they took. They end where the text was first ambiguous."""
+        """Drops replays of a text that do not say which tokens they took, as they end at its first ambiguity."""
         for number, reply in self.replies.items():
             if reply.from_text and (exact := self.replays.get((EXACT, number))) and exact.ids is None:
                 self.add([reply])
@@ -251,6 +256,7 @@ def read_manifest(folder: Path) -> AuditManifest:
 
 
 def _rows(path: Path, kind: type[Row]) -> Iterator[Row]:
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    for line in lines:
         with suppress(ValueError):
             yield kind.model_validate_json(line)

@@ -1,6 +1,7 @@
 """Audits of a tiny random model, with the faults of scripts/audit_faults.py planted in its engine."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -10,6 +11,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import benchrunner
+from benchrunner import log
+from benchrunner.audits import probes
 from benchrunner.audits.reading import Reader
 from benchrunner.errors import Interrupted, RunError
 from benchrunner.models.configs import load_config
@@ -54,11 +57,11 @@ def copy(recorded):
 
 
 def test_the_probes_cover_what_breaks_engines_for_about_two_prefills(recorded):
-    probes, replies = manifest(recorded)["probes"], {row["id"]: row for row in rows(recorded / "replies.jsonl")}
-    sizes = {probe["shared"] + len(probe["tail"]) for probe in probes if probe["role"] == "sweep"}
+    planned, replies = manifest(recorded)["probes"], {row["id"]: row for row in rows(recorded / "replies.jsonl")}
+    sizes = {probe["shared"] + len(probe["tail"]) for probe in planned if probe["role"] == "sweep"}
     assert {size % 128 for size in sizes} == set(range(128))
     assert max(len(reply["ids"]) for reply in replies.values()) == 256
-    long = [probe for probe in probes if probe["length"] == 512]
+    long = [probe for probe in planned if probe["length"] == 512]
     assert len({probe["context"] for probe in long if probe.get("together")}) == 2
     assert {"cold", "repeat", "quote"} == {probe["role"] for probe in long}
     assert 512 < sum(replies[probe["id"]]["computed_tokens"] for probe in long) < 3 * 512
@@ -103,6 +106,20 @@ def test_a_fault_is_caught_and_named(cli, audit, monkeypatch, name):
     request = json.loads(Path("run/request.json").read_text())
     assert request["request"]["prompt"] and (bool(request["send_first"]) or fault.kind != "prefix_cache")
     assert result.json["explanation"]["sentence"].split(".")[0].split(";")[0] in Path("run/report.html").read_text()
+
+
+def test_every_long_phase_says_how_far_it_has_come(cli, audit, monkeypatch):
+    monkeypatch.setattr(log, "QUIET_S", 0.002)
+    monkeypatch.setattr(probes, "PERIOD", 8)
+    monkeypatch.setenv("PLANTED", QUICK[0])
+    said = audit(*FAULTY, "--dtype", "bfloat16", "--lengths", 256, "--json").err + cli("explain", "run", "--json").err
+    estimates = re.findall(r"\[ *(\d+)%\] ([^:]+): [\d:]+ elapsed", said)
+    under_way = {phase for percent, phase in estimates if 0 < int(percent) < 100}
+    assert under_way == {
+        "recording the audit",
+        "trying the suspects",
+        *(f"{phase} in {dtype}" for phase in ("replaying", "proving the cause") for dtype in ("float32", "bfloat16")),
+    }
 
 
 @pytest.mark.system
@@ -207,6 +224,6 @@ def test_dynamic_rope_agrees_with_itself_and_reaches_a_named_reference(audit, ti
 def test_a_converted_copy_with_another_rope_base_is_not_blamed_on_its_weights(cli, audit, tmp_path):
     original = tiny.save_tokenizer(zoo.build("qwen3_moe", tmp_path / "original"))
     weights = shutil.copytree(original, Path("copy")) / "model.safetensors"
-    save_file({name: own.bfloat16() for name, own in load_file(weights).items()}, weights, {"format": "pt"})
+    save_file({name: value.bfloat16() for name, value in load_file(weights).items()}, weights, {"format": "pt"})
     assert audit("--reference-model", original, "--config", "rope_theta=500", model="copy").code == 1
     assert cli("explain", "run", "--json").json["cause"] == {"kind": "rope_base", "value": 500, "layer": None}

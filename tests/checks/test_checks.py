@@ -8,7 +8,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchrunner.checks import texts
+from benchrunner.checks.parity import PROSE
+from benchrunner.checks.perplexity import wikitext
 from benchrunner.types import Request, Sampling
 from tests import tiny
 from tests.engines.test_builtin import load
@@ -131,12 +132,12 @@ def test_a_bad_golden_file_is_refused(check, content, message):
 
 
 def test_perplexity_is_weighted_by_token_and_gated_on_one_side(check, tiny_model, tokenizers):
-    text = texts.PROSE.read_text()
+    text = PROSE.read_text()
     ids, model = tokenizers["tiny"].backend(text).input_ids, AutoModelForCausalLM.from_pretrained(tiny_model)
     chunks = [torch.tensor([ids[start : start + 1023]]) for start in range(0, len(ids), 1023)]
     total = sum(model(chunk, labels=chunk).loss.item() * (chunk.shape[1] - 1) for chunk in chunks)
     expected = math.exp(total / (len(ids) - len(chunks)))
-    flags = ("perplexity", "--text", texts.PROSE, "--max-length", "4k")
+    flags = ("perplexity", "--text", PROSE, "--max-length", "4k")
     found = check(*flags).json["checks"]["perplexity"]
     assert (found["tokens"], found["chunks"], found["max_length"]) == (len(ids), len(chunks), 1023) and len(chunks) > 1
     assert [found["perplexity"], found["reference"]] == pytest.approx([expected] * 2, rel=1e-4)
@@ -149,11 +150,11 @@ def test_perplexity_is_weighted_by_token_and_gated_on_one_side(check, tiny_model
 @pytest.mark.parametrize("reference", [[], ["--reference-ppl", 1e6]], ids=["a run", "a constant"])
 @pytest.mark.parametrize(("fault", "code"), [("positive", 3), ("constant", 3), ("minus_infinity", 3), ("too_good", 1)])
 def test_impossible_log_probabilities_are_no_low_perplexity(check, fault, code, reference):
-    assert check("perplexity", "--text", texts.PROSE, "--max-chunks", 1, *reference, fault=fault).code == code
+    assert check("perplexity", "--text", PROSE, "--max-chunks", 1, *reference, fault=fault).code == code
 
 
 def test_perplexity_fails_on_a_fault_in_the_default_model(cli, monkeypatch):
-    flags = ("check", "perplexity", *PLANTED, "--text", texts.PROSE, "--json")
+    flags = ("check", "perplexity", *PLANTED, "--text", PROSE, "--json")
     monkeypatch.setenv("PLANTED", "positions_stuck_past_256")
     result = cli(*flags)
     early, late = (result.json["checks"]["perplexity"]["by_position"][index] for index in (0, -1))
@@ -165,7 +166,7 @@ def test_perplexity_fails_on_a_fault_in_the_default_model(cli, monkeypatch):
 
 def test_a_float32_head_leaves_a_tied_embedding_alone(cli, tmp_path):
     model = tiny.save_model(tmp_path / "tied", "qwen2")
-    flags = ("check", "perplexity", "--model", model, "--text", texts.PROSE, "--dtype", "bfloat16", "--json")
+    flags = ("check", "perplexity", "--model", model, "--text", PROSE, "--dtype", "bfloat16", "--json")
     plain, exact = (cli(*flags, *more).json["checks"]["perplexity"] for more in ([], ["--float32-head"]))
     assert exact["perplexity"] != plain["perplexity"]
     assert exact["perplexity"] == pytest.approx(exact["reference"], rel=0.02)
@@ -175,11 +176,11 @@ def test_wikitext_rows_are_joined_alike_from_either_form():
     Path("wiki.raw").write_bytes(b" \r\n = Title = \r\n \r\n Text . \r\n")
     rows = ["", " = Title = \n", "", " Text . \n"]
     pyarrow.parquet.write_table(pyarrow.table({"text": rows}), "wiki.parquet")
-    assert texts.wikitext(Path("wiki.raw")) == texts.wikitext(Path("wiki.parquet")) == "\n\n".join(rows)
+    assert wikitext(Path("wiki.raw")) == wikitext(Path("wiki.parquet")) == "\n\n".join(rows)
 
 
 def test_wikitext_has_its_published_token_count(shared, tokenizers):
-    assert tokenizers["gpt2"].count(texts.wikitext(shared / "data/wikitext-2/wiki.test.raw")) == 287_644
+    assert tokenizers["gpt2"].count(wikitext(shared / "data/wikitext-2/wiki.test.raw")) == 287_644
 
 
 def test_a_saved_reference_is_reused_only_for_the_same_weights(check, tmp_path):

@@ -1,0 +1,1 @@
+"""Finding the cause of a failed audit: where the fault shows, and which injected fault imitates it."""

@@ -1,4 +1,4 @@
-"""Replaying the reference under each suspect, fitting its value, and naming one that leaves little but rounding."""
+"""Replaying the reference under each suspect, fitting its value, and naming one that leaves only the noise floor."""
 
 import math
 from collections import defaultdict
@@ -10,24 +10,29 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from benchrunner import log
-from benchrunner.audits.explain.locating import Named
-from benchrunner.audits.explain.residuals import Logprobs, Residuals, cosine, size
-from benchrunner.audits.explain.suspects import Suspect, suspects
+from benchrunner.audits.explain.locating import NamedCause
+from benchrunner.audits.explain.residuals import Residuals, cosine, size
+from benchrunner.audits.explain.suspects import WINDOW_LAYERS, SuspectedFault, suspects
+from benchrunner.audits.replaying import Replayer
 from benchrunner.engines.builtin.faults import InjectedFault
 from benchrunner.gates import limits
 from benchrunner.gates.audit.fidelity import Replayed, groups, rows_of
-from benchrunner.references.builtin import Reference
 from benchrunner.store import summary
 from benchrunner.store.audit import EXACT, SHORT
 
 FITTED_STEPS, MOST_CONTEXTS, MOST_OF_A_CONTEXT = 96, 4, 16
 REFINED = 2  # the likeliest suspects, whose values are fitted
 RESOLUTION = 0.002  # of a fitted value, as a share of it
+MOST_ITERATIONS, DIGITS = 14, (1, 2, 3, 4)
+# Refining takes the optimizer's trials, one for each round number and one for each choice of layers.
+MOST_TO_REFINE = MOST_ITERATIONS + 1 + len(DIGITS) + len(WINDOW_LAYERS)
 
 
 @dataclass(frozen=True)
-class Trial:
-    suspect: Suspect
+class Fit:
+    """How well a suspect at one value imitates the candidate."""
+
+    suspect: SuspectedFault
     value: Any
     cosine: float
     left: float  # the share of the residual that remains
@@ -38,99 +43,97 @@ class Trial:
         return summary.Suspect(kind=self.suspect.kind, setting=setting, cosine=self.cosine, left=self.left)
 
     @property
-    def named(self) -> Named:
+    def named(self) -> NamedCause:
         sentence = f"The engine behaves as if {self.row.setting}{self.suspect.advice}."
-        return Named(self.suspect.kind, sentence, self.value if self.suspect.has_value else None)
+        return NamedCause(self.suspect.kind, sentence, self.value if self.suspect.has_value else None)
 
 
 class Fitter:
-    def __init__(self, found: Residuals, reference: Reference) -> None:
-        self.found, self.reference = found, reference
+    def __init__(self, residuals: Residuals, replayer: Replayer) -> None:
+        self.residuals, self.replayer = residuals, replayer
         samples = {
-            length: self._sample([_shortened(request) for request in own], FITTED_STEPS)
-            for length, own in found.lengths.items()
+            length: self._sample(list(map(_shortened, requests)), FITTED_STEPS)
+            for length, requests in residuals.lengths.items()
         }
-        ratios = {length: found.ratio(own) for length, own in samples.items()}
+        ratios = {length: residuals.ratio(sample) for length, sample in samples.items()}
         # Each trial is a prefill, so the shortest length that shows the fault clearly is used.
-        length = next(length for length, ratio in ratios.items() if ratio >= min(limits.CLEAR, max(ratios.values())))
-        self.sample = samples[length]
-        self._clean = max((own for own, ratio in ratios.items() if own < length and ratio < limits.CLEAN), default=0)
+        used = next(length for length, ratio in ratios.items() if ratio >= min(limits.CLEAR, max(ratios.values())))
+        self.sample = samples[used]
+        self._clean = max((length for length in ratios if length < used and ratios[length] < limits.CLEAN), default=0)
         self._tried: dict[InjectedFault, tuple[float, float]] = {}
 
-    def fit(self) -> tuple[Named | None, list[summary.Suspect]]:
-        self.reference.load(EXACT)
+    def fit(self) -> tuple[NamedCause | None, list[summary.Suspect]]:
+        """The cause, if exactly one suspect accounts for the error, and the best fit of each kind."""
+        self.replayer.load(EXACT)
         longest = max(step.position for step in rows_of(self.sample))
         log.say(f"Replaying up to {longest} tokens under each suspect")
-        known = list(suspects(self.reference.config, self._clean, longest))
-        guessed = [
-            max((self._trial(suspect, value) for value in suspect.guesses), key=lambda trial: trial.cosine)
-            for suspect in known
-        ]
-        guessed.sort(key=lambda trial: -trial.cosine)
-        for index in range(REFINED):
-            fitted = self._refined(guessed[index])
-            # A window on some layers looks much like one on all, so each choice of layers is tried at the fitted size.
-            alike = (self._trial(suspect, fitted.value) for suspect in known if suspect.kind == fitted.suspect.kind)
-            guessed[index] = min(alike, key=lambda trial: trial.left)
-            if guessed[index].cosine > limits.CERTAIN_COSINE:
-                break
-        trials = sorted(guessed, key=lambda trial: trial.cosine)
-        trials = sorted({trial.suspect.kind: trial for trial in trials}.values(), key=lambda trial: -trial.cosine)
-        likely = [
-            trial
-            for trial in trials[:REFINED]
-            if trial.cosine >= max(limits.LEAST_COSINE, limits.RIVAL * trials[0].cosine)
-        ]
-        proven = [trial for trial in likely if self.accounts(trial.suspect.alteration(trial.value))]
-        return proven[0].named if len(proven) == 1 else None, [trial.row for trial in trials]
+        known = list(suspects(self.replayer.reference.config, self._clean, longest))
+        most_trials = sum(len(suspect.guesses) for suspect in known) + REFINED * MOST_TO_REFINE
+        with log.Countdown("trying the suspects", most_trials) as self._countdown:
+            fits = sorted(map(self._best_guess, known), key=lambda fit: -fit.cosine)
+            for index in range(REFINED):
+                refined = self._refined(fits[index])
+                # A window on some layers looks much like one on all, so each choice of layers is tried at this size.
+                alike = [suspect for suspect in known if suspect.kind == refined.suspect.kind]
+                fits[index] = min((self._trial(suspect, refined.value) for suspect in alike), key=lambda fit: fit.left)
+                if fits[index].cosine > limits.CERTAIN_COSINE:
+                    break
+        best_of_kind = {fit.suspect.kind: fit for fit in sorted(fits, key=lambda fit: fit.cosine)}
+        fits = sorted(best_of_kind.values(), key=lambda fit: -fit.cosine)
+        least_cosine = max(limits.LEAST_COSINE, limits.RIVAL * fits[0].cosine)
+        likely = [fit for fit in fits[:REFINED] if fit.cosine >= least_cosine]
+        proven = [fit for fit in likely if self.accounts(fit.suspect.injected(fit.value))]
+        return proven[0].named if len(proven) == 1 else None, [fit.row for fit in fits]
 
-    def accounts(self, change: InjectedFault | None, **checkpoint: Any) -> bool:
-        """Whether the candidate is, but for rounding, the reference with this change: in every part of every length."""
-        found, dtype = self.found, self.reference.audit.manifest.floor
-        samples = [self._sample(own, math.inf) for own in found.lengths.values()]
-        probes, replays = [own.probe for sample in samples for own in sample], {}
-        for each in dict.fromkeys([EXACT, dtype]):
-            self.reference.load(each, **checkpoint)
-            replays[each] = {number: own.asked for number, own in self.reference.scores(probes, change).items()}
-        for part in (part for sample in samples for _, part in groups(sample)):
-            seen, exact, rounded = found.of(part), found.of(part, replays[EXACT]), found.of(part, replays[dtype])
-            rounding = max(size(rounded - exact), found.rounding(part), found.least)
-            steps = max(len(rows_of(part)), 1)
-            floors = limits.LEFT_FLOORS + limits.LEFT_BY_CHANCE / math.sqrt(steps)
-            allowed = floors * rounding + limits.LEFT_UNFITTED * size(seen)
-            if size(seen - exact) > allowed:
+    def accounts(self, fault: InjectedFault | None, **checkpoint: Any) -> bool:
+        """Whether the reference with this fault is within the noise floor of the candidate, in every group."""
+        residuals, manifest, replays = self.residuals, self.replayer.manifest, {}
+        samples = [self._sample(requests, math.inf) for requests in residuals.lengths.values()]
+        everything = [request for sample in samples for request in sample]
+        for precision in manifest.dtypes:
+            self.replayer.load(precision, **checkpoint)
+            phase = f"proving the cause in {precision}"
+            replays[precision] = self.replayer.logprobs([request.probe for request in everything], fault, phase)
+        sides = (None, replays[EXACT], replays[manifest.floor])
+        for group in (group for sample in samples for _, group in groups(sample)):
+            seen, exact, rounded = (residuals.of(group, side) for side in sides)
+            noise_floor = max(size(rounded - exact), residuals.noise_floor(group), residuals.lowest_floor)
+            floors = limits.LEFT_FLOORS + limits.LEFT_BY_CHANCE / math.sqrt(max(len(rows_of(group)), 1))
+            if size(seen - exact) > floors * noise_floor + limits.LEFT_UNFITTED * size(seen):
                 return False
-        # Rounding scatters a coarse cache's errors so widely that any noise of their size would pass the test above.
-        everything = [own for sample in samples for own in sample]
-        seen, exact, rounded = (found.of(everything, own) for own in (None, replays[EXACT], replays[dtype]))
+        # A coarse cache has so high a noise floor that any noise of its errors' size would pass the test above.
+        seen, exact, rounded = (residuals.of(everything, side) for side in sides)
         is_as_large = 1 / limits.ALIKE_IN_SIZE < size(seen) / (size(rounded) or 1) < limits.ALIKE_IN_SIZE
-        return is_as_large and cosine(seen, exact) >= max(
-            limits.LEAST_LIKENESS * cosine(rounded, exact), limits.LEAST_COSINE
-        )
+        least_cosine = max(limits.LEAST_LIKENESS * cosine(rounded, exact), limits.LEAST_COSINE)
+        return is_as_large and cosine(seen, exact) >= least_cosine
 
     def _sample(self, requests: Sequence[Replayed], steps: float) -> list[Replayed]:
         """The requests on the contexts that show the most, until they have this many steps."""
-        contexts = defaultdict(list)
+        by_context = defaultdict(list)
         for request in requests:
-            contexts[request.probe.context].append(request)
-        thinned = [own[:: -(-len(own) // MOST_OF_A_CONTEXT)] for own in contexts.values()]
-        thinned.sort(key=lambda own: -np.abs(self.found.of(own)).sum())
+            by_context[request.probe.context].append(request)
+        contexts = sorted(map(_thinned, by_context.values()), key=lambda group: -np.abs(self.residuals.of(group)).sum())
+        if requests[0].probe.length != SHORT:  # each context costs a long prefill
+            contexts = contexts[:MOST_CONTEXTS]
         sample: list[Replayed] = []
-        for own in thinned if requests[0].probe.length == SHORT else thinned[:MOST_CONTEXTS]:
+        for group in contexts:
             if len(rows_of(sample)) < steps:
-                sample += own
+                sample += group
         return sample
 
-    def _trial(self, suspect: Suspect, value: Any) -> Trial:
-        value = round(value) if suspect.is_whole else value
-        if (change := suspect.alteration(value)) not in self._tried:
-            scores = self.reference.scores([own.probe for own in self.sample], change)
-            replay: Logprobs = {number: own.asked for number, own in scores.items()}
-            seen, imitated = self.found.of(self.sample), self.found.of(self.sample, replay)
-            self._tried[change] = cosine(seen, imitated), size(seen - imitated) / (size(seen) or 1)
-        return Trial(suspect, value, *self._tried[change])
+    def _trial(self, suspect: SuspectedFault, value: Any) -> Fit:
+        value = round(value) if suspect.is_integer else value
+        if (fault := suspect.injected(value)) not in self._tried:
+            replay = self.replayer.logprobs([request.probe for request in self.sample], fault)
+            seen, imitated = self.residuals.of(self.sample), self.residuals.of(self.sample, replay)
+            self._tried[fault] = cosine(seen, imitated), size(seen - imitated) / (size(seen) or 1)
+            self._countdown.advance(1)
+        return Fit(suspect, value, *self._tried[fault])
 
-    def _refined(self, guess: Trial) -> Trial:
+    def _best_guess(self, suspect: SuspectedFault) -> Fit:
+        return max((self._trial(suspect, value) for value in suspect.guesses), key=lambda fit: fit.cosine)
+
+    def _refined(self, guess: Fit) -> Fit:
         suspect = guess.suspect
         if not suspect.bounds:
             return guess
@@ -141,15 +144,21 @@ class Fitter:
             lambda exponent: self._trial(suspect, math.exp(exponent)).left,
             bounds=(math.log(low), math.log(high)),
             method="bounded",
-            options={"xatol": RESOLUTION, "maxiter": 14},
+            options={"xatol": RESOLUTION, "maxiter": MOST_ITERATIONS},
         )
-        best = min(guess, self._trial(suspect, math.exp(fitted.x)), key=lambda trial: trial.left)
+        best = min(guess, self._trial(suspect, math.exp(fitted.x)), key=lambda fit: fit.left)
         # Engines are configured with round numbers, so the roundest that fits as well is the answer.
-        for value in _roundings(best.value, suspect.is_whole):
-            is_as_near = not suspect.is_whole and math.isclose(value, best.value, rel_tol=RESOLUTION)
+        for value in _round_numbers(best.value, suspect.is_integer):
+            is_as_near = not suspect.is_integer and math.isclose(value, best.value, rel_tol=RESOLUTION)
             if low <= value <= high and (is_as_near or self._trial(suspect, value).left <= 1.03 * best.left):
                 return self._trial(suspect, value)
         return best
+
+
+def _thinned(requests: list[Replayed]) -> list[Replayed]:
+    """At most MOST_OF_A_CONTEXT of the requests, evenly spaced."""
+    stride = math.ceil(len(requests) / MOST_OF_A_CONTEXT)
+    return requests[::stride]
 
 
 def _shortened(request: Replayed) -> Replayed:
@@ -157,7 +166,7 @@ def _shortened(request: Replayed) -> Replayed:
     return replace(request.within(0, budget), probe=request.probe.changed(budget=budget))
 
 
-def _roundings(value: float, is_whole: bool) -> Iterator[float]:
-    if is_whole:
+def _round_numbers(value: float, is_integer: bool) -> Iterator[float]:
+    if is_integer:
         yield 2 ** round(math.log2(value))
-    yield from (float(f"{value:.{digits}g}") for digits in (1, 2, 3, 4))
+    yield from (float(f"{value:.{digits}g}") for digits in DIGITS)

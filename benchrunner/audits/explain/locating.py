@@ -1,6 +1,6 @@
 """Where a fault shows. It is confined to some requests or steps only if all the others would pass the audit."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from statistics import median
@@ -8,8 +8,8 @@ from statistics import median
 import numpy as np
 from scipy.stats import hypergeom
 
+from benchrunner.audits import probes
 from benchrunner.audits.explain.residuals import Residuals
-from benchrunner.audits.probes import PERIOD
 from benchrunner.gates.audit.fidelity import Replayed, place, rows_of
 from benchrunner.gates.limits import CLEAN, PATTERN_RATE, RAISED
 from benchrunner.store.audit import Role
@@ -19,7 +19,7 @@ FEWEST_LATE_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Named:
+class NamedCause:
     """A cause, and the sentence that an engineer can act on."""
 
     kind: str
@@ -28,138 +28,145 @@ class Named:
     layer: int | None = None
 
 
-def confined(found: Residuals) -> Named | None:
-    """Evidence that fits two patterns names neither."""
-    named = [each for test in (_prompt_length, _late_decode, _prefix_cache, _concurrency) if (each := test(found))]
-    return named[0] if len(named) == 1 else None
+def confined(residuals: Residuals) -> NamedCause | None:
+    """The pattern of requests or steps that the fault keeps to. Evidence that fits two patterns names neither."""
+    patterns = (_prompt_length, _late_decode, _prefix_cache, _concurrency)
+    causes = [cause for pattern in patterns if (cause := pattern(residuals))]
+    return causes[0] if len(causes) == 1 else None
 
 
-def describe(found: Residuals) -> Iterator[str]:
-    everything, alone = found.requests, [own for own in found.requests if not own.probe.together]
-    parts = {place(length): own for length, own in found.lengths.items()} | {
-        "first tokens, which prefill gives": [own.within(0, 1) for own in everything],
-        "later tokens, which decoding gives": [own.within(1) for own in everything],
-        "cold requests": [own for own in alone if not own.is_warm],
-        "warm requests": [own for own in alone if own.is_warm],
-        "requests sent together": [own for own in everything if own.probe.together],
+def describe(residuals: Residuals) -> Iterator[str]:
+    everything = residuals.requests
+    alone = [request for request in everything if not request.probe.together]
+    parts = {place(length): requests for length, requests in residuals.lengths.items()} | {
+        "first tokens, which prefill gives": [request.within(0, 1) for request in everything],
+        "later tokens, which decoding gives": [request.within(1) for request in everything],
+        "cold requests": [request for request in alone if not request.is_warm],
+        "warm requests": [request for request in alone if request.is_warm],
+        "requests sent together": [request for request in everything if request.probe.together],
     }
     for name, part in parts.items():
-        if part := [own for own in part if own.rows]:
-            error = f", and the error is {ratio:.1f} times the rounding" if (ratio := found.ratio(part)) else ""
-            yield f"{name}: {sum(map(found.is_off, part))} of {len(part)} are off{error}"
-    if position := _first_position(found):
+        if part := [request for request in part if request.rows]:
+            error = f", and the error is {ratio:.1f} times the rounding" if (ratio := residuals.ratio(part)) else ""
+            yield f"{name}: {sum(map(residuals.is_off, part))} of {len(part)} are off{error}"
+    if position := _first_position(residuals):
         yield f"nothing is off before position {position}"
 
 
-def _first_position(found: Residuals) -> int | None:
-    """Only if enough requests end before it to show that."""
-    steps = [own.within(row.step, row.step + 1) for own in filter(found.is_off, found.requests) for row in own.rows]
-    first = min((own.rows[0].position for own in steps if found.is_off(own)), default=0)
-    before = [own.within(0, first - own.probe.size) for own in found.requests if own.probe.size < first]
-    return first if len(before) >= len(found.requests) / 4 and found.ratio(before) < CLEAN else None
+def _first_position(residuals: Residuals) -> int | None:
+    """The first position that is off, if enough requests lie before it to show that nothing is off there."""
+    off = filter(residuals.is_off, residuals.requests)
+    steps = [request.within(row.step, row.step + 1) for request in off for row in request.rows]
+    first = min((step.rows[0].position for step in steps if residuals.is_off(step)), default=0)
+    shorter = [request for request in residuals.requests if request.probe.size < first]
+    before = [request.within(0, first - request.probe.size) for request in shorter]
+    return first if len(before) >= len(residuals.requests) / 4 and residuals.ratio(before) < CLEAN else None
 
 
-def _split(found: Residuals, is_inside: Callable[[Replayed], bool]) -> tuple[list[Replayed], bool]:
-    """The requests inside that are off, and whether the fault keeps to the inside by more than chance."""
-    inside = [own for own in found.requests if is_inside(own)]
-    outside = [own for own in found.requests if not is_inside(own)]
-    off, strays = [own for own in inside if found.is_off(own)], sum(map(found.is_off, outside))
-    chance = hypergeom.sf(len(off) - 1, len(found.requests), len(inside), len(off) + strays)
-    return off, bool(outside) and _is_clean(found, outside) and chance < PATTERN_RATE
+def _is_clean(residuals: Residuals, requests: Sequence[Replayed]) -> bool:
+    return residuals.would_pass(requests) and residuals.ratio(requests) < CLEAN
 
 
-def _is_clean(found: Residuals, requests: Sequence[Replayed]) -> bool:
-    return found.would_pass(requests) and found.ratio(requests) < CLEAN
-
-
-def _concurrency(found: Residuals) -> Named | None:
-    off, is_confined = _split(found, lambda own: own.probe.together)
-    afterwards = list(takewhile(lambda own: not own.probe.together, reversed(found.requests)))
-    if not (is_confined and len({own.probe.turn for own in off}) > 1 and found.ratio(afterwards) < RAISED):
+def _concurrency(residuals: Residuals) -> NamedCause | None:
+    together = [request for request in residuals.requests if request.probe.together]
+    alone = [request for request in residuals.requests if not request.probe.together]
+    off, strays = list(filter(residuals.is_off, together)), sum(map(residuals.is_off, alone))
+    chance = hypergeom.sf(len(off) - 1, len(residuals.requests), len(together), len(off) + strays)
+    is_confined = alone and _is_clean(residuals, alone) and chance < PATTERN_RATE
+    batches = {request.probe.turn for request in off}
+    afterwards = list(takewhile(lambda request: not request.probe.together, reversed(residuals.requests)))
+    if not (is_confined and len(batches) > 1 and residuals.ratio(afterwards) < RAISED):
         return None
     sentence = (
         f"The engine is right on one request at a time, and wrong on {len(off)} that were sent together. "
         "Look at what a batch shares: its padding, positions, masks and block tables."
     )
-    return Named("concurrency", sentence)
+    return NamedCause("concurrency", sentence)
 
 
-def _prefix_cache(found: Residuals) -> Named | None:
+def _prefix_cache(residuals: Residuals) -> NamedCause | None:
     """Warm requests also quote other depths, so only one prompt sent both ways shows that the cache is to blame."""
-    cold = {own.reply.probe_sha256: own for own in found.requests if own.probe.role == Role.COLD and not own.is_warm}
-    repeats = [own for own in found.requests if own.probe.role == Role.REPEAT and own.is_warm]
-    twins = [(cold[own.reply.probe_sha256], own) for own in repeats if own.reply.probe_sha256 in cold]
-    spoilt = [
-        warm
-        for first, warm in twins
-        if not found.is_off(first)
-        and (found.fault(warm) or found.ratio([warm]) > RAISED * max(found.ratio([first]), 1))
-    ]
-    warm_off = [own for own in found.requests if own.is_warm and not own.probe.together and found.is_off(own)]
-    if not (spoilt and len({own.probe.size for own in warm_off}) > len(spoilt) + 2):
-        return None
-    if not _is_clean(found, [own for own in found.requests if not own.is_warm]):
+    cold = [request for request in residuals.requests if not request.is_warm]
+    warm = [request for request in residuals.requests if request.is_warm]
+    originals = {request.reply.probe_sha256: request for request in cold if request.probe.role == Role.COLD}
+
+    def is_spoilt(repeat: Replayed) -> bool:
+        original = originals.get(repeat.reply.probe_sha256)
+        if original is None or residuals.is_off(original):
+            return False
+        return bool(residuals.fault(repeat)) or residuals.ratio([repeat]) > RAISED * max(residuals.ratio([original]), 1)
+
+    spoilt = [request.probe.size for request in warm if request.probe.role == Role.REPEAT and is_spoilt(request)]
+    sizes_off = {request.probe.size for request in warm if not request.probe.together and residuals.is_off(request)}
+    if not (spoilt and len(sizes_off) > len(spoilt) + 2 and _is_clean(residuals, cold)):
         return None
     sentence = (
-        f"The engine is right on a new prompt, and wrong when the same {min(own.probe.size for own in spoilt)} tokens "
+        f"The engine is right on a new prompt, and wrong when the same {min(spoilt)} tokens "
         "come from its prefix cache. Turn prefix caching off to confirm it."
     )
-    return Named("prefix_cache", sentence)
+    return NamedCause("prefix_cache", sentence)
 
 
-def _prompt_length(found: Residuals) -> Named | None:
+def _prompt_length(residuals: Residuals) -> NamedCause | None:
     """The two sweeps have other texts, so they are off at the same lengths only if the length is the cause."""
-    sweeps = [own for own in found.requests if own.probe.role == Role.SWEEP]
+    sweeps = [request for request in residuals.requests if request.probe.role == Role.SWEEP]
     off = [
-        {own.probe.size for own in sweep if found.is_off(own)}
-        for _, sweep in groupby(sweeps, lambda own: own.probe.context)
+        {request.probe.size for request in sweep if residuals.is_off(request)}
+        for _, sweep in groupby(sweeps, lambda request: request.probe.context)
     ]
-    if len(off) != 2 or not (both := off[0] & off[1]) or len(either := off[0] | off[1]) > PERIOD / 2:
+    if len(off) != 2:
         return None
-    others = [own for own in found.requests if own.probe.size % PERIOD not in {size % PERIOD for size in either}]
+    both, either = off[0] & off[1], off[0] | off[1]
+    if not both or len(either) > probes.PERIOD / 2:
+        return None
     period, remainders = _pattern(both)
-    others = [own for own in others if own.probe.size % period not in remainders]
-    has_longer = any(own.probe.size > max(either) + PERIOD / 2 for own in others)
-    if hypergeom.sf(len(both) - 1, PERIOD, *map(len, off)) > PATTERN_RATE or not (
-        has_longer and _is_clean(found, others)
-    ):
+    doubtful = {size % probes.PERIOD for size in either}
+    doubtful |= {size for size in range(probes.PERIOD) if size % period in remainders}
+    others = [request for request in residuals.requests if request.probe.size % probes.PERIOD not in doubtful]
+    has_longer = any(request.probe.size > max(either) + probes.PERIOD / 2 for request in others)
+    chance = hypergeom.sf(len(both) - 1, probes.PERIOD, len(off[0]), len(off[1]))
+    if chance > PATTERN_RATE or not has_longer or not _is_clean(residuals, others):
         return None
     # A sweep covers one whole period, so only a shorter one is seen to repeat.
-    shown = sorted(remainders if period < PERIOD else both)
+    shown = sorted(remainders if period < probes.PERIOD else both)
     listed = ", ".join(map(str, shown[:8])) + (" and more" if len(shown) > 8 else "")
-    which = f"those that are {listed} modulo {period}, such as {min(both)}" if period < PERIOD else listed
+    which = f"those that are {listed} modulo {period}, such as {min(both)}" if period < probes.PERIOD else listed
     sentence = (
         f"The engine is wrong only at some prompt lengths: {which}. "
         "Look at how its kernels and its cache pad the last block."
     )
-    return Named("prompt_length", sentence)
+    return NamedCause("prompt_length", sentence)
 
 
 def _pattern(sizes: set[int]) -> tuple[int, set[int]]:
     """The shortest period, a power of two, in which most lengths with these remainders are off."""
-    periods = [PERIOD >> shift for shift in reversed(range(PERIOD.bit_length() - 1))]
-    patterns = ((period, {size % period for size in sizes}) for period in periods)
-    return next((period, found) for period, found in patterns if len(found) * PERIOD / period < 2 * len(sizes))
+    period = 2
+    while len(remainders := {size % period for size in sizes}) * probes.PERIOD / period >= 2 * len(sizes):
+        period *= 2
+    return period, remainders
 
 
-def _late_decode(found: Residuals) -> Named | None:
-    by_step = [
-        [own.within(number, number + 1) for own in found.requests if len(own.rows) > number]
-        for number in range(max(len(own.rows) for own in found.requests))
-    ]
-    ratios = [found.ratio(step) or RAISED * 2 * any(map(found.fault, step)) for step in by_step]
-    # The step that best splits those that are raised from those that are not.
-    margins = np.log(np.clip(ratios, 1, RAISED**2) / np.sqrt(CLEAN * RAISED))
-    first = int(np.argmax(np.cumsum(margins[::-1])[::-1]))
+def _late_decode(residuals: Residuals) -> NamedCause | None:
+    ratios = []
+    for step in range(max(len(request.rows) for request in residuals.requests)):
+        at_step = [request.within(step, step + 1) for request in residuals.requests if len(request.rows) > step]
+        ratio = residuals.ratio(at_step)
+        if not ratio and any(map(residuals.fault, at_step)):  # without log-probabilities, a wrong token must do
+            ratio = 2 * RAISED
+        ratios.append(ratio)
+    # A step's score is positive if it is nearer to raised than to clean. The fault's tail has the highest sum.
+    scores = np.log(np.clip(ratios, 1, RAISED**2) / np.sqrt(CLEAN * RAISED))
+    first = max(range(len(scores)), key=lambda step: scores[step:].sum())
     if not (first >= FIRST_LATE_STEP and len(ratios) - first >= FEWEST_LATE_STEPS and median(ratios[first:]) > RAISED):
         return None
-    early, late = [own.within(0, first) for own in found.requests], [own.within(first) for own in found.requests]
+    early = [request.within(0, first) for request in residuals.requests]
+    late = [request.within(first) for request in residuals.requests]
     # A fault from some position on, such as a window, also spares a reply's first steps.
     has_control = max(step.position for step in rows_of(early)) > min(step.position for step in rows_of(late)) + 16
-    if not (has_control and _is_clean(found, early)):
+    if not (has_control and _is_clean(residuals, early)):
         return None
     sentence = (
         f"The engine is right until decode step {first} and wrong from there on, although it reads longer prompts "
         "rightly. Look at how it extends the cache and the positions of a running request."
     )
-    return Named("late_decode", sentence, first)
+    return NamedCause("late_decode", sentence, first)

@@ -1,9 +1,10 @@
-"""The candidate's log-odds minus the reference's, over every token that it reported. They show more than one token."""
+"""Residuals: the candidate's log-odds minus the reference's, for every token and alternative that it reported."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
+from benchrunner.audits.replaying import Logprobs
 from benchrunner.gates import limits
 from benchrunner.gates.audit import outliers
 from benchrunner.gates.audit.audit_gates import decoding_fault
@@ -11,8 +12,6 @@ from benchrunner.gates.audit.audit_summary import AuditEvidence
 from benchrunner.gates.audit.fidelity import Replayed, by_length, rows_of
 from benchrunner.gates.logprobs.token_diff import mean
 from benchrunner.store.audit import StoredAudit
-
-Logprobs = Mapping[int, Sequence[Sequence[float]]]  # by request, then by step
 
 
 def size(residual: np.ndarray) -> float:
@@ -28,10 +27,10 @@ class Residuals:
         evidence = AuditEvidence(audit)
         self.lengths, self.floors = evidence.lengths, evidence.floors
         self.requests = [request for request in evidence.requests if request.probe.repeats is None]
-        self.least = min(floor.mean for floor in self.floors.values())
+        self.lowest_floor = min(floor.mean for floor in self.floors.values())
 
     def of(self, requests: Sequence[Replayed], other: Logprobs | None = None) -> np.ndarray:
-        """The candidate's, or those of another account of the same tokens."""
+        """The candidate's residuals, or those of `other` log-probabilities of the same tokens."""
         return np.array(
             [
                 residual
@@ -42,15 +41,15 @@ class Residuals:
             ]
         )
 
-    def rounding(self, requests: Sequence[Replayed]) -> float:
+    def noise_floor(self, requests: Sequence[Replayed]) -> float:
         rows = [row for row in rows_of(requests) if row.drift is not None]
         scale = min(floor.scale for floor in self.floors.values())
         return scale * size(np.array([residual for row in rows for residual in row.residuals(row.rounded)]))
 
     def ratio(self, requests: Sequence[Replayed]) -> float:
-        """Their residual, in units of the rounding. Some steps are noisier than is usual at their length."""
-        usual = mean(self.floors[request.probe.length].mean for request in requests) or self.least
-        return size(self.of(requests)) / max(usual, self.rounding(requests))
+        """The requests' residual, in noise floors. Some steps are noisier than is usual at their length."""
+        usual = mean(self.floors[request.probe.length].mean for request in requests) or self.lowest_floor
+        return size(self.of(requests)) / max(usual, self.noise_floor(requests))
 
     def fault(self, request: Replayed) -> str | None:
         stretch = self.floors[request.probe.length].outlier(request)

@@ -19,21 +19,21 @@ SMALLEST_WINDOW = 32
 
 
 @dataclass(frozen=True)
-class Suspect:
+class SuspectedFault:
     kind: str
-    alteration: Callable[[Any], InjectedFault]
+    injected: Callable[[Any], InjectedFault]  # at a given value
     setting: Callable[[Any], str]  # in a few words
     advice: str  # what follows those words in the sentence
     guesses: Sequence[Any]
-    bounds: Sequence[float] = ()  # for a value that is fitted between the guesses: its limits, and the config's own
+    bounds: Sequence[float] = ()  # for a value that is fitted between the guesses: its limits, and the config's value
     has_value: bool = True
-    is_whole: bool = False
+    is_integer: bool = False
 
 
-def suspects(config: Any, clean: int, longest: int) -> Iterator[Suspect]:
+def suspects(config: Any, clean: int, longest: int) -> Iterator[SuspectedFault]:
     """`clean` is a prompt size up to which nothing is wrong, and `longest` the farthest position to explain."""
     yield from _of_rope(configs.rope(config), config.get_text_config())
-    yield Suspect(
+    yield SuspectedFault(
         "attention_scale",
         lambda factor: InjectedFault(attention_scale=factor),
         "its attention scores were multiplied by {:g}".format,
@@ -41,10 +41,10 @@ def suspects(config: Any, clean: int, longest: int) -> Iterator[Suspect]:
         (0.5, 0.8, 1.25, 2),
         (0.05, 1, 16),
     )
-    windows = [1 << bits for bits in range(longest.bit_length()) if max(SMALLEST_WINDOW, clean / 2) <= 1 << bits]
-    for layers in WINDOW_LAYERS if windows else ():
-        yield _window(layers, windows, longest)
-    yield Suspect(
+    powers_of_two = [2**exponent for exponent in range(longest.bit_length())]
+    if windows := [size for size in powers_of_two if size >= max(SMALLEST_WINDOW, clean / 2)]:
+        yield from (_window(layers, windows, longest) for layers in WINDOW_LAYERS)
+    yield SuspectedFault(
         "cache_precision",
         lambda name: InjectedFault(cache_format=name),
         lambda name: f"its keys and values were stored as {CACHE_FORMATS[name]}",
@@ -52,7 +52,7 @@ def suspects(config: Any, clean: int, longest: int) -> Iterator[Suspect]:
         list(CACHE_FORMATS),
         has_value=False,
     )
-    yield Suspect(
+    yield SuspectedFault(
         "decode_position",
         lambda guess: InjectedFault(decode_shift=guess[0], decode_from=guess[1]),
         lambda guess: f"the positions of its decode steps were off by {guess[0]:+}",
@@ -63,22 +63,22 @@ def suspects(config: Any, clean: int, longest: int) -> Iterator[Suspect]:
     )
 
 
-def _window(layers: tuple[int, int], guesses: Sequence[int], longest: int) -> Suspect:
-    return Suspect(
+def _window(layers: tuple[int, int], guesses: Sequence[int], longest: int) -> SuspectedFault:
+    return SuspectedFault(
         "window",
         lambda tokens: InjectedFault(window=int(tokens), window_layers=layers),
         lambda tokens: f"{WINDOW_LAYERS[layers]} saw only the last {int(tokens):,} tokens",
         ". Check its sliding window",
         guesses,
         (guesses[0] / 2, longest + 1),
-        is_whole=True,
+        is_integer=True,
     )
 
 
-def _of_rope(rope: dict[str, Any], text: Any) -> Iterator[Suspect]:
+def _of_rope(rope: dict[str, Any], text: Any) -> Iterator[SuspectedFault]:
     if not (base := rope.get("rope_theta") or getattr(text, "rope_theta", None)):
         return
-    yield Suspect(
+    yield SuspectedFault(
         "rope_base",
         lambda value: InjectedFault(config=(("rope_parameters.rope_theta", float(value)),)),
         "rope_theta were {:,.0f}".format,
@@ -87,7 +87,7 @@ def _of_rope(rope: dict[str, Any], text: Any) -> Iterator[Suspect]:
         (base / 1000, base, base * 1000),
     )
     if not (factor := rope.get("factor")):
-        yield Suspect(
+        yield SuspectedFault(
             "rope_scale",
             lambda value: InjectedFault(rope_scale=value),
             "RoPE were scaled by a factor of {:g}".format,
@@ -96,7 +96,7 @@ def _of_rope(rope: dict[str, Any], text: Any) -> Iterator[Suspect]:
             (0.1, 1, 64),
         )
         return
-    yield Suspect(
+    yield SuspectedFault(
         "rope_scale",
         lambda value: InjectedFault(config=(("rope_parameters.factor", float(value)),)),
         "RoPE were scaled by a factor of {:g}".format,
