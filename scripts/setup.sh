@@ -1,5 +1,6 @@
 # Sourced by the other scripts: `setup EXTRAS` makes .venv, installs the project in it and activates it.
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit 2
+unset PYTHONDONTWRITEBYTECODE  # or every rank of every test would compile the package again
 
 setup() {
     local extras=$1 stamp

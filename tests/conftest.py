@@ -1,4 +1,5 @@
 import copy
+import gc
 import os
 import resource
 import sys
@@ -25,6 +26,12 @@ GPU_LIBRARIES = ("lmdeploy", "tensorrt_llm")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def libraries_are_not_garbage():
+    """Unloading an engine collects garbage, which would walk through all of torch and transformers each time."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -75,6 +75,7 @@ app.command(
     add_help_option=False,
     context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
 )(running.eval_long_context)
+program = typer.main.get_group(app)  # calling `app` would build this anew each time
 
 
 def with_command(words: Sequence[str]) -> list[str]:
@@ -91,7 +92,7 @@ def parse(words: Sequence[str]) -> Action:
         raise UsageError("Name a task, as in `benchrunner passkey`. --help lists the commands.")
     try:
         with redirect_stdout(io.StringIO()) as help_text:
-            action = app(with_command(words), prog_name="benchrunner", standalone_mode=False, obj=parse)
+            action = program(with_command(words), prog_name="benchrunner", standalone_mode=False, obj=parse)
     except typer.TyperException as error:
         raise UsageError(getattr(error, "format_message", error.__str__)()) from None
     return action if isinstance(action, Action) else Action(lambda _: streams.result(help_text.getvalue().rstrip()))
@@ -99,7 +100,7 @@ def parse(words: Sequence[str]) -> Action:
 
 def parse_leniently(name: str, words: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """A command's arguments and flags as text, read past a flag that is unknown or lacks its value."""
-    command = typer.main.get_group(app).commands[name]
+    command = program.commands[name]
     parser = command.make_parser(typer.Context(command, resilient_parsing=True, ignore_unknown_options=True))
     parsed, leftover, _ = parser.parse_args(list(words))
     positional: list[str] = []
