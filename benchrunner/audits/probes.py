@@ -69,7 +69,7 @@ class Planner:
         self._line_starts: dict[str, list[int]] = {}
         self._batches = count()
         # Plain text is continued, which chat is not. So only a server that takes nothing else gets a template.
-        self._head, self._end = self._aoffsetmessage() if engine.takes_chat else (tokenizer.leading_ids, [])
+        self._head, self._end = self._around_message() if engine.takes_chat else (tokenizer.leading_ids, [])
         self._newline = tokenizer.encode("a\nb").ids.tolist()[1:-1]
 
     def plan(self, lengths: Sequence[int]) -> None:
@@ -220,6 +220,6 @@ class Planner:
         builder = Builder(self.tokenizer, chat=bool(self.tokenizer.chat_template), max_new_tokens=0, takes_chat=True)
         return builder.build(Example(message, "", None, Span(0, len(message))))
 
-    def _aoffsetmessage(self) -> tuple[list[int], list[int]]:
+    def _around_message(self) -> tuple[list[int], list[int]]:
         prompt = self._chat("The message")
         return prompt.ids[: prompt.context.start].tolist(), prompt.ids[prompt.context.stop :].tolist()
