@@ -92,7 +92,7 @@ GROUP_KL = 4.0  # a group of requests fails by itself only if it is this many ti
 REQUEST_KL = 20.0  # in limits: for the median token of one request
 FEWEST_FOR_A_MEDIAN = 6
 
-# `explain`. These decide a fault's name and never a verdict. On the planted faults they give no wrong name.
+# `explain`. These decide a fault's name and never a verdict.
 
 PATTERN_RATE = 0.01  # that faults which strike at random would fall into a pattern
 CLEAN, RAISED, CLEAR, OFF = 1.6, 2.5, 3.0, 4.0  # residuals in noise floors: sound, suspect, enough to fit on, faulty

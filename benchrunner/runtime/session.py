@@ -60,6 +60,7 @@ class Session:
         asked = replace(asked, layout=layout, stall_timeout=stall_s)
         if asked.gpu_memory and dry_run and (asked.name, asked.device) == ("transformers", "auto"):
             asked = replace(asked, device="cuda")  # the job will have GPUs, although this host may not
+        self.__dict__.pop("identity", None)  # that of the engine that was open before
         self._unloaded = registry.create(asked)  # it only answers questions
         self.facts = facts = self._unloaded.facts()
         if facts.missing and not dry_run:
@@ -150,7 +151,6 @@ class Session:
         if self._loaded:
             self.ranks.unload()
         self._loaded, self._longest = [], 0
-        self.__dict__.pop("identity", None)
 
     @contextmanager
     def scoring(self) -> Iterator[None]:

@@ -189,10 +189,11 @@ def test_selectors_are_not_wildcards_and_passkey_files_keep_the_suites_strictnes
 
     def gate(name, *spec):
         flags = [f"--reference-spec={item}" for item in ("model=org/model", *spec)]
-        return scripted("--lengths", 512, "--threshold", "none", "--reference", name, *flags, sees=450)
+        return scripted("--lengths", 512, "--threshold", "none", "--reference", name, *flags, sees=390)
 
     assert gate("passkey_retrieval_512.yaml").code == 1
-    assert gate("other.yaml").code == gate("passkey_retrieval_512.yaml", "quant_algo=FP8").code == 0
+    assert gate("other.yaml").code == 4  # the default sigma of 50 cannot prove the drop, and may not excuse it
+    assert gate("passkey_retrieval_512.yaml", "quant_algo=FP8").code == 0
     assert gate("other.yaml", "kv_cache_quant_algo=FP8").refused("no entry")
     Path("other.yaml").write_text("org/model: !!python/object/apply:os.getcwd []")
     assert gate("other.yaml").refused("Cannot parse")
