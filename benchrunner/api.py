@@ -17,8 +17,7 @@ from benchrunner.jobs import folders, request
 from benchrunner.jobs.compare import compare as compare_folders
 from benchrunner.jobs.score import score as score_again
 from benchrunner.jobs.signoff import plan_file
-from benchrunner.runtime.launch import launched
-from benchrunner.runtime.local import local_session
+from benchrunner.runtime.launch import launched, local_session
 from benchrunner.runtime.session import Session
 from benchrunner.settings import values
 from benchrunner.settings.audit import AUDIT_SETTINGS, AuditSettings, audit_settings
@@ -157,7 +156,7 @@ def work_of(settings: Work, dry_run: bool = False) -> Callable[[Session], Any]:
 def _work(settings: Work, dry_run: bool, session: Session) -> Any:
     # The jobs are imported only now, so that --help and the commands that only read start quickly.
     from benchrunner.jobs import audit, check, explain, previews, run, search
-    from benchrunner.jobs.signoff import preview, signoff
+    from benchrunner.jobs.signoff import signoff
 
     match settings:
         case RunSettings():
@@ -171,7 +170,7 @@ def _work(settings: Work, dry_run: bool, session: Session) -> Any:
         case CheckSettings():
             return check.Checks(settings, session).run()
         case plan_file.SignoffPlan():
-            return preview.preview(settings, session) if dry_run else signoff.Signoff(settings, session).run()
+            return previews.of_signoff(settings, session) if dry_run else signoff.Signoff(settings, session).run()
 
 
 def _on_ranks(settings: Work, ranks: int, words: list[str], folder: Path | None, dry_run: bool = False) -> Any:

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar, Self
 
 Sink = Callable[[int, str], None]
@@ -29,6 +29,10 @@ def sent_to(sink: Sink) -> Iterator[None]:
         yield
     finally:
         _sinks.remove(sink)
+
+
+def muted() -> AbstractContextManager[None]:
+    return sent_to(lambda level, text: None)
 
 
 def clock(seconds: float) -> str:

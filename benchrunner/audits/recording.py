@@ -50,13 +50,13 @@ DECODE_COST = 16  # a generated token takes about as long as this many of a prom
 SAMPLED = Sampling(temperature=1.0)
 
 
-def candidate(asked: EngineSettings) -> EngineSettings:
-    engine = registry.create(asked)
+def candidate(asked: AuditSettings) -> AuditSettings:
+    engine = registry.create(asked.engine)
     # A server's dtype and config are set where it is started. Given here, they describe it to the reference.
     if engine.launch == Launch.SERVER:
-        return replace(asked, dtype="auto", device="auto", gpu_memory=None, config={})
+        return asked.with_engine(dtype="auto", device="auto", gpu_memory=None, config={})
     if widest := getattr(engine, "widest_batch", None):
-        return replace(asked, batch_size=asked.batch_size or min(WIDTH, widest))
+        return asked.with_engine(batch_size=asked.engine.batch_size or min(WIDTH, widest))
     return asked
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from benchrunner.engines.builtin.following import Reading, Transcript
 from benchrunner.engines.builtin.teacher_forcing import Continuation, Scores
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
-from benchrunner.models import architectures, configs, quantization
+from benchrunner.models import architectures, configs
 from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.references.builtin import BuiltinReference, settings_of
 from benchrunner.runtime import memory
@@ -37,14 +38,14 @@ class Replayer:
         self.audit, self.manifest = audit, audit.manifest
         settings = settings_of(self.manifest.engine, self.manifest.replay, asked.engine)
         parallelism = asked.parallelism if asked.stored else Parallelism()
-        self.reference = BuiltinReference(settings, session, parallelism, asked.stall_timeout)
+        self.reference = BuiltinReference(replace(asked, engine=settings, parallelism=parallelism), session)
 
     def describe_reference(self, first_context: Sequence[int]) -> dict[str, Any]:
         """The manifest's `reference`. Raises, before the candidate's time is spent, if it could not do the replay."""
         reference, manifest, model = self.reference, self.manifest, self.reference.settings.model
         try:
-            quantized = quantization.stated(reference.folder, reference.config)
-            in_fp8 = quantization.in_fp8(quantized)
+            quantized = configs.quantization(reference.with_weights(), reference.config)
+            in_fp8 = configs.in_fp8(quantized)
             placement, window = reference.place(manifest.longest, beside_server=manifest.engine.name == "openai")
         except UsageError as error:
             cure = "Name a checkpoint with --reference-model, or use --record-only and replay elsewhere"
@@ -57,7 +58,7 @@ class Replayer:
         self._check_weights(bool(quantized))
         if vocabulary_fingerprint(self._tokenizer, first_context) != manifest.spelling:
             raise UsageError(f"The reference {model} has another vocabulary than the candidate's.")
-        identity = {"weights": reference.weights_identity, "config": dict(reference.settings.config)}
+        identity = {"weights": reference.weights_identity(), "config": dict(reference.settings.config)}
         return identity | {
             "model": model,
             "sha256": digests.of_value(identity | ({"dequantized": True} if in_fp8 else {})),
@@ -69,7 +70,7 @@ class Replayer:
 
     def _check_weights(self, is_quantized: bool) -> None:
         manifest, engine, named = self.manifest, self.manifest.engine, self.manifest.replay.reference_model
-        same_weights = manifest.identity.get("weights") == self.reference.weights_identity
+        same_weights = manifest.identity.get("weights") == self.reference.weights_identity()
         if not named and engine.name in HASH_THE_CHECKPOINT and not same_weights:
             raise UsageError(
                 f"{engine.model} has changed since the engine ran on it. Name what it was with --reference-model."
@@ -194,9 +195,8 @@ class Replayer:
     @cached_property
     def _end_tokens(self) -> list[int]:
         """An engine may end a reply at any special token."""
-        config = self.reference.config
-        tokens = configs.end_tokens(self.reference.folder, config) | self._tokenizer.special_ids
-        return sorted(token for token in tokens if token < config.get_text_config().vocab_size)
+        tokens = {*self.reference.end_tokens, *self._tokenizer.special_ids}
+        return sorted(token for token in tokens if token < self.reference.config.get_text_config().vocab_size)
 
 
 def _by_context(probes: Iterable[Probe]) -> list[list[Probe]]:

@@ -1,13 +1,13 @@
 """What a check is, and what it gives."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
 from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.gates.findings import conclude
 from benchrunner.references.plain import PlainReference
 from benchrunner.runtime.session import Session
+from benchrunner.store.summary import CheckResult
 from benchrunner.types import Finding
 
 PROMPT_LOGPROBS = {"logprobs": "the log-probabilities of a prompt's tokens"}
@@ -17,16 +17,11 @@ class Unsupported(UsageError):
     """The engine lacks what a check needs."""
 
 
-@dataclass(frozen=True)
-class Result:
-    findings: list[Finding]
-    details: dict[str, Any] = field(default_factory=dict)
-    text: str = ""
-
-    def __post_init__(self) -> None:
-        """A gate lists its pass with the findings that would overrule it. Only those that stand are kept."""
-        reasons = conclude(self.findings).reasons
-        self.findings[:] = [finding for finding in self.findings if finding.reason in reasons]
+def result(findings: list[Finding], **details: Any) -> CheckResult:
+    """A gate lists its pass with the findings that would overrule it. Only those that stand are kept."""
+    ruling = conclude(findings)
+    standing = [gate for gate in ruling.gates if gate.reason in ruling.reasons]
+    return CheckResult(verdict=ruling.verdict, reasons=ruling.reasons, gates=standing, **details, text="")
 
 
 class Check(ABC):
@@ -42,7 +37,7 @@ class Check(ABC):
         """Asks the reference for all that `run` needs, since it is gone by the time that the engine loads."""
 
     @abstractmethod
-    def run(self) -> Result: ...
+    def run(self) -> CheckResult: ...
 
     def encode(self, text: str) -> list[int]:
         return [*self.tokenizer.leading_ids, *self.tokenizer.encode(text).ids]

@@ -1,32 +1,91 @@
-"""Recording what an engine computes today, and replaying it later."""
+"""Recording in a golden file what an engine computes today, and replaying it later."""
 
+import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from benchrunner.checks import base, golden_file
-from benchrunner.checks.golden_file import Generated, Golden, Sentence
-from benchrunner.errors import UsageError
+from benchrunner.checks import base
+from benchrunner.errors import UsageError, first_problem
+from benchrunner.files.atomic import replacing
+from benchrunner.files.text import read_text
 from benchrunner.gates import checks as gates
 from benchrunner.references.plain import PlainReference
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import GoldenSettings
-from benchrunner.store.identity import differences
+from benchrunner.store.manifest import differences
+from benchrunner.store.summary import CheckResult
 from benchrunner.types import Finding, Passage, Request, Sampling, Verdict
 
+FORMAT = 1
 SENTENCE = "The lighthouse keeper counted 47 ships before the fog came in, and then"
 SAMPLE = {"temperature": 1.0, "top_p": 0.8, "repetition_penalty": 1.2, "min_new_tokens": 16}
 SEED, BUDGET = 0, 32
 NEVER = -1e4  # stands for minus infinity, which JSON lacks
 
 
+class Sentence(BaseModel):
+    text: str
+    ids: list[NonNegativeInt]
+    offsets: list[tuple[int, int]] | None
+    logprobs: list[FiniteFloat]
+    distributions: list[list[FiniteFloat]] | None = None
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        if not self.logprobs or len(self.logprobs) != len(self.ids) - 1:
+            raise ValueError("there must be a log-probability for each token but the first")
+        return self
+
+
+class Generated(BaseModel):
+    prompt_ids: list[NonNegativeInt]
+    options: dict[str, FiniteFloat | int]
+    seed: int
+    max_new_tokens: PositiveInt
+    ids: list[int]
+    text: str
+
+
+class Golden(BaseModel):
+    format: int = FORMAT
+    environment: dict[str, Any]
+    sentence: Sentence
+    greedy: Generated
+    sample: Generated
+
+
+def read(path: Path) -> Golden:
+    try:
+        content = json.loads(read_text(path))
+        if isinstance(content, dict) and int(content.get("format", 0)) > FORMAT:
+            raise UsageError(f"{path} is in format {content['format']}, from a newer benchrunner. Upgrade it.")
+        return Golden.model_validate(content)
+    except ValidationError as error:
+        raise UsageError(f"{path} is not a golden file: {': '.join(first_problem(error))}.") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a golden file: {error}.") from None
+
+
+def write(path: Path, golden: Golden) -> None:
+    text = json.dumps(golden.model_dump(), indent=2, ensure_ascii=False)
+    # JSON strings hold no raw line break, so this touches only lists of numbers.
+    text = re.sub(r"\[\n([-+.,\de\s]+)\]", lambda match: "[" + " ".join(match[1].split()) + "]", text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(text + "\n")
+
+
 class GoldenCheck(base.Check):
     def __init__(self, settings: GoldenSettings, session: Session) -> None:
         super().__init__(session)
         self.settings = settings
-        self.stored = stored = golden_file.read(settings.file) if settings.file else None
+        self.stored = stored = read(settings.file) if settings.file else None
         if settings.record and settings.record.is_dir():
             raise UsageError(f"--record {settings.record} is a folder.")
         self.has_distributions = stored.sentence.distributions is not None if stored else settings.distributions
@@ -49,18 +108,18 @@ class GoldenCheck(base.Check):
     def consult(self, reference: PlainReference) -> None:
         """The file is the reference."""
 
-    def run(self) -> base.Result:
+    def run(self) -> CheckResult:
         now, path = self._observe(), self.settings.file or self.settings.record
         assert path
         if failures := gates.golden_sample(len(now.sample.ids), now.sample.options.get("min_new_tokens", 0)):
-            return base.Result(failures)
+            return base.result(failures)
         if self.stored is None:
-            golden_file.write(path, now)
-            return base.Result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], {"file": str(path)})
+            write(path, now)
+            return base.result([Finding(Verdict.MEASURED, f"golden: recorded {path}")], file=str(path))
         changed = differences(self.stored.environment, now.environment)
         first = next(self._differences(self.stored, now), None)
         findings = gates.golden(str(path), first, changed, self.settings.atol)
-        return base.Result(findings, {"file": str(path), "first_difference": first, "environment_differences": changed})
+        return base.result(findings, file=str(path), first_difference=first, environment_differences=changed)
 
     def _observe(self) -> Golden:
         passage, tokenizer = Passage(self.ids), self.tokenizer

@@ -7,8 +7,6 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from benchrunner.checks import base
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
@@ -16,9 +14,9 @@ from benchrunner.gates import checks as gates
 from benchrunner.gates import limits
 from benchrunner.gates.logprobs.token_diff import TokenDiff, by_position
 from benchrunner.references.plain import GreedyReply, PlainReference
-from benchrunner.reports.terminal import table
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import ParitySettings
+from benchrunner.store.summary import CheckResult
 from benchrunner.tasks import catalog
 from benchrunner.types import Completion, Passage, Request
 
@@ -52,7 +50,7 @@ class Parity(base.Check):
         self.expected = reference.score(self.prompts)
         self.continuations = [reference.greedy_reply(ids, DECODE_STEPS) for ids in self.prompts]
 
-    def run(self) -> base.Result:
+    def run(self) -> CheckResult:
         defaults = limits.PRECISIONS[self.precision].parity
         given = {name: getattr(self.settings, name) for name in asdict(defaults)}
         limit = replace(defaults, **{name: value for name, value in given.items() if value is not None})
@@ -80,8 +78,10 @@ class Parity(base.Check):
             if gates.is_parity_outlier(row, limit)
         ]
         largest = sorted(outliers, key=lambda outlier: -abs(outlier["engine"] - outlier["reference"]))[:SHOWN]
-        details = {"tolerance": asdict(limit), "precision": self.precision, "by_position": errors, "outliers": largest}
-        return base.Result(gates.parity(errors, outliers, limit), details, _describe(details))
+        findings = gates.parity(errors, outliers, limit)
+        return base.result(
+            findings, tolerance=asdict(limit), precision=self.precision, by_position=errors, outliers=largest
+        )
 
     def _prefill(self) -> list[tuple[int, TokenDiff]]:
         """A row for each token of a prompt but the first, with the prompt's number."""
@@ -125,20 +125,3 @@ class Parity(base.Check):
             lines = [f"{rng.randrange(10**4)}. {rng.choice(sentences)}\n" for _ in range(64)]
             ids += self.tokenizer.encode("".join(lines)).ids
         return ids[:length]
-
-
-def _describe(details: dict[str, Any]) -> str:
-    rows = [["tokens", "n", "mean error", "max error", "in probability", "outliers"]]
-    for row in details["by_position"]:
-        errors = [f"{row[key]:.2g}" for key in ("mean", "max", "probability_max")]
-        rows.append([row["where"], str(row["n"]), *errors, str(row["outliers"])])
-    limits = ", ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in details["tolerance"].items())
-    text = f"Log-probability error by position ({details['precision']}: {limits})\n{table(rows, left=1)}"
-    if details["outliers"]:
-        rows = [["path", "prompt", "position", "token", "engine", "reference"]]
-        for outlier in details["outliers"]:
-            place = [str(outlier[key]) for key in ("path", "prompt", "position")]
-            values = [f"{np.exp(outlier[side]):.4g} ({outlier[side]:.3f})" for side in ("engine", "reference")]
-            rows.append([*place, repr(outlier["text"]), *values])
-        text += f"\nThe largest outliers, as probability (log-probability)\n{table(rows, left=1)}"
-    return text

@@ -15,9 +15,9 @@ from benchrunner.gates import checks as gates
 from benchrunner.gates.logprobs.token_diff import position_range
 from benchrunner.models import configs, hub
 from benchrunner.references.plain import PlainReference
-from benchrunner.reports.terminal import table
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import PerplexitySettings
+from benchrunner.store.summary import CheckResult
 from benchrunner.tasks.readers.rows import read_rows
 from benchrunner.types import Passage
 
@@ -52,7 +52,7 @@ class Perplexity(base.Check):
             self.same_weights = reference.asked.model is None
             self.expected = -np.concatenate(reference.score(self.chunks))
 
-    def run(self) -> base.Result:
+    def run(self) -> CheckResult:
         passages = [Passage(chunk) for chunk in self.chunks]
         batches = [passages[start : start + self.batch] for start in range(0, len(passages), self.batch)]
         losses = -np.concatenate(self.session.logprobs(batches))
@@ -67,10 +67,8 @@ class Perplexity(base.Check):
             | ({} if self.expected is None else {"reference_loss": float(self.expected[mask].mean())})
             for name, mask in masks.items()
         ]
-        cells = [[f"{value:.4f}" if isinstance(value, float) else str(value) for value in row.values()] for row in rows]
-        details = {"perplexity": ours, "reference": theirs, "scored_tokens": len(losses), **self.counts}
-        text = table([[key.replace("_", " ") for key in rows[0]], *cells], left=1)
-        return base.Result(findings, details | {"by_position": rows}, f"Loss by position\n{text}")
+        figures = {"perplexity": ours, "reference": theirs, "scored_tokens": len(losses), **self.counts}
+        return base.result(findings, **figures, by_position=rows)
 
 
 def wikitext(path: Path | None) -> str:

@@ -1,19 +1,25 @@
-"""Many next tokens, drawn through the engine's own sampling path, against the distribution that they should have."""
+"""Many next tokens, drawn through the engine's own sampling path, against the distribution that they should have.
+
+That distribution is worked out here, with no code of any sampler.
+"""
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
-from benchrunner.checks import base, histograms
+from benchrunner.checks import base
 from benchrunner.files import digests
 from benchrunner.gates import checks as gates
+from benchrunner.gates.checks import BIN_TOLERANCE
 from benchrunner.gates.limits import coarsest
 from benchrunner.references.plain import GreedyReply, PlainReference
-from benchrunner.reports.terminal import table
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import SamplerSettings
+from benchrunner.store.summary import CheckResult
 from benchrunner.types import Request, Sampling
 
 # Of unequal length, and each with many likely next words.
@@ -24,6 +30,7 @@ PROMPTS = (
 # How far an engine's log-probabilities of likely tokens may be from the reference's through numerical noise alone.
 SLACK = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}
 ROUNDS_DRAWN, ROUNDS_GENERATED = 25_000, 128
+FEWEST_EXPECTED = 10  # rarer tokens are pooled, or the chi-square test would not hold its level
 
 
 class SamplerCheck(base.Check):
@@ -41,27 +48,21 @@ class SamplerCheck(base.Check):
         self.precision = coarsest(self.session.settings.dtype, reference.asked.dtype)
         self.expected = [reference.greedy_reply(request.ids, 1) for request in self.requests]
 
-    def run(self) -> base.Result:
+    def run(self) -> CheckResult:
         draws, reported = self._draw()
         rows, due = zip(*map(self._compare, draws.T, reported, self.expected), strict=True)
-        related = histograms.independence(*draws.T)
+        related = independence(*draws.T)
 
         def false_alarms(size: int) -> float:
-            return gates.ALPHA * (len(rows) + 1) + sum(histograms.bin_false_alarms(shares, size) for shares in due)
+            return gates.ALPHA * (len(rows) + 1) + sum(bin_false_alarms(shares, size) for shares in due)
 
-        findings = gates.sampler(rows, related, len(draws), false_alarms)
-        cells = [
-            [str(i), *(f"{value:.3g}" if isinstance(value, float) else str(value) for value in row.values())]
-            for i, row in enumerate(rows)
-        ]
-        details = {
-            "draws": len(draws),
-            "prompts": list(rows),
-            "independence_p_value": related,
-            "false_alarm_rate": min(false_alarms(len(draws)), 1.0),
-        }
-        text = table([["prompt", *(key.replace("_", " ") for key in rows[0])], *cells])
-        return base.Result(findings, details, f"Draws against the expected distribution\n{text}")
+        return base.result(
+            gates.sampler(rows, related, len(draws), false_alarms),
+            draws=len(draws),
+            prompts=list(rows),
+            independence_p_value=related,
+            false_alarm_rate=min(false_alarms(len(draws)), 1.0),
+        )
 
     def _draw(self) -> tuple[np.ndarray, list[dict[int, float]]]:
         """The tokens [rounds, prompts], and for each prompt the log-probabilities that the engine gave them."""
@@ -96,7 +97,7 @@ class SamplerCheck(base.Check):
     ) -> tuple[dict[str, Any], np.ndarray]:
         settings, slack = self.settings, SLACK[self.precision]
         tokens, logprobs = reference.tokens[0], reference.logprobs[0]
-        support = histograms.support(logprobs, settings.temperature, settings.top_k, settings.top_p, slack)
+        support = support_of(logprobs, settings.temperature, settings.top_k, settings.top_p, slack)
         counts = (draws[:, None] == tokens[None, : support.possibly]).sum(0)
         logprobs = logprobs[: support.possibly]
         if self.precision != "float32":
@@ -105,11 +106,70 @@ class SamplerCheck(base.Check):
             if np.abs(stated - logprobs).max() <= 2 * slack:
                 logprobs = np.array(stated)
         kept = {0, *range(support.surely), *np.flatnonzero(counts).tolist()}
-        due = histograms.expected(logprobs, settings.temperature, kept)
+        due = expected_shares(logprobs, settings.temperature, kept)
         row = {
             "tokens": len(kept),
             "outside": int(len(draws) - counts.sum()),
             "worst_bin": float(np.abs(counts / len(draws) - due).max()),
-            "p_value": histograms.fit(counts, due),
+            "p_value": fit(counts, due),
         }
         return row, due
+
+
+@dataclass(frozen=True)
+class Support:
+    """How many of the likeliest tokens top-k and top-p must keep, and may keep."""
+
+    surely: int
+    possibly: int
+
+
+def support_of(logprobs: np.ndarray, temperature: float, top_k: int, top_p: float, slack: float) -> Support:
+    """`logprobs` descend. An engine that has them off by `slack` may rightly draw the line a little elsewhere."""
+    weights = np.exp((logprobs[:top_k] - logprobs[0]) / temperature)
+    before = (np.cumsum(weights) - weights) / weights.sum()
+    odds = np.exp(2 * slack / temperature)
+    shifted_top_p = (top_p * factor / (top_p * factor + 1 - top_p) for factor in (1 / odds, odds))
+    least, most = (int((before < cut + 1e-12).sum()) for cut in shifted_top_p)
+    beyond = logprobs[least] if least < len(logprobs) else -np.inf
+    return Support(
+        surely=int((logprobs[:least] > beyond + 2 * slack).sum()),
+        possibly=int((logprobs >= logprobs[most - 1] - 2 * slack).sum()),
+    )
+
+
+def expected_shares(logprobs: np.ndarray, temperature: float, kept: Collection[int]) -> np.ndarray:
+    weights = np.zeros(len(logprobs))
+    weights[list(kept)] = np.exp((logprobs[list(kept)] - logprobs.max()) / temperature)
+    return weights / weights.sum()
+
+
+def fit(counts: np.ndarray, probabilities: np.ndarray) -> float:
+    """The p-value of Pearson's test."""
+    counts, due = counts[probabilities > 0], probabilities[probabilities > 0] * counts[probabilities > 0].sum()
+    order = np.argsort(due)
+    pooled = max(int((due < FEWEST_EXPECTED).sum()), int((np.cumsum(due[order]) < FEWEST_EXPECTED).sum()) + 1)
+    if pooled >= len(due):
+        return 1.0
+    seen, due = (np.append(values[order][:pooled].sum(), values[order][pooled:]) for values in (counts, due))
+    return float(stats.chisquare(seen, due).pvalue)
+
+
+def independence(first: np.ndarray, second: np.ndarray) -> float:
+    """The p-value for two prompts' draws in the same batches being unrelated. Rare tokens are pooled."""
+    classes = []
+    for draws in (first, second):
+        tokens, inverse, counts = np.unique(draws, return_inverse=True, return_counts=True)
+        common = np.where(counts >= len(draws) / 20, np.arange(len(tokens)), -1)
+        if 0 < counts[common < 0].sum() < len(draws) / 20:
+            common[common < 0] = counts.argmax()
+        classes.append(common[inverse])
+    counts = stats.contingency.crosstab(*classes).count
+    return float(stats.chi2_contingency(counts).pvalue) if min(counts.shape) > 1 else 1.0
+
+
+def bin_false_alarms(probabilities: np.ndarray, draws: int) -> float:
+    """An upper bound on the chance that a right sampler puts some bin outside the tolerance."""
+    above = stats.binom.sf(np.floor(draws * (probabilities + BIN_TOLERANCE)), draws, probabilities)
+    below = stats.binom.cdf(np.ceil(draws * (probabilities - BIN_TOLERANCE)) - 1, draws, probabilities)
+    return float((above + below).sum())

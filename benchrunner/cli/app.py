@@ -10,10 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from benchrunner.cli import prompts, reading, running, streams
-from benchrunner.cli.doctor import doctor
-from benchrunner.cli.flags import Action
-from benchrunner.cli.help import GroupedCommands, GroupedFlags, example
-from benchrunner.cli.slurm import slurm
+from benchrunner.cli.cluster import doctor, slurm
+from benchrunner.cli.flags import Action, GroupedCommands, GroupedFlags, example
 from benchrunner.errors import UsageError
 from benchrunner.runtime.session import Session
 from benchrunner.store.manifest import Stored

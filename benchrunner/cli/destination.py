@@ -59,7 +59,7 @@ def _of_drop_in(words: Sequence[str], ranks: int) -> list[Path]:
         parser.add_argument(flag, nargs="?")
     args, _ = parser.parse_known_args(words)
     if not args.output_dir:
-        with suppress(UsageError), log.sent_to(lambda level, text: None):  # its warnings come when it runs
+        with suppress(UsageError), log.muted():  # its warnings come when it runs
             settings = app.parse([app.DROP_IN, *secrets.filled_from_environment(words)]).starts[0]
             return [naming.of_run(settings, ranks)]
         return []

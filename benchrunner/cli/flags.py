@@ -1,12 +1,14 @@
-"""Making a command's flags from the settings."""
+"""Making a command's flags from the settings, and its help. Typer groups the help only through Rich, so we do."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from benchrunner.runtime.session import Session
 from benchrunner.settings import values
@@ -66,3 +68,34 @@ def _flags(group: Any) -> Iterator[inspect.Parameter]:
         kind = bool if is_switch else list[str] if setting.repeats else str
         annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
         yield inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def example(*lines: str) -> str:
+    """An epilog. The backspace keeps its lines from being wrapped."""
+    return "\n".join(["\b", "Example:", *(f"  {line}" for line in lines)])
+
+
+class GroupedFlags(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict(list)
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                untitled = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                sections[getattr(parameter, "rich_help_panel", None) or untitled].append(row)
+        _write(sections, formatter)
+
+
+class GroupedCommands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Each is listed with the whole first paragraph of its help."""
+        sections = defaultdict(list)
+        for name, command in self.commands.items():
+            summary = (command.help or "").split("\n\n")[0]
+            sections[getattr(command, "rich_help_panel", None) or "Commands"].append((name, summary))
+        _write(sections, formatter)
+
+
+def _write(sections: dict[str, list[tuple[str, str]]], formatter: Any) -> None:
+    for title, rows in sections.items():
+        with formatter.section(title):
+            formatter.write_dl(rows)

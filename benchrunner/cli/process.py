@@ -4,6 +4,8 @@ Rank 0 runs the command on a thread of its own, and every rank's main thread ser
 """
 
 import os
+import pickle
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,8 +20,7 @@ from benchrunner.errors import BenchrunnerError, UsageError, explain
 from benchrunner.files.secrets import scrub
 from benchrunner.runtime.mpi import launchers
 from benchrunner.runtime.mpi.messages import Exit
-from benchrunner.runtime.mpi.signals import Signals
-from benchrunner.runtime.mpi.watchdog import Watchdog
+from benchrunner.runtime.mpi.watchdog import Signals, Watchdog
 from benchrunner.runtime.mpi.world import Channel, World
 from benchrunner.runtime.ranks import Ranks
 from benchrunner.runtime.session import Session
@@ -102,3 +103,18 @@ def _note_exit(code: int) -> None:
     if path := os.environ.get(EXIT_FILE):
         with suppress(OSError):
             Path(path).write_text(f"{code}\n")
+
+
+def _launched(ranks: Ranks) -> int:
+    """The command when the API starts mpirun. It reads the work, and writes its outcome to the file named."""
+    work, words = pickle.load(sys.stdin.buffer)
+    try:
+        outcome = work(session(ranks, words))
+    except BenchrunnerError as error:
+        outcome = error
+    Path(sys.argv[1]).write_bytes(pickle.dumps(outcome))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run(_launched))

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from benchrunner import api, log
-from benchrunner.cli.flags import Action, Command, Json, with_flags
-from benchrunner.cli.help import GroupedCommands, GroupedFlags, example
+from benchrunner.cli.flags import Action, Command, GroupedCommands, GroupedFlags, Json, example, with_flags
 from benchrunner.jobs import request
 from benchrunner.jobs.signoff import plan_file
 from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings

@@ -43,6 +43,10 @@ class Checkpoint:
         return hub.locate(self.settings.model, self.settings.revision, weights=True)
 
     def weights_identity(self) -> str:
+        return self._weights_hash
+
+    @cached_property
+    def _weights_hash(self) -> str:
         return hub.identity(self.with_weights())
 
 

@@ -12,7 +12,7 @@ import torch
 from benchrunner.engines import hardware
 from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
 from benchrunner.engines.builtin.parallel import pipeline, shards
-from benchrunner.models import quantization, sizes
+from benchrunner.models import configs, sizes
 from benchrunner.settings.engine import EngineSettings, Layout
 
 MOST_RANKS = 256
@@ -126,9 +126,9 @@ class Costs:
 
     @cached_property
     def _stated_format(self) -> dict[str, Any]:
-        return quantization.stated(self.engine.folder, self.config)
+        return configs.quantization(self.engine.folder, self.config)
 
     @cached_property
     def _cache_itemsize(self) -> int:
         """The other engines store the cache in 8 bits if the checkpoint says so."""
-        return 1 if quantization.has_8_bit_cache(self._stated_format) and not self.is_ours else self.itemsize
+        return 1 if configs.has_8_bit_cache(self._stated_format) and not self.is_ours else self.itemsize

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from benchrunner.engines.group import Group
-from benchrunner.engines.places import assign_gpus
+from benchrunner.engines.group import Group, assign_gpus
 from benchrunner.errors import UsageError
 
 

@@ -15,7 +15,7 @@ from benchrunner.errors import UsageError, first_problem
 BUILT_IN = {
     "transformers": "benchrunner.engines.builtin.engine:TransformersEngine",
     "openai": "benchrunner.engines.openai.engine:OpenAIEngine",
-    "trtllm": "benchrunner.engines.trtllm.library:create",
+    "trtllm": "benchrunner.engines.trtllm.runner:create",
     "vllm": "benchrunner.engines.vllm:VllmEngine",
     "lmdeploy": "benchrunner.engines.lmdeploy:LmdeployEngine",
 }

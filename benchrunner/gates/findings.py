@@ -8,7 +8,7 @@ from functools import partial
 
 from benchrunner.gates import limits
 from benchrunner.gates.accuracy.intervals import examples_needed, lower_bound, upper_bound
-from benchrunner.store.summary import Conclusion, GateResult
+from benchrunner.store.summary import Conclusion
 from benchrunner.types import SCORE_EPSILON, Finding, Outcome, Record, Verdict
 
 
@@ -45,16 +45,11 @@ def conclude(findings: Iterable[Finding]) -> Conclusion:
     return Conclusion(
         verdict=verdict,
         reasons=[finding.reason for finding in ranked if verdict == Verdict.PASS or finding.verdict != Verdict.PASS],
-        gates=list(map(_gate_result, ranked)),
+        # A finding that names no gate goes by the words before the first colon of its reason.
+        gates=[replace(finding, gate=finding.gate or finding.reason.partition(":")[0]) for finding in ranked],
         scope=scope,
         limits_version=limits.VERSION,
     )
-
-
-def _gate_result(finding: Finding) -> GateResult:
-    """A finding that names no gate goes by the words before the first colon of its reason."""
-    gate = finding.gate or finding.reason.partition(":")[0]
-    return GateResult(**vars(replace(finding, gate=gate)))
 
 
 def would_take(number: int | None, units: str = "examples") -> str:

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 
 from benchrunner.gates import accounting
-from benchrunner.gates.accuracy import contexts, paired
+from benchrunner.gates.accuracy import intervals, paired
 from benchrunner.gates.accuracy.reference_gate import reference_gate, too_short
 from benchrunner.gates.findings import Levels, conclude, describe_misses, narrowings, threshold_gate
 from benchrunner.gates.logprobs import sameness
@@ -44,7 +44,7 @@ class Evidence:
         if not self.contexts:
             return self.scores
         known = {record.id: record.score for record in self.records}
-        return contexts.means(defaultdict(lambda: 1.0, known), self.contexts)
+        return intervals.context_means(defaultdict(lambda: 1.0, known), self.contexts)
 
     @property
     def independent_changes(self) -> Sequence[float]:
@@ -52,7 +52,7 @@ class Evidence:
         if not self.contexts:
             return changes
         ids = sorted(chain.from_iterable(self.contexts))
-        return contexts.means(dict(zip(ids, changes, strict=False)), self.contexts)
+        return intervals.context_means(dict(zip(ids, changes, strict=False)), self.contexts)
 
 
 @dataclass(frozen=True)

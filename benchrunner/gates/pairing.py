@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from benchrunner.gates import accounting, limits
-from benchrunner.gates.accuracy import contexts, paired
+from benchrunner.gates.accuracy import intervals, paired
 from benchrunner.gates.logprobs import drift, sameness
 from benchrunner.gates.logprobs.drift import Decoding, Drift
 from benchrunner.gates.logprobs.tolerance import Tolerance
 from benchrunner.store import subjects
-from benchrunner.store.identity import differences
-from benchrunner.store.manifest import Manifest
+from benchrunner.store.manifest import Manifest, differences
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Change, Comparison, ExampleDrift, Flip, TaskComparison, Worst
 
@@ -148,7 +147,7 @@ def _change(drifts: Sequence[Drift]) -> Change:
     after = 100 * fmean(new.score for _, new in pairs) if pairs else 0.0
     lost, gained = sum(new.score < old.score for old, new in pairs), sum(new.score > old.score for old, new in pairs)
     by_id = {new.id: new.score - old.score for old, new in pairs}
-    changes = contexts.means(by_id, contexts.of_records([new for _, new in pairs]))
+    changes = intervals.context_means(by_id, intervals.contexts_of([new for _, new in pairs]))
     answers = [
         sum(new.answer_logprobs) - sum(old.answer_logprobs)
         for old, new in pairs

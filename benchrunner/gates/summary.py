@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchrunner.gates import judging
-from benchrunner.gates.accuracy import contexts, ruler
+from benchrunner.gates.accuracy import intervals, ruler
 from benchrunner.gates.accuracy.diagnosis import diagnose
 from benchrunner.gates.baseline import Baseline
 from benchrunner.gates.findings import by_length
@@ -43,8 +43,8 @@ def suites(of_ruler: Mapping[str, TaskSummary]) -> dict[str, Any]:
 def scores(planned: PlannedTask, records: Sequence[Record]) -> TaskSummary:
     groups = by_length(records, planned.lengths)
     return TaskSummary(
-        **dict(contexts.score([record for record in records if record.outcome.counts])),
-        by_length={length: contexts.score(group) for length, group in groups.items() if length},
+        **dict(intervals.score_of([record for record in records if record.outcome.counts])),
+        by_length={length: intervals.score_of(group) for length, group in groups.items() if length},
         scorer=planned.scorer,
         prompts=planned.prompts,
     )

@@ -39,7 +39,7 @@ class Audit(StoredJob):
         if settings.stored:
             self._reopen(settings.stored)
         else:
-            self.session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout)
+            self.session.open(recording.candidate(self.settings))
             self.plan()
             self.begin()
 
@@ -47,7 +47,6 @@ class Audit(StoredJob):
         """Refuses all that can be refused before the weights load, and leaves the folder's replies where they are."""
         self._planned, self._contexts = recording.plan(self.settings, self.session)
         self._starts_afresh = not self._is_resumable(self._planned)
-        self._open_candidate = self.session.opener
         self._consult(self._planned, next(iter(self._contexts.values())))
 
     def begin(self) -> None:
@@ -73,7 +72,7 @@ class Audit(StoredJob):
                 return
             log.say(f"Sending {len(outliers)} request(s) with an outlier again, with other texts")
             self.replayer.reference.close()
-            self._open_candidate()
+            self.session.open(recording.candidate(self.settings))
             self.session.reserve(self.stored.manifest.longest)
             recording.plan_resends(self.stored, outliers, self.session.tokenizer, self.settings.probing)
             self.folder.write_manifest(self.stored.manifest)

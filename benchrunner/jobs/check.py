@@ -13,7 +13,7 @@ from benchrunner.errors import UsageError
 from benchrunner.gates.findings import conclude
 from benchrunner.jobs.job import Job
 from benchrunner.references.plain import PlainReference
-from benchrunner.reports import terminal
+from benchrunner.reports import sections, terminal
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import (
     CheckSettings,
@@ -39,7 +39,7 @@ class Suite:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.checks: dict[str, base.Check] = {}
-        self.results: dict[str, base.Result] = {}
+        self.results: dict[str, CheckResult] = {}
 
     def prepare(self, wanted: Sequence[OneCheck], reference: ReferenceModelSettings, strict: bool) -> None:
         """Unless `strict`, a check that the engine cannot take is left undecided instead of refused."""
@@ -50,7 +50,7 @@ class Suite:
             except base.Unsupported as error:
                 if strict:
                     raise
-                self.results[settings.name] = base.Result([Finding(Verdict.INCONCLUSIVE, str(error).rstrip("."))])
+                self.results[settings.name] = base.result([Finding(Verdict.INCONCLUSIVE, str(error).rstrip("."))])
         longest = max((check.longest for check in self.checks.values()), default=0)
         if window and longest > window:
             cure = "Shorten its text or --lengths."
@@ -72,26 +72,16 @@ class Suite:
         for name, check in waiting.items():
             self.session.doing = f"check {name}"
             self.results[name] = result = check.run()
-            if result.text:
+            if (section := sections.of_check(name, result)).tables:
+                result.text = section.tables_as_text
                 log.say(f"\n{result.text}")
             yield name
 
     @property
     def findings(self) -> list[Finding]:
         return [
-            replace(finding, gate=f"check {name}")
-            for name, result in self.results.items()
-            for finding in result.findings
+            replace(finding, gate=f"check {name}") for name, result in self.results.items() for finding in result.gates
         ]
-
-    def details(self) -> dict[str, CheckResult]:
-        details = {}
-        for name, result in self.results.items():
-            ruling = conclude(result.findings)
-            details[name] = CheckResult(
-                verdict=ruling.verdict, reasons=ruling.reasons, **result.details, text=result.text
-            )
-        return details
 
 
 class Checks(Job[CheckSummary]):
@@ -101,7 +91,7 @@ class Checks(Job[CheckSummary]):
 
     def prepare(self) -> None:
         settings, wanted = self.settings, self.settings.checks or NEED_NO_FILE
-        self.session.open(replace(settings.engine, scoring=True), settings.parallelism, settings.stall_timeout)
+        self.session.open(settings.with_engine(scoring=True))
         log.say(terminal.plan(False, self.session.settings, ()))
         self.suite.prepare(wanted, settings.reference, strict=len(wanted) == 1)
 
@@ -110,7 +100,7 @@ class Checks(Job[CheckSummary]):
 
     def summarize(self) -> CheckSummary:
         conclusion = conclude(self.endings or self.suite.findings)
-        return CheckSummary(**dict(conclusion), layout=self.session.layout, checks=self.suite.details())
+        return CheckSummary(**dict(conclusion), layout=self.session.layout, checks=self.suite.results)
 
     def describe(self) -> str:
         checks = self.summary.checks

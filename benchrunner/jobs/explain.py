@@ -3,9 +3,8 @@
 from benchrunner import log
 from benchrunner.audits.explain import checkpoints, locating
 from benchrunner.audits.explain.fitting import Fitter
-from benchrunner.audits.explain.locating import NamedCause
+from benchrunner.audits.explain.locating import NamedCause, smallest_request
 from benchrunner.audits.explain.residuals import Residuals
-from benchrunner.audits.explain.smallest_request import smallest_request
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.atomic import write_json
 from benchrunner.jobs.audit import Audit

@@ -84,7 +84,7 @@ def intended(kind: Kind, names: Sequence[str], given: Given, ranks: int) -> list
 
 def _of_plan(file: Path, given: Given, ranks: int) -> list[Path]:
     try:
-        with log.sent_to(lambda level, text: None):  # its warnings come when it is read again, to run
+        with log.muted():  # its warnings come when it is read again, to run
             return [of_run(plan_file.read_plan(file, _only({"model", "base_url"}, given)).shared, ranks)]
     except UsageError:  # whichever model the plan named, its folders' names end in a hash of the plan's path
         return list(RESULTS.glob(f"*-{plan_file.path_hash(file)}-????????"))

@@ -1,5 +1,6 @@
 """--dry-run: all that can be known on a login node."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,12 +10,17 @@ from typing import Any
 from benchrunner import log
 from benchrunner.audits import probes, recording
 from benchrunner.engines import registry
+from benchrunner.engines.openai.engine import address
+from benchrunner.engines.openai.probe import UNLISTED
 from benchrunner.engines.protocol import Facts, Launch
 from benchrunner.errors import UsageError
 from benchrunner.gates import judging
+from benchrunner.gates.baseline import Baseline
 from benchrunner.gates.findings import conclude
 from benchrunner.jobs import folders
+from benchrunner.jobs.check import Suite
 from benchrunner.jobs.running import manifest
+from benchrunner.jobs.signoff.plan_file import BASELINE, SignoffPlan
 from benchrunner.models import configs
 from benchrunner.references.builtin import as_a_job
 from benchrunner.reports import terminal
@@ -34,7 +40,7 @@ CHECKED_TOKENS = 1024  # what the checks use by default
 
 
 def of_run(settings: RunSettings, session: Session) -> DryRun:
-    session.open(settings.engine, settings.parallelism, settings.stall_timeout, dry_run=True)
+    session.open(settings, dry_run=True)
     return describe(settings, session, folders.of_run(settings, session.settings.layout.ranks))
 
 
@@ -42,7 +48,7 @@ def of_audit(settings: AuditSettings, session: Session) -> DryRun:
     """It sends no request, so a server is taken to cache and to sample as its kind does by default."""
     if settings.stored:
         raise UsageError(f"--dry-run has no effect on {settings.stored}, which has already been recorded.")
-    session.open(recording.candidate(settings.engine), settings.parallelism, settings.stall_timeout, dry_run=True)
+    session.open(recording.candidate(settings), dry_run=True)
     engine, abilities = session.settings, recording.stated_abilities(settings, session.facts)
     planner = probes.Planner(session.tokenizer, settings.probing, abilities)
     planner.plan(probes.lengths_of(settings.probing, session.facts.max_length, settings.smoke))
@@ -72,17 +78,7 @@ def of_audit(settings: AuditSettings, session: Session) -> DryRun:
         new_tokens=generated,
         reference_cost=reference_cost,
     )
-    window = session.facts.max_length
-    return DryRun(
-        dry_run=True,
-        layout=engine.layout,
-        out=str(out),
-        longest=longest,
-        window=window,
-        tasks={},
-        cost=cost,
-        audit=audit,
-    )
+    return _dry_run(session, out, longest, tasks={}, cost=cost, audit=audit)
 
 
 def describe(settings: RunSettings, session: Session, out: Path, alone: bool = True) -> DryRun:
@@ -112,8 +108,12 @@ def describe(settings: RunSettings, session: Session, out: Path, alone: bool = T
         )
     if alone:
         log.say(f"Dry run: no weights were loaded. A real run writes to {out}")
-    layout = session.settings.layout
-    return DryRun(dry_run=True, layout=layout, out=str(out), longest=longest, window=window, tasks=previews, cost=cost)
+    return _dry_run(session, out, longest, tasks=previews, cost=cost)
+
+
+def _dry_run(session: Session, out: Path, longest: int, **figures: Any) -> DryRun:
+    layout, window = session.settings.layout, session.facts.max_length
+    return DryRun(dry_run=True, layout=layout, out=str(out), longest=longest, window=window, **figures)
 
 
 def cost_of(plans: Sequence[TaskPlan], engine: EngineSettings, facts: Facts, job: memory.Job = None) -> Cost | None:
@@ -164,3 +164,63 @@ def _prompt(plan: TaskPlan) -> str:
         gap = f"\n[... {len(ids) - 2 * EXCERPT_TOKENS} tokens; `benchrunner prepare` writes them all ...]\n"
         text = gap.join(tokenizer.decode(part, special=True) for part in (ids[:EXCERPT_TOKENS], ids[-EXCERPT_TOKENS:]))
     return f"----- {plan.task.name} example {item.id}, {len(ids)} tokens -----\n{text}\n----- end of prompt -----"
+
+
+def open_candidate(plan: SignoffPlan, session: Session, is_dry: bool = False) -> None:
+    """One load serves the checks too, unless scoring prompts would cost the runs and the audit their prefix cache."""
+    shared = plan.shared
+    session.open(shared, is_dry)
+    reuses = session.facts.prefix_reuse
+    if plan.checks:
+        session.open(shared.with_engine(scoring=True), is_dry)
+    if reuses != session.facts.prefix_reuse:
+        session.open(shared, is_dry)
+
+
+def of_signoff(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryRun:
+    """A real sign-off does this too, before it spends time on a baseline."""
+    shared, baseline = plan.shared, None
+    if plan.baseline:
+        log.say("The baseline runs first:")
+        session.open(plan.baseline, is_dry)
+        baseline = _what_runs(session, is_dry)
+        for name in filter(plan.is_paired, plan.runs):
+            describe(plan.on_baseline(name), session, Path(BASELINE), alone=False)
+        log.say("Then the candidate:")
+    open_candidate(plan, session, is_dry)
+    if baseline and baseline == _what_runs(session, is_dry):
+        cure = " Give it another base_url, or a served_model that its server lists." if session.facts.server else ""
+        raise UsageError(f"{plan.file.path}: the baseline is the candidate itself, which would prove nothing.{cure}")
+    out = folders.of_run(shared, session.settings.layout.ranks)
+    parts = {name: describe(run, session, out, alone=False) for name, run in plan.runs.items()}
+    for name, run in plan.runs.items():
+        if run.gates.baseline and not plan.is_paired(name):
+            Baseline(run.gates)
+    suite = Suite(session)
+    suite.prepare(plan.checks, plan.reference, strict=True)
+    lengths = [*(part.longest for part in parts.values()), *(check.longest for check in suite.checks.values())]
+    if plan.checks:
+        log.say(f"Checks: {', '.join(suite.checks)}")
+    if plan.audit:
+        lengths += (audited := probes.lengths_of(plan.audit.probing, session.facts.max_length, smoke=False))
+        log.say(f"Audit: at {', '.join(map(str, reversed(audited)))} tokens")
+    cost = memory.estimate(session.settings, max(lengths))
+    if costs := [part.cost for part in parts.values() if part.cost]:
+        fullest = max([*costs, cost or costs[0]], key=lambda cost: cost.total)
+        cost = fullest.changed(operations=sum(part.operations or 0 for part in costs))
+    log.say(f"Dry run: no weights were loaded. A real sign-off writes to {out}")
+    tasks = {f"{name}/{task}": shown for name, part in parts.items() for task, shown in part.tasks.items()}
+    return _dry_run(session, out, max(lengths), tasks=tasks, cost=cost)
+
+
+def _what_runs(session: Session, is_dry: bool) -> Any:
+    """It is the same for two spellings of one engine."""
+    engine = replace(session.settings, scoring=False, gpu_memory=None, tokenizer=None, revision=None, model="")
+    if session.facts.server:  # what it runs does not depend on the name that is sent: some answer to any
+        stated = {label: line for label, line in session.facts.server.items() if not line.endswith(UNLISTED)}
+        requests = replace(engine, base_url=None, args={}), engine.args.get("extra_body") or None
+        return address(engine), stated, session.facts.version, requests
+    model = session.settings.model
+    # A dry run fetches no weights.
+    weights = (os.path.realpath(model), session.settings.revision) if is_dry else session.identity.get("weights", model)
+    return replace(engine, name="", layout=replace(engine.layout, ranks=1, dp=1)), session.facts, weights

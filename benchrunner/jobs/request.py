@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
+from benchrunner import log
 from benchrunner.errors import UsageError
 from benchrunner.settings.engine import EngineSettings, Parallelism, Sampling
 from benchrunner.settings.fields import Given, declared, flag_of, read
 from benchrunner.settings.run import DataSettings, FolderSettings, Gates, RunSettings, SearchSettings, even_depths
-from benchrunner.tasks import catalog, selection
+from benchrunner.tasks import catalog
+from benchrunner.tasks.definitions import Task
 from benchrunner.tasks.planning.synthetic import DEPTHS, SAMPLES
 from benchrunner.tasks.readers import sources
 from benchrunner.tasks.scoring import scorers
@@ -21,7 +24,7 @@ NOT_IN_A_SEARCH = {"data", "start", "stop", "truncate", "max_input_length", *dec
 
 
 def run_settings(names: Sequence[str], given: Given) -> RunSettings:
-    if "data" not in given and selection.reads_published_files(names):
+    if "data" not in given and reads_published_files(names):
         if given.keys() & {"lengths", "depths", "depth_steps", "samples"}:
             raise UsageError("This suite reads its published files. To generate examples, name its tasks one by one.")
         given = {**given, "data": sources.HUB}
@@ -29,7 +32,7 @@ def run_settings(names: Sequence[str], given: Given) -> RunSettings:
     if "thinking_budget" in given and data.thinking != "on":
         raise UsageError("--thinking-budget needs --thinking on.")
     scorers.check_name(data.scorer)
-    chosen = selection.select(names, data.data)
+    chosen = select(names, data.data)
     return read(
         RunSettings,
         given,
@@ -54,3 +57,33 @@ def search_settings(name: str, given: Given) -> SearchSettings:
         raise UsageError("A search needs a threshold above 0.")
     data = replace(run.data, depths=run.data.depths or even_depths(DEPTHS), samples=run.data.samples or SAMPLES)
     return read(SearchSettings, given, run=replace(run, data=data))
+
+
+def select(words: Sequence[str], data: Path | None) -> list[Task]:
+    chosen: dict[str, Task] = {}
+    for word in words:
+        tasks = catalog.expand(word)
+        if len(tasks) > 1 and data and data.is_dir():
+            tasks = _with_files(word, tasks, data)
+        for task in tasks:
+            if chosen.setdefault(task.name, task) != task:
+                raise UsageError(f"{chosen[task.name].source} and {task.source} are both named {task.name}.")
+    return list(chosen.values())
+
+
+def reads_published_files(words: Sequence[str]) -> bool:
+    """A suite that cannot be generated whole takes all its tasks from the hub, so that their scores go together."""
+    suites = [tasks for tasks in map(catalog.expand, words) if len(tasks) > 1]
+    return any(all(task.hub for task in tasks) and not all(task.generator for task in tasks) for tasks in suites)
+
+
+def _with_files(suite: str, members: list[Task], data: Path) -> list[Task]:
+    """Part of a suite may run, but never by leaving out a task that has a gate."""
+    missing = [task for task in members if not sources.present(task, data)]
+    if len(missing) == len(members):
+        raise UsageError(f"{data} has no file for any task of {suite}.")
+    if gated := [task.name for task in missing if task.threshold is not None]:
+        raise UsageError(f"{data} has no file for {gated[0]}, which {suite} gates on. Add it, or name the tasks.")
+    if missing:
+        log.warn(f"warning: only part of {suite} runs. {data} has no {', '.join(task.name for task in missing)}")
+    return [task for task in members if task not in missing]

@@ -12,11 +12,12 @@ from benchrunner.gates.baseline import Baseline
 from benchrunner.gates.judging import certain_failures
 from benchrunner.gates.logprobs import drift
 from benchrunner.gates.summary import summarize
-from benchrunner.jobs import folders
+from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.job import StoredJob
-from benchrunner.jobs.running import kept_records, manifest
+from benchrunner.jobs.running import manifest
 from benchrunner.jobs.running.loop import Loop
 from benchrunner.reports import terminal
+from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import LATEST, RunSettings
 from benchrunner.store.folder import Folder
@@ -57,7 +58,7 @@ class Run(StoredJob):
         return StoredRun(self.path, self.manifest, records)
 
     def prepare(self) -> None:
-        self.session.open(self.settings.engine, self.settings.parallelism, self.settings.stall_timeout)
+        self.session.open(self.settings)
         self.plan()
         self.begin()
 
@@ -71,13 +72,13 @@ class Run(StoredJob):
         if not (self.path / MANIFEST).exists():  # before the weights are fetched. A finished run loads none
             engine = session.settings
             held = max(most_held(plan.items, engine.batch_size, session.facts, engine.layout.dp) for plan in plans)
-            session.check_memory(longest, held)
+            memory.check(engine, longest, held)
         self.manifest = manifest.build(settings, session, plans)
         if settings.gates.baseline:
             self.baseline = Baseline(settings.gates)
-            kept_records.check_baseline(self.baseline, StoredRun(self.path, self.manifest, {}), plans)
+            resuming.check_baseline(self.baseline, StoredRun(self.path, self.manifest, {}), plans)
             self.manifest.yardsticks = self.baseline.whereabouts(self.path)
-        self._resumes = kept_records.resumable(self.folder, self.manifest, plans, settings)
+        self._resumes = resuming.resumable(self.folder, self.manifest, plans, settings)
         if not self._resumes:
             self.folder.records = {plan.task.name: {} for plan in plans}
         self.resumed = sum(map(len, self.folder.records.values()))

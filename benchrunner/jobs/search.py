@@ -10,6 +10,7 @@ from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.run import Run
 from benchrunner.reports import terminal
+from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import SearchSettings
 from benchrunner.settings.values import Lengths
@@ -39,11 +40,11 @@ class Search(StoredJob):
 
     def prepare(self) -> None:
         session, asked = self.session, self.asked
-        session.open(asked.engine, asked.parallelism, asked.stall_timeout)
+        session.open(asked)
         self._choose_range()
         goal = f"{self.task.name} from {self.longest} down to {self.shortest} tokens, for {self.threshold:g}%"
         log.say(terminal.plan(asked.smoke, session.settings, (), [("Search", goal)]))
-        session.check_memory(self.longest + asked.data.thinking_tokens)
+        memory.check(session.settings, self.longest + asked.data.thinking_tokens)
         before = read_summary(self.path, f"previous-{SUMMARY}")
         if before and before.verdict in (Verdict.MEASURED, Verdict.FAIL) and "weights" not in session.identity:
             self.asked = replace(asked, fresh=not asked.resume)  # as for a finished run of a server
@@ -63,11 +64,11 @@ class Search(StoredJob):
                 self.doubts = [replace(doubt, reason=f"at {length} tokens, {doubt.reason}") for doubt in doubts]
                 return
             if self.trials[length].state in ("passed", "failed"):
-                with log.sent_to(lambda level, text: None):
+                with log.muted():
                     summary = run.conclude()
                 self.decided[length] = run
                 if summary.verdict not in (Verdict.PASS, Verdict.FAIL):
-                    self.doubts = [gate.finding for gate in summary.gates if gate.verdict == summary.verdict]
+                    self.doubts = [gate for gate in summary.gates if gate.verdict == summary.verdict]
                     return
 
     @property

@@ -9,12 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
-from benchrunner.models import hub, vocabularies
+from benchrunner.models import hub
 
 # Some chat templates print today's date, which would change every prompt overnight.
 TEMPLATE_DATE = datetime(2025, 1, 1)
@@ -26,6 +28,7 @@ NO_THINKING: Mapping[str, Any] = {"enable_thinking": False}
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 Message = dict[str, Any]
+TEKKEN, SENTENCEPIECE, CONVERTED = "tekken.json", "tokenizer.model", "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,9 @@ class Tokenizer:
     @classmethod
     def load(cls, name: str, revision: str | None = None, trust_remote_code: bool = False) -> "Tokenizer":
         folder = hub.locate(name, revision)
-        cure = vocabularies.missing_library(folder) or "Name one with --tokenizer."
+        cure = missing_library(folder) or "Name one with --tokenizer."
         try:
-            tokenizer = cls(vocabularies.load(folder, trust_remote_code))
+            tokenizer = cls(_backend(folder, trust_remote_code))
         except UsageError:
             raise
         except Exception as error:
@@ -175,3 +178,42 @@ def is_written_out(content: str, rendered: str) -> bool:
 def _in_parts(message: Message) -> Message:
     content = message["content"]
     return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _backend(folder: Path, trust_remote_code: bool) -> Any:
+    """A folder's tokenizer as one of transformers' classes, whichever files it is kept in."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    if (folder / TEKKEN).is_file() and not (folder / CONVERTED).is_file():
+        return _from_tekken(folder / TEKKEN)
+    backend = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # Where mistral-common is installed, transformers prefers a wrapper of it that cannot read a rendered chat.
+    if type(backend).__module__.endswith("mistral_common"):
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    return backend
+
+
+def missing_library(folder: Path) -> str | None:
+    """What to install, if that may be why the folder's tokenizer did not load."""
+    if (folder / CONVERTED).is_file():
+        return None
+    if (folder / TEKKEN).is_file() and not find_spec("mistral_common"):
+        return f"Its {TEKKEN} needs `pip install mistral-common`."
+    has_protobuf = find_spec("google") and find_spec("google.protobuf")
+    if (folder / SENTENCEPIECE).is_file() and not (find_spec("sentencepiece") and has_protobuf):
+        return f"Its {SENTENCEPIECE} needs `pip install sentencepiece protobuf`."
+    return None
+
+
+def _from_tekken(file: Path) -> Any:
+    try:
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+    except ImportError:
+        raise UsageError(
+            f"{file} needs a newer transformers. Upgrade it, or name a folder that has a {CONVERTED} with --tokenizer."
+        ) from None
+    backend = convert_tekken_tokenizer(str(file))
+    if not backend.chat_template:  # the file has none, and raw text would pass for a chat prompt
+        raise UsageError(f"The chat template of {file} comes from mistral-common. Run `pip install -U mistral-common`.")
+    backend.add_bos_token = True  # as the format's own library does
+    return backend

@@ -10,12 +10,12 @@ from benchrunner.engines.builtin import following, teacher_forcing
 from benchrunner.engines.builtin.faults import InjectedFault
 from benchrunner.engines.builtin.following import Reading, Transcript
 from benchrunner.engines.builtin.teacher_forcing import Continuation, Scores
-from benchrunner.models import configs
 from benchrunner.references.base import Reference
 from benchrunner.runtime import layouts, memory
 from benchrunner.runtime.session import Session
 from benchrunner.settings.audit import AuditSettings, ProbeSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Parallelism
+from benchrunner.settings.run import JobSettings
 from benchrunner.store import subjects
 from benchrunner.store.audit import EXACT, read_manifest
 from benchrunner.store.stored import Kind, StoredRun, kind_of
@@ -58,15 +58,15 @@ def as_a_job(asked: AuditSettings) -> AuditSettings:
 
 
 class BuiltinReference(Reference):
-    def __init__(self, settings: EngineSettings, session: Session, parallelism: Parallelism, stall_s: float) -> None:
-        super().__init__(settings)
-        self.session, self.parallelism, self.stall_s = session, parallelism, stall_s
+    def __init__(self, job: JobSettings, session: Session) -> None:
+        super().__init__(job.engine)
+        self.job, self.session = job, session
         self._loaded: EngineSettings | None = None
         self._in_fp8: Sequence[str] = ()
 
     def place(self, longest: int, beside_server: bool) -> tuple[dict[str, Any], int | None]:
         """What it would run on, and its context window. Raises if `longest` tokens would not fit in memory."""
-        layout = layouts.resolve(self.settings, self.parallelism, self.session.ranks.world.size)
+        layout = layouts.resolve(self.settings, self.job.parallelism, self.session.ranks.world.size)
         facts = registry.create(replace(self.settings, layout=layout)).facts()
         placed = replace(self.settings, layout=layout, device=facts.device)
         memory.check(placed, longest)
@@ -80,7 +80,7 @@ class BuiltinReference(Reference):
         self._in_fp8 = in_fp8
         if settings != self._loaded:
             session.unload()
-            session.open(settings, self.parallelism, self.stall_s)
+            session.open(replace(self.job, engine=settings))
             layout = subjects.layout(session.settings.layout)
             log.say(f"Loading {settings.model} for the replay, in {dtype} on {layout}")
             session.reserve(longest)
@@ -99,8 +99,7 @@ class BuiltinReference(Reference):
         return self.session.call(teacher_forcing.replay, [(context, replies, fault)])[0][0]
 
     def likeliest_tokens(self, context: list[int], texts: list[Transcript]) -> list[Reading]:
-        end_tokens = configs.end_tokens(self.folder, self.config)
-        return self.session.call(following.follow, [(context, texts, end_tokens)])[0][0]
+        return self.session.call(following.follow, [(context, texts, frozenset(self.end_tokens))])[0][0]
 
     def hidden_states(self, ids: list[int]) -> dict[int, Any]:
         """Each layer's output."""

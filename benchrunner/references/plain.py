@@ -95,7 +95,7 @@ class PlainReference(Reference):
     def _identity(self) -> list[Any]:
         self.refuse_adapter_or_window(self.settings, self.asked.model)  # only now, since some checks ask nothing
         try:
-            return [self.weights_identity, self.asked.dtype, dict(self.settings.config)]
+            return [self.weights_identity(), self.asked.dtype, dict(self.settings.config)]
         except UsageError as error:
             raise UsageError(f"{error} The reference needs a checkpoint: name it with --reference-model.") from error
 
@@ -107,7 +107,7 @@ class PlainReference(Reference):
         torch.set_num_threads(self.threads)
         choose_cuda_kernels()
         model, report = (architectures.auto_class(self.config) or transformers.AutoModelForCausalLM).from_pretrained(
-            self.folder,
+            self.with_weights(),
             config=self.config,
             dtype=getattr(torch, self.asked.dtype),
             trust_remote_code=self.settings.trust_remote_code,

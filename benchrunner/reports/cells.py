@@ -10,8 +10,8 @@ from benchrunner.store import subjects
 from benchrunner.store.audit import AuditManifest
 from benchrunner.store.manifest import Manifest
 from benchrunner.store.stored import StoredRun
-from benchrunner.store.summary import GateResult, Subject, Summary
-from benchrunner.types import Record, Verdict
+from benchrunner.store.summary import Subject, Summary
+from benchrunner.types import Finding, Record, Verdict
 
 MAX_COLUMNS = 11
 PALE, DARK = (238, 243, 248), (127, 20, 20)
@@ -64,7 +64,7 @@ class Shown:
         return self.summary.subject or (self.parts[0].subject if self.parts else Subject())
 
     @property
-    def gates(self) -> list[GateResult]:
+    def gates(self) -> list[Finding]:
         return [gate for gate in self.summary.gates if not _is_remark(gate)]
 
     @property
@@ -87,7 +87,7 @@ class Shown:
         }.get(verdict, "It did not finish soundly, so no gate was judged.")
 
 
-def _is_remark(gate: GateResult) -> bool:
+def _is_remark(gate: Finding) -> bool:
     return gate.verdict == Verdict.MEASURED and not gate.value
 
 

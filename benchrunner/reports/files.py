@@ -15,7 +15,7 @@ from benchrunner.store import audit, comparisons
 from benchrunner.store.folder import REPORT
 from benchrunner.store.manifest import FORMAT
 from benchrunner.store.stored import Kind, StoredRun, kind_of, read_summary
-from benchrunner.store.summary import Compared, Comparison, Subject, Summary
+from benchrunner.store.summary import Compared, Subject, Summary
 from benchrunner.types import Finding, Verdict
 
 WRITERS = {
@@ -67,7 +67,7 @@ def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
     findings = [*result.findings, Finding(Verdict.MEASURED, remark, "own verdict")]
     summary = shown.summary.changed(**dict(conclude(findings)), plan=None)
     if not parts:
-        return replace(shown, summary=summary.changed(comparison=_comparison(result)), is_comparison=True)
+        return replace(shown, summary=summary.changed(comparison=result.without_verdict()), is_comparison=True)
     judged, against = shown.subject.judged, {"Baseline": f"the sign-off {result.baseline}"}
     against["Baseline"] += f": {noted}" if (noted := next(iter(parts.values())).described) else ""
     summary = summary.changed(checks={}, subject=Subject(judged=judged, against=against))
@@ -129,7 +129,3 @@ def _among(build: Shown, builds: Sequence[Shown]) -> Shown:
 
 def _runs(shown: Shown) -> list[StoredRun]:
     return [part.run for part in (shown, *shown.parts) if part.run]
-
-
-def _comparison(result: Compared) -> Comparison:
-    return Comparison(**{name: getattr(result, name) for name in Comparison.model_fields})

@@ -5,8 +5,7 @@ from itertools import chain
 
 from benchrunner.gates.logprobs.token_diff import mean
 from benchrunner.reports.cells import Shown, named
-from benchrunner.reports.charts import Chart
-from benchrunner.reports.sections import Section
+from benchrunner.reports.sections import Chart, Section
 from benchrunner.store.summary import Summary
 from benchrunner.types import Verdict
 

@@ -13,9 +13,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from benchrunner.files.atomic import replacing
 from benchrunner.gates.accuracy import ruler
 from benchrunner.gates.accuracy.diagnosis import sentences
-from benchrunner.reports import charts, history, sections, terminal
+from benchrunner.reports import history, sections, terminal
 from benchrunner.reports.cells import Shown, by_cell, named, right_of, shade
-from benchrunner.reports.charts import Chart
+from benchrunner.reports.sections import Chart
 from benchrunner.store.summary import TaskSummary
 from benchrunner.types import Record
 
@@ -43,7 +43,7 @@ def _template() -> Template:
         loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"score": terminal.score, "ruler": ruler.sentences, "brief": _brief}
-    environment.globals |= {"box": charts, "named": named, "sections_of": sections.of, "task_view": _task}
+    environment.globals |= {"box": sections, "named": named, "sections_of": sections.of, "task_view": _task}
     return environment.get_template("report.html.jinja")
 
 

@@ -1,4 +1,4 @@
-"""A session on several ranks, which mpirun starts for a caller that is not one of them."""
+"""Sessions for the Python API: on one rank in the caller's process, or on several that mpirun starts."""
 
 import os
 import pickle
@@ -6,19 +6,55 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from benchrunner import log
-from benchrunner.errors import RunError, UsageError
+from benchrunner.errors import BenchrunnerError, RunError, UsageError
+from benchrunner.runtime.mpi.launchers import Launcher
+from benchrunner.runtime.mpi.messages import Exit
+from benchrunner.runtime.mpi.watchdog import Signals, Watchdog
+from benchrunner.runtime.mpi.world import Channel, World
+from benchrunner.runtime.ranks import Ranks
 from benchrunner.runtime.session import Session
+from benchrunner.runtime.worker import Worker
 
-RANK_PROGRAM = "benchrunner.cli.launched"
+RANK_PROGRAM = "benchrunner.cli.process"
 MOST_INPUT_BYTES = 60_000  # MPICH's mpirun aborts when its standard input holds more than a pipe does
 OUR_WARNINGS = ("warning: ", "benchrunner: ")
+
+
+@contextmanager
+def local_session(command: Sequence[str]) -> Iterator[Session]:
+    """The engine runs on a thread of its own. One that hangs cannot be ended, so its thread is left behind."""
+    world = World(Launcher("none", 1))
+    with closing(Signals()) as signals:  # never installed, so the watchdog only answers roll calls
+        watchdog = Watchdog(world, signals, _raise)
+        watchdog.worker = threading.Thread(target=Worker(world, watchdog).serve, name="benchrunner worker", daemon=True)
+        session = Session(Ranks(world, watchdog), command, time.time())
+        watchdog.worker.start()
+        watchdog.start()
+        try:
+            yield session
+        finally:
+            try:
+                idle = session.ranks.dismiss()
+            finally:  # a second Ctrl-C must not leave the threads running
+                world.send(0, Channel.WORKER, Exit(0))
+                watchdog.stop()
+            if idle:
+                watchdog.worker.join()
+    if session.interrupted:
+        raise KeyboardInterrupt
+
+
+def _raise(error: BenchrunnerError) -> NoReturn:
+    raise error
 
 
 def launched(work: Callable[[Session], Any], ranks: int, command: Sequence[str]) -> Any:

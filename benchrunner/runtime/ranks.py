@@ -1,8 +1,8 @@
 """The coordinator's hold on the workers: it hands out calls as replicas become free, and turns trouble into errors."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,6 @@ from benchrunner import log
 from benchrunner.engines.protocol import EngineSettings, Loaded
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError, UsageError
 from benchrunner.files.secrets import scrub
-from benchrunner.runtime import stalls
 from benchrunner.runtime.mpi.messages import Done, Failed, Here, Order, RollCall, Signalled, WorkerHeartbeat
 from benchrunner.runtime.mpi.watchdog import Clock, Watchdog
 from benchrunner.runtime.mpi.world import Channel, World
@@ -22,6 +21,7 @@ from benchrunner.settings.engine import DEFAULT_STALL_S, Layout
 IMPORTS_S = 120.0  # added while loading: imports report no progress
 ROLL_CALL_S = 2.0
 AFTER_FAULT_S, CLOSING_S = 2.0, 60.0
+COLLECTIVES = ("all_reduce ", "all_gather ", "gather_asleep ", "recv ", "send ")
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class Ranks:
         stalled = next((a for a in self.running if now - a.heard_at > a.patience_s), None)
         if stalled and not self._grace_ends:
             waiting = [rank for rank in stalled.ranks if rank not in stalled.values]
-            error = stalls.diagnose(stalled.call.label, stalled.patience_s, waiting, self._roll_call(waiting))
+            error = stall_error(stalled.call.label, stalled.patience_s, waiting, self._roll_call(waiting))
             self._end_within(AFTER_FAULT_S)
             raise error
         return None
@@ -201,3 +201,30 @@ class Ranks:
 
     def _end_within(self, grace_s: float) -> None:
         self._grace_ends = self._grace_ends or time.monotonic() + grace_s
+
+
+def stall_error(label: str, seconds: float, waiting: Sequence[int], answers: Mapping[int, Here]) -> RunError:
+    """The error for a stall, from the `answers` to a roll call. A rank inside a collective is a victim, not the cause.
+
+    NCCL's collectives return once they are queued, so its victims wait anywhere. There the cause has queued the fewest.
+    """
+    stacks = {rank: answer.stack for rank, answer in answers.items()}
+    frozen = [rank for rank in waiting if rank not in answers]
+    outside = [rank for rank, stack in sorted(stacks.items()) if not any(f.startswith(COLLECTIVES) for f in stack)]
+    fewest = min((answers[rank].collectives for rank in outside), default=0)
+    behind = [rank for rank in outside if answers[rank].collectives == fewest]
+    # Where several are equally far, only one that is somewhere else than all the others stands out.
+    places = Counter(stacks[rank][-1] for rank in behind)
+    suspects = [rank for rank in behind if places[stacks[rank][-1]] == 1]
+    if frozen:
+        cause = f"rank {frozen[0]} does not answer"
+    elif len(suspects) == 1:
+        cause = f"rank {suspects[0]} is in {stacks[suspects[0]][-1]}"
+    elif behind and not fewest:
+        cause = ", and ".join(f"rank {rank} is in {stacks[rank][-1]}" for rank in behind[:4])
+    else:
+        cause = f"ranks {', '.join(map(str, waiting))} all wait in a collective, or for their devices"
+    error = RunError(f"stalled for {seconds:g} s, {label}: {cause}. If it is only slow, raise --stall-timeout")
+    for rank, stack in sorted(stacks.items()):
+        error.add_note("\n  ".join([f"rank {rank}:", *stack]))
+    return error

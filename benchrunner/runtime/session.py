@@ -22,9 +22,10 @@ from benchrunner.models.tokenizer import Tokenizer
 from benchrunner.runtime import layouts, memory, replies
 from benchrunner.runtime.mpi import launchers
 from benchrunner.runtime.ranks import Call, Ranks
-from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
+from benchrunner.settings.engine import EngineSettings, Layout
 from benchrunner.settings.fields import flag_of, in_identity, needing_support
-from benchrunner.store import identity
+from benchrunner.settings.run import JobSettings
+from benchrunner.store import manifest
 from benchrunner.store.manifest import Attempt, Stamp
 from benchrunner.types import Completion, Passage, Request
 from benchrunner.version import __version__
@@ -52,7 +53,8 @@ class Session:
         self._longest = 0
         self._loaded: list[Loaded] = []
 
-    def open(self, asked: EngineSettings, parallelism: Parallelism, stall_s: float, dry_run: bool = False) -> None:
+    def open(self, job: JobSettings, dry_run: bool = False) -> None:
+        asked, parallelism, stall_s = job.engine, job.parallelism, job.stall_timeout
         secrets.hidden_in([asked.args, asked.config, asked.base_url])  # from here on, no message shows them
         self.ranks.stall_s, size = stall_s, self.ranks.world.size
         # Without a launcher, a dry run plans for as many ranks as one replica needs.
@@ -77,7 +79,6 @@ class Session:
             revision=facts.revision or asked.revision,
             batch_size=asked.batch_size or facts.batch_size,
         )
-        self.opener = partial(self.open, asked, parallelism, stall_s)  # brings this engine back after another
         self.tokenizer, self.layout = configs.load_tokenizer(self.settings), layout
 
     @cached_property
@@ -86,7 +87,7 @@ class Session:
         settings, layout, weights = self.settings, self.settings.layout, self._unloaded.weights_identity()
         if weights and settings.lora:
             weights = digests.of_value([weights, digests.of_tree(Path(settings.lora))])
-        return identity.as_stored(
+        return manifest.stored_identity(
             {
                 "engine": settings.name,
                 "engine_version": self.facts.version,
@@ -127,12 +128,9 @@ class Session:
         """Every client states its longest sequence before any of them loads."""
         self._longest = max(self._longest, tokens)
 
-    def check_memory(self, tokens: int, held: int = 0) -> None:
-        memory.check(self.settings, tokens, held)
-
     def load(self) -> list[Loaded]:
         if not self._loaded:
-            self.check_memory(self._longest)
+            memory.check(self.settings, self._longest)
             self.identity  # noqa: B018 (rank 0 fetches the weights before the others look for them)
             self._loaded = self.ranks.load(replace(self.settings, longest=self._longest))
             limit = min((rank.max_length for rank in self._loaded if rank.max_length), default=self._longest)

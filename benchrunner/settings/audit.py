@@ -44,8 +44,6 @@ class AuditSettings(FolderSettings):
     explain: bool = False
     smoke: bool = False  # no model was named
     width: int | None = None  # of a batch, if the user gave --concurrency or --batch-size
-    engine: EngineSettings = field(default_factory=EngineSettings)
-    parallelism: Parallelism = field(default_factory=Parallelism)
     probing: ProbeSettings = field(default_factory=ProbeSettings)
     replay: ReplaySettings = field(default_factory=ReplaySettings)
 

@@ -9,7 +9,7 @@ from benchrunner.errors import UsageError
 from benchrunner.settings import values
 from benchrunner.settings.engine import DTYPES, EngineSettings, Parallelism, folder_or_name
 from benchrunner.settings.fields import Given, read, setting
-from benchrunner.settings.run import Patience
+from benchrunner.settings.run import JobSettings
 from benchrunner.settings.values import Lengths, choice, real, switch, whole
 
 a_file = partial(setting, None, values.path, metavar="FILE", path="always")
@@ -93,14 +93,12 @@ CHECKS: dict[str, type[OneCheck]] = {kind.name: kind for kind in OneCheck.__args
 
 
 @dataclass(frozen=True)
-class CheckSettings(Patience):
+class CheckSettings(JobSettings):
     checks: tuple[OneCheck, ...]
-    engine: EngineSettings = field(default_factory=EngineSettings)
-    parallelism: Parallelism = field(default_factory=Parallelism)
     reference: ReferenceModelSettings = field(default_factory=ReferenceModelSettings)
 
 
-ENGINE_AND_REFERENCE = (EngineSettings, Parallelism, ReferenceModelSettings, Patience)
+ENGINE_AND_REFERENCE = (EngineSettings, Parallelism, ReferenceModelSettings, JobSettings)
 
 
 def check_settings(name: str, given: Given) -> CheckSettings:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from benchrunner.errors import UsageError
 from benchrunner.settings import values
@@ -93,13 +93,18 @@ class Gates(ComparisonSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Patience:
+class JobSettings:
     title: ClassVar[str] = "Job"
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    parallelism: Parallelism = field(default_factory=Parallelism)
     stall_timeout: float = setting(DEFAULT_STALL_S, real(1), "Seconds without progress that end the job.")
+
+    def with_engine(self, **changes: Any) -> Self:
+        return replace(self, engine=replace(self.engine, **changes))
 
 
 @dataclass(frozen=True, kw_only=True)
-class FolderSettings(Patience):
+class FolderSettings(JobSettings):
     out: Path | None = a_file("Default: under results/, named after the settings.", metavar="DIR")
     fresh: bool = setting(False, switch, "Start again, moving the old records aside.", excludes="resume")
     resume: bool = setting(False, switch, "Resume although the weights cannot be identified.")
@@ -109,8 +114,6 @@ class FolderSettings(Patience):
 class RunSettings(FolderSettings):
     tasks: tuple[str, ...]
     smoke: bool = False  # no model was named
-    engine: EngineSettings = field(default_factory=EngineSettings)
-    parallelism: Parallelism = field(default_factory=Parallelism)
     data: DataSettings = field(default_factory=DataSettings)
     gates: Gates = field(default_factory=Gates)
     without_file: tuple[str, ...] = ()  # the tasks of a suite that --data leaves out

@@ -11,28 +11,16 @@ from benchrunner.store.manifest import Stamp, Stored
 from benchrunner.types import Answer, Finding, Verdict
 
 
-class GateResult(Stored):
-    gate: str
-    verdict: Verdict
-    reason: str
-    value: str = ""
-    limit: str = ""
-
-    @property
-    def finding(self) -> Finding:
-        return Finding(self.verdict, self.reason, self.gate, self.value, self.limit)
-
-
 class Conclusion(Stored):
     verdict: Verdict
     reasons: list[str]
-    gates: list[GateResult] = []  # the deciding ones first
+    gates: list[Finding] = []  # the deciding ones first
     scope: list[str] = []  # of a pass: the ways in which its test was narrowed. They stand on the verdict's own line
     limits_version: int = 1  # of the table of limits
 
     @property
     def findings(self) -> list[Finding]:
-        return [*(gate.finding for gate in self.gates), *(Finding(Verdict.MEASURED, line) for line in self.scope)]
+        return [*self.gates, *(Finding(Verdict.MEASURED, line) for line in self.scope)]
 
     def findings_under(self, part: str) -> list[Finding]:
         """As findings of the whole that this part belongs to."""
@@ -149,6 +137,9 @@ class Comparison(Stored):
 
 class Compared(Comparison, Conclusion):
     candidate: str
+
+    def without_verdict(self) -> Comparison:
+        return Comparison(**{name: getattr(self, name) for name in Comparison.model_fields})
 
 
 class CheckResult(Conclusion):

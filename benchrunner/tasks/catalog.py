@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from benchrunner.errors import UsageError, first_problem
-from benchrunner.files.text import read_text
+from benchrunner.files.text import parsed
 from benchrunner.settings.fields import key_of
 from benchrunner.tasks.definitions import Task
 from benchrunner.tasks.readers import tables
@@ -75,10 +75,7 @@ def _name(path: Path) -> str:
 
 
 def _defined_in(path: Path, built_in: bool) -> list[Task]:
-    try:
-        top = _lowered(tomllib.loads(read_text(path)), path)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"Cannot parse {path}: {error}.") from None
+    top = _lowered(parsed(path, tomllib.loads), path)
     single = "tasks" not in top
     members = {_name(path): {}} if single else top.pop("tasks")
     if not (isinstance(members, dict) and members and all(isinstance(table, dict) for table in members.values())):

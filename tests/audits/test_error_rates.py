@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from scipy.special import log_softmax
 
 from benchrunner.gates import limits
-from benchrunner.gates.audit.audit_gates import same_gate
 from benchrunner.gates.audit.fidelity import Replayed
 from benchrunner.gates.audit.noise_floor import NoiseFloor
-from benchrunner.gates.audit.outliers import outliers
+from benchrunner.gates.audit.same_gate import outliers, same_gate
 from benchrunner.gates.logprobs.token_diff import TokenDiff, kl_estimate, kl_lower_bound
 from benchrunner.store.audit import Probe, Reply, Role
 

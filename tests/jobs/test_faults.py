@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchrunner.runtime import stalls
+from benchrunner.runtime import ranks
 from benchrunner.runtime.mpi.messages import Here
 from benchrunner.store import records
 from tests.support import mpirun, rows, summary, until
@@ -156,7 +156,7 @@ def test_usage_errors_are_printed_once(job):
 def test_under_nccl_the_rank_that_queued_the_fewest_collectives_is_blamed():
     def blamed(*counts):
         answers = {rank: Here(rank, ["generate (decoding.py:67)"], count) for rank, count in enumerate(counts)}
-        return str(stalls.diagnose("passkey", 5, range(len(counts)), answers))
+        return str(ranks.stall_error("passkey", 5, range(len(counts)), answers))
 
     assert "rank 2 is in" in blamed(74, 74, 31, 74) and "for their devices" in blamed(74, 74)
 
@@ -164,7 +164,7 @@ def test_under_nccl_the_rank_that_queued_the_fewest_collectives_is_blamed():
 def test_without_counts_the_rank_that_stands_out_is_blamed_and_else_none_alone():
     def blamed(*places):
         answers = {rank: Here(rank, [place], 0) for rank, place in enumerate(places)}
-        return str(stalls.diagnose("passkey", 5, range(len(places)), answers))
+        return str(ranks.stall_error("passkey", 5, range(len(places)), answers))
 
     assert ": rank 2 is in read." in blamed("wait", "wait", "read", "wait")
     assert "rank 0 is in wait, and rank 1 is in read" in blamed("wait", "read")

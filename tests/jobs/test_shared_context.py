@@ -6,7 +6,7 @@ import pytest
 
 from benchrunner.engines.protocol import Facts
 from benchrunner.gates import judging
-from benchrunner.gates.accuracy import contexts
+from benchrunner.gates.accuracy import intervals
 from benchrunner.gates.accuracy.reference_file import Entry
 from benchrunner.gates.findings import Levels
 from benchrunner.tasks.planning.batches import at_once, context_batches, most_held
@@ -79,7 +79,7 @@ def test_bounds_hold_however_alike_the_answers_on_one_context_are(spread):
         units = judging.Evidence("", 1, 120, records, None, groups).independent_scores
         passes += judging.threshold_gate("", list(scores), 85, Levels(0.95), "", units).verdict == "pass"
         naive += judging.threshold_gate("", list(scores), 85, Levels(0.95)).verdict == "pass"
-        low, high = contexts.score(records).interval
+        low, high = intervals.score(records).interval
         covered += low <= 85 <= high
     print(spread, passes / rounds, naive / rounds, covered / rounds)
     assert passes <= 0.05 * rounds and covered >= 0.95 * rounds

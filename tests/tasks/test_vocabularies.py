@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchrunner.errors import UsageError
-from benchrunner.models import vocabularies
+from benchrunner.models import tokenizer
 from benchrunner.models.tokenizer import PROBE, Tokenizer
 
 
@@ -48,7 +48,7 @@ def test_a_sentencepiece_file_alone_gives_its_own_tokens(tmp_path):
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(vocabularies, "find_spec", lambda name: None)
+    monkeypatch.setattr(tokenizer, "find_spec", lambda name: None)
     (tmp_path / "tokenizer.model").write_bytes(b"unreadable")
     with pytest.raises(UsageError, match="pip install sentencepiece protobuf"):
         Tokenizer.load(str(tmp_path))

@@ -28,7 +28,7 @@ def candidate_of(replayer: Replayer) -> dict[str, Any] | None:
         folder = hub.locate(engine.model, engine.revision, weights=True)
     except UsageError:  # such as a built engine, or a name that only its server knows
         return None
-    if hub.identity(folder) == replayer.reference.weights_identity:
+    if hub.identity(folder) == replayer.reference.weights_identity():
         return None
     return {"model": engine.model, "revision": engine.revision, "config": engine.config}
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from benchrunner.audits.replaying import Logprobs
 from benchrunner.gates import limits
-from benchrunner.gates.audit import outliers
-from benchrunner.gates.audit.audit_gates import decoding_fault
+from benchrunner.gates.audit import same_gate
 from benchrunner.gates.audit.audit_summary import AuditEvidence
 from benchrunner.gates.audit.fidelity import Replayed, by_length, rows_of
+from benchrunner.gates.audit.same_gate import decoding_fault
 from benchrunner.gates.logprobs.token_diff import mean
 from benchrunner.store.audit import StoredAudit
 
@@ -53,7 +53,7 @@ class Residuals:
 
     def fault(self, request: Replayed) -> str | None:
         stretch = self.floors[request.probe.length].outlier(request)
-        return decoding_fault(request) or (outliers.describe(request, stretch) if stretch else None)
+        return decoding_fault(request) or (same_gate.describe_outlier(request, stretch) if stretch else None)
 
     def is_off(self, request: Replayed) -> bool:
         return bool(self.fault(request)) or self.ratio([request]) > limits.OFF

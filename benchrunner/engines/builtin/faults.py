@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from benchrunner.models import architectures, configs, quantization
+from benchrunner.models import architectures, configs
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _fp8_input_hooks(engine: Any) -> Iterator[Any]:
 
 
 def _quantized_layers(engine: Any) -> Iterator[Any]:
-    only_experts = quantization.stated(engine.folder, engine.config).get("quant_method") == "mxfp4"
+    only_experts = configs.quantization(engine.folder, engine.config).get("quant_method") == "mxfp4"
     layers = architectures.decoder_layers(engine.runner.model)
     if not layers:
         return

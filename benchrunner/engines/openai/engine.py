@@ -85,7 +85,8 @@ class OpenAIEngine:
         supports = {"base_url", "concurrency", "temperature", *dialect.neutral, *dialect.optional}
         if server.echoes:
             supports.add("logprobs")
-        return Facts(
+        return replace(
+            server.stated,
             version=", ".join([dialect.name, *server.models, f"{server.input} input"]),
             max_length=window or model_window,
             model_length=model_window,
@@ -93,7 +94,6 @@ class OpenAIEngine:
             prefix_reuse=settings.prefix_reuse,
             likely_caches=dialect.caches,
             takes_chat=server.input == "chat",
-            **vars(server.stated),
         )
 
     def weights_identity(self) -> None:

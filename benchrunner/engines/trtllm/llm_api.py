@@ -8,10 +8,16 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any
 
-from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, Checkpoint, completion_of_steps, passage_logprobs
+from benchrunner.engines.checkpoint import (
+    PENALTIES,
+    SAMPLING,
+    Checkpoint,
+    completion_of_steps,
+    library_facts,
+    passage_logprobs,
+)
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
-from benchrunner.engines.trtllm.library import tensorrt_facts
 from benchrunner.errors import UsageError
 from benchrunner.models import configs, hub
 from benchrunner.settings.fields import changed_fields, flag_of
@@ -149,3 +155,15 @@ class LlmApiEngine(Checkpoint):
             min_tokens=sampling.min_new_tokens or None,
             stop_token_ids=self.end_tokens,
         )
+
+
+def tensorrt_facts(settings: EngineSettings) -> Facts:
+    """TensorRT-LLM splits MPI's world in a way that only Open MPI knows, and mpi4py 4 prefers the mpich package."""
+    facts = library_facts("tensorrt-llm", settings)
+    try:
+        versions = {name: metadata.version(name) for name in ("tensorrt-llm", "mpich", "mpi4py")}
+    except metadata.PackageNotFoundError:
+        return facts
+    if versions["mpi4py"].startswith("3.") or "MPI4PY_LIBMPI" in os.environ:
+        return facts
+    return replace(facts, missing="TensorRT-LLM needs Open MPI, which the mpich package hides. `pip uninstall mpich`.")

@@ -9,9 +9,9 @@ from typing import Any
 
 from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion, passage_logprobs
 from benchrunner.engines.group import Group
-from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
-from benchrunner.engines.trtllm.built import Built
-from benchrunner.engines.trtllm.library import tensorrt_facts
+from benchrunner.engines.protocol import Engine, EngineSettings, Facts, Launch, Loaded
+from benchrunner.engines.trtllm.built import Built, describe
+from benchrunner.engines.trtllm.llm_api import LlmApiEngine, tensorrt_facts
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.models import configs, hub
@@ -23,6 +23,12 @@ GENERATE_ARGS = (
     *("length_penalty", "early_stopping", "beam_search_diversity_rate", "beam_width_array", "no_repeat_ngram_size"),
     *("prompt_ignore_length", "prompt_table", "prompt_tasks", "lora_uids", "medusa_choices", "streaming", "end_id"),
 )
+
+
+def create(settings: EngineSettings) -> Engine:
+    """A built engine needs a runner, and a checkpoint the LLM class."""
+    built = describe(Path(settings.model))
+    return RunnerEngine(settings, built) if built else LlmApiEngine(settings)
 
 
 class RunnerEngine:

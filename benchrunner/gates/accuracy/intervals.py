@@ -2,10 +2,14 @@
 
 import math
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+
+import scipy
 
 from benchrunner.store.summary import Score
+from benchrunner.types import Record
 
 MOST_EXAMPLES = 1_000_000
 SOLVER_ERROR = 1e-12  # every bound is widened by this, so that numerical error never narrows it
@@ -18,14 +22,12 @@ def lower_bound(scores: Sequence[float], alpha: float, times: float = 1) -> floa
 
     `times` asks what so many times the sample would show.
     """
-    from scipy.special import betaincinv
-
     if not set(scores) <= {0, 1}:
         return 100 * betting_lower_bound(scores, 0, alpha, times)
     right, wrong = scores.count(1), scores.count(0)
     if not right:
         return 0.0
-    return 100 * max(float(betaincinv(times * right, times * wrong + 1, alpha)) - SOLVER_ERROR, 0.0)
+    return 100 * max(float(scipy.special.betaincinv(times * right, times * wrong + 1, alpha)) - SOLVER_ERROR, 0.0)
 
 
 def upper_bound(scores: Sequence[float], alpha: float, times: float = 1) -> float:
@@ -38,8 +40,6 @@ def betting_lower_bound(values: Sequence[float], least: float, alpha: float, tim
     To test "the mean is at most m", stake a fraction of your wealth on each value being above m. If the claim is true
     the bets are fair or worse, so by Markov's inequality wealth reaches 1 / alpha with probability at most alpha.
     """
-    from scipy.special import logsumexp
-
     counts = Counter(values)
 
     def evidence_against(claim: float) -> float:
@@ -51,7 +51,7 @@ def betting_lower_bound(values: Sequence[float], least: float, alpha: float, tim
             if all(factor > 0 for factor, _ in returns):
                 log_growth = math.fsum(count * math.log(factor) for factor, count in returns)
                 log_wealths.append(math.log(wealth) + times * log_growth)
-        return float(logsumexp(log_wealths)) + math.log(alpha)
+        return float(scipy.special.logsumexp(log_wealths)) + math.log(alpha)
 
     mean = math.fsum(values) / len(values) if values else least
     return highest_rejected(evidence_against, least, mean)
@@ -63,13 +63,11 @@ def betting_upper_bound(values: Sequence[float], most: float, alpha: float, time
 
 def highest_rejected(evidence_against: Callable[[float], float], low: float, high: float) -> float:
     """Inverts a test into a lower bound. `evidence_against` falls as the claim rises, and rejects it at 0 or more."""
-    from scipy.optimize import brentq
-
     if high <= low or evidence_against(low) < 0:
         return low
     if evidence_against(high) >= 0:
         return high
-    root = brentq(evidence_against, low, high, xtol=SOLVER_ERROR / 2, maxiter=500)
+    root = scipy.optimize.brentq(evidence_against, low, high, xtol=SOLVER_ERROR / 2, maxiter=500)
     return max(root - SOLVER_ERROR, low)
 
 
@@ -84,3 +82,25 @@ def measure(scores: Sequence[float], independent: Sequence[float] | None = None)
     score = 100 * math.fsum(scores) / len(scores) if scores else None
     units = independent or scores
     return Score(score=score, n=len(scores), interval=(lower_bound(units, 0.025), upper_bound(units, 0.025)))
+
+
+def context_means(values: Mapping[int, float], contexts: Sequence[Sequence[int]]) -> list[float]:
+    """Questions on one shared context are not independent, so every bound takes the context as its observation.
+
+    `values` are by example id, and each context is a list of ids.
+    """
+    return [fmean(values[number] for number in ids) for ids in contexts]
+
+
+def contexts_of(records: Sequence[Record]) -> list[list[int]]:
+    """The example ids on each context. An example that shares no context forms a group alone."""
+    groups = defaultdict(list)
+    for record in records:
+        key = ("example", record.id) if record.context is None else ("context", record.context)
+        groups[record.length, key].append(record.id)
+    return list(groups.values())
+
+
+def score_of(records: Sequence[Record]) -> Score:
+    by_id = {record.id: record.score for record in records}
+    return measure([record.score for record in records], context_means(by_id, contexts_of(records)))

@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+import scipy
+
 from benchrunner.gates.accuracy.intervals import (
     betting_lower_bound,
     betting_upper_bound,
@@ -33,22 +36,19 @@ def most_lost(lost: float, gained: float, n: float, alpha: float) -> float:
     Melding (Fay and Lumbard, Statistics in Medicine, 2021) draws the two levels at random and takes a quantile of the
     product. It agrees with McNemar's exact test.
     """
-    import numpy as np
-    from scipy.special import betainc, betaincinv
-
     if lost >= n:
         return 1.0
     flips = lost + gained
     # Each slice of the levels counts at its upper end, which errs towards a wider bound.
     levels = np.arange(1, MELDING_NODES + 1) / MELDING_NODES
-    lean = 2 * betaincinv(lost + 1, gained, levels) - 1 if gained else np.ones(1)
+    lean = 2 * scipy.special.betaincinv(lost + 1, gained, levels) - 1 if gained else np.ones(1)
     to_losses, to_gains = lean[lean >= 0], lean[lean < 0]
 
     def chance_of_at_most(loss: float) -> float:
         with np.errstate(divide="ignore", invalid="ignore"):
             flip_rates = np.nan_to_num(loss / to_losses, nan=1)
-        if_losing = betainc(flips + 1, n - flips, flip_rates.clip(0, 1)) if flips < n else flip_rates >= 1
-        if_gaining = 1 - betainc(flips, n - flips + 1, (loss / to_gains).clip(0, 1))
+        if_losing = scipy.special.betainc(flips + 1, n - flips, flip_rates.clip(0, 1)) if flips < n else flip_rates >= 1
+        if_gaining = 1 - scipy.special.betainc(flips, n - flips + 1, (loss / to_gains).clip(0, 1))
         return (if_losing.sum() + if_gaining.sum()) / len(lean)
 
     return -highest_rejected(lambda change: chance_of_at_most(-change) - (1 - alpha), -1.0, 1.0)
@@ -80,6 +80,4 @@ def margin_gate(
 
 def mcnemar(lost: int, gained: int) -> float:
     """The exact two-sided p-value."""
-    from scipy.special import bdtr
-
-    return min(2 * float(bdtr(min(lost, gained), lost + gained, 0.5)), 1.0)
+    return min(2 * float(scipy.special.bdtr(min(lost, gained), lost + gained, 0.5)), 1.0)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchrunner.gates.audit.audit_gates import judged_by_choices
 from benchrunner.gates.audit.fidelity import Replayed, by_length, place, rows_of
+from benchrunner.gates.audit.same_gate import judged_by_choices
 from benchrunner.store.audit import LONG_REPLY, SHORT, Role, StoredAudit
 from benchrunner.types import Finding, Verdict
 

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from benchrunner.gates import limits
 from benchrunner.gates.audit import audit_accounting, fidelity, kl_gate
-from benchrunner.gates.audit.audit_gates import same_gate
 from benchrunner.gates.audit.fidelity import Replayed, rows_of
 from benchrunner.gates.audit.noise_floor import NoiseFloor
-from benchrunner.gates.audit.outliers import outliers
+from benchrunner.gates.audit.same_gate import outliers, same_gate
 from benchrunner.gates.findings import conclude
 from benchrunner.gates.logprobs.token_diff import TokenDiff, by_position, kl_lower_bound, mean
 from benchrunner.store.audit import SHORT, Probe, StoredAudit

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
 
+import scipy
+
 from benchrunner.gates import limits
 from benchrunner.gates.accuracy import intervals
-from benchrunner.gates.audit.audit_gates import decoding_fault
 from benchrunner.gates.audit.fidelity import Replayed, groups, rows_of
-from benchrunner.gates.audit.outliers import describe_choice
+from benchrunner.gates.audit.same_gate import decoding_fault, describe_choice
 from benchrunner.gates.logprobs.token_diff import TokenDiff
 from benchrunner.gates.logprobs.tolerance import bernstein
 from benchrunner.store.summary import Divergence, Estimate
@@ -148,11 +149,9 @@ def _blocks(requests: Sequence[Replayed], measure: Measure) -> list[list[float]]
 
 def _mean_and_error(blocks: Sequence[Sequence[float]], rate: float) -> tuple[float, float]:
     """The mean of all values, and how far it is off in one direction at this rate, if only blocks are independent."""
-    from scipy.special import stdtrit
-
     size, count = sum(map(len, blocks)), len(blocks)
     value = math.fsum(map(math.fsum, blocks)) / size
     if count < 2:
         return value, math.inf
     variance = math.fsum((math.fsum(block) - value * len(block)) ** 2 for block in blocks) * count / (count - 1)
-    return value, float(stdtrit(count - 1, 1 - rate)) * math.sqrt(variance) / size
+    return value, float(scipy.special.stdtrit(count - 1, 1 - rate)) * math.sqrt(variance) / size

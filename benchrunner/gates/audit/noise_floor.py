@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
 from benchrunner.gates import limits
 from benchrunner.gates.audit.fidelity import Replayed, groups, rows_of
@@ -107,14 +108,15 @@ class NoiseFloor:
 
     def _spike_fault(self, requests: Sequence[Replayed]) -> str | None:
         """If the engine is sound, a request is about as likely to have a spike there as in the reference."""
-        from scipy.special import bdtrc
-
         height = limits.SPIKE * self.mean
         engine_height = limits.HEADROOM * height
         in_engine = sum(any((row.drift or 0.0) > engine_height for row in request.rows) for request in requests)
         in_reference = sum(any(row.floor > height for row in request.rows) for request in requests)
         engine_chance = limits.HEADROOM / (limits.HEADROOM + 1)
-        if not in_engine or bdtrc(in_engine - 1, in_engine + in_reference, engine_chance) >= limits.GROUP_RATE:
+        if (
+            not in_engine
+            or scipy.special.bdtrc(in_engine - 1, in_engine + in_reference, engine_chance) >= limits.GROUP_RATE
+        ):
             return None
         return f"the drift has spikes in {in_engine} requests, and the reference's own rounding in {in_reference}"
 

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+import scipy
+
 from benchrunner.gates import limits
 from benchrunner.gates.logprobs.drift import Decoding, Drift, piece
 from benchrunner.gates.logprobs.token_diff import log_odds, mean
@@ -66,13 +68,12 @@ def same_gate(where: str, drifts: Sequence[Drift], planned: int, tolerance: Tole
 
 def _improbable_sampling(drifts: Sequence[Drift], slack: float) -> str | None:
     """Any one sampled reply may leave a likely token by chance. Many that do so show a broken sampler."""
-    from scipy.special import expit, pdtrc
 
     def chance_to_leave(logprob: float, step: int, decoding: Decoding) -> float:
         """An upper bound. Above temperature 1, the chance is greatest if the rest is spread over the vocabulary."""
         temperature = max(decoding.temperature, limits.COLDEST)
         margin = log_odds(logprob) - slack - decoding.penalty_at(step)
-        return expit(max(1 - 1 / temperature, 0) * math.log(LARGEST_VOCABULARY) - margin / temperature)
+        return scipy.special.expit(max(1 - 1 / temperature, 0) * math.log(LARGEST_VOCABULARY) - margin / temperature)
 
     # Each run is held to the probabilities of the other.
     for other_side, name in ((0, "candidate"), (1, "baseline")):
@@ -85,7 +86,7 @@ def _improbable_sampling(drifts: Sequence[Drift], slack: float) -> str | None:
             expected += math.fsum(chance_to_leave(value, step, drift.decoding) for step, value in likely.items())
             if drift.diverges and shared in likely:
                 left += 1
-        if left and pdtrc(left - 1, expected) < limits.SAMPLING_RATE:
+        if left and scipy.special.pdtrc(left - 1, expected) < limits.SAMPLING_RATE:
             return f"{left} of the {name}'s replies leave a likely token, where chance explains {expected:.2g}"
     return None
 

@@ -7,6 +7,8 @@ from functools import cache, cached_property
 from itertools import accumulate
 from typing import Self
 
+import scipy
+
 from benchrunner.gates import limits
 
 SIZES = range(1, limits.LONGEST_STRETCH + 1)
@@ -15,9 +17,7 @@ SIZES = range(1, limits.LONGEST_STRETCH + 1)
 @cache
 def by_chance(tokens: int, rate: float) -> float:
     """The factor by which the mean drift of so many tokens exceeds its expected value at this rate."""
-    from scipy.special import gammainccinv
-
-    return float(gammainccinv(tokens, rate)) / tokens
+    return float(scipy.special.gammainccinv(tokens, rate)) / tokens
 
 
 def bernstein(variance: float, largest: float, rate: float) -> float:

@@ -3,13 +3,16 @@
 import math
 import re
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from benchrunner import log
 from benchrunner.errors import UsageError
+from benchrunner.files.atomic import write_rows
 from benchrunner.jobs import folders
-from benchrunner.jobs.dropin import outputs
 from benchrunner.jobs.dropin.translate import BUDGETS, Translation, in_its_spelling
 from benchrunner.jobs.run import Run
 from benchrunner.runtime.session import Session
@@ -18,6 +21,9 @@ from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Summary
 from benchrunner.tasks import catalog
 from benchrunner.tasks.readers import rows, sources
+from benchrunner.types import Record
+
+FIELDS = ("id", "prediction", "ground_truth", "input_lengths")
 
 
 def evaluate(args: Namespace, translation: Translation, session: Session) -> Summary:
@@ -33,7 +39,7 @@ def evaluate(args: Namespace, translation: Translation, session: Session) -> Sum
 
     def export(stored: StoredRun) -> None:
         if exported:
-            outputs.write_predictions(exported, [record for record in stored.records[args.task] if not record.error])
+            write_predictions(exported, [record for record in stored.records[args.task] if not record.error])
 
     with in_its_spelling():
         run = Run(replace(settings, out=folders.of_run(settings, session.ranks.world.size)), session)
@@ -42,11 +48,29 @@ def evaluate(args: Namespace, translation: Translation, session: Session) -> Sum
     stored = records.read(records.path_in(Path(summary), args.task))[0] if summary.tasks else []
     done = [record for record in stored if not record.error]
     if exported:
-        outputs.write_predictions(exported, done)
+        write_predictions(exported, done)
     if len(done) == (args.stop_idx or total) - args.start_idx:
         for path, summed in ((args.output_log_probs_npy, False), (args.output_cum_log_probs_npy, True)):
             if path:
-                outputs.write_logprobs(Path(path), done, BUDGETS[args.task], summed=summed)
+                write_logprobs(Path(path), done, BUDGETS[args.task], summed=summed)
         accuracy = 100 * math.fsum(record.score for record in done) / len(done)
         log.say(f"{args.task} accuracy: {accuracy:.2f} ({len(done)})")
     return summary
+
+
+def write_predictions(path: Path, records: Sequence[Record]) -> None:
+    write_rows(path, ({name: getattr(record, name) for name in FIELDS} for record in records))
+
+
+def write_logprobs(path: Path, records: Sequence[Record], budget: int, *, summed: bool) -> None:
+    """float32 [examples, 1 beam, budget], padded with zeros; or [examples, 1 beam] of their sums."""
+    table = np.zeros((len(records), 1, budget), np.float32)
+    for row, record in zip(table, records, strict=True):
+        if record.output_logprobs is None and record.output_ids:
+            log.warn(f"warning: {path} was not written: the engine gave no log-probabilities for example {record.id}")
+            path.unlink(missing_ok=True)  # an earlier run's must not pass for this one's
+            return
+        row[0, : len(record.output_logprobs or ())] = record.output_logprobs or ()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        np.save(file, table.sum(-1) if summed else table)

@@ -13,7 +13,7 @@ from benchrunner.gates.accuracy import reference_file
 from benchrunner.runtime.session import Session
 from benchrunner.settings.fields import in_identity
 from benchrunner.settings.run import RunSettings
-from benchrunner.store import identity
+from benchrunner.store import manifest
 from benchrunner.store.manifest import FORMAT, Limits, Manifest, PlannedTask
 from benchrunner.tasks.planning.items import TaskPlan
 
@@ -75,4 +75,4 @@ def _identity(settings: RunSettings, session: Session, plans: Sequence[TaskPlan]
         of_task = {"version": plan.task.version, "definition": plan.task.identity}
         of_task |= {"max_new_tokens": plan.builder.max_new_tokens, **plan.identity}
         fields |= {f"{plan.task.name}.{name}": value for name, value in of_task.items()}
-    return identity.as_stored(fields)
+    return manifest.stored_identity(fields)

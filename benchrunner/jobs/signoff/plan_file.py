@@ -11,7 +11,7 @@ from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
-from benchrunner.files.text import read_text
+from benchrunner.files.text import parsed, read_text
 from benchrunner.jobs import request
 from benchrunner.settings import values
 from benchrunner.settings.audit import AuditSettings, ProbeSettings, ReplaySettings, audit_settings
@@ -80,10 +80,7 @@ def path_hash(path: Path) -> str:
 
 def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> SignoffPlan:
     """`flags` are the command line's, which go before the plan's own."""
-    try:
-        content = tomllib.loads(text := read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"Cannot parse {path}: {error}.") from None
+    content, text = parsed(path, tomllib.loads), read_text(path)
     folder = read(FolderSettings, flags)
     if baseline_model is not None:
         baseline_model = values.filled(baseline_model, "--baseline-model")
@@ -131,7 +128,8 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
 
 def _engine(path: Path, given: Given, folder: FolderSettings) -> RunSettings:
     engine = read(EngineSettings, given, sampling=read(Sampling, given).checked())
-    return RunSettings((f"{path.stem}-{path_hash(path)}",), False, engine, read(Parallelism, given), **vars(folder))
+    job = replace(folder, engine=engine, parallelism=read(Parallelism, given))
+    return RunSettings(tasks=(f"{path.stem}-{path_hash(path)}",), **vars(job))
 
 
 def _inherited(top: Given, stated: Given) -> dict[str, Any]:

@@ -4,21 +4,19 @@ import json
 from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from benchrunner import log
-from benchrunner.checks.base import Result
 from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import write_json
-from benchrunner.jobs import folders
+from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.audit import Audit
 from benchrunner.jobs.check import Suite
 from benchrunner.jobs.job import StoredJob
+from benchrunner.jobs.previews import of_signoff, open_candidate
 from benchrunner.jobs.run import Run, refuse_own_baseline
-from benchrunner.jobs.running import kept_records
 from benchrunner.jobs.signoff.plan_file import AUDIT, BASELINE, SignoffPlan
-from benchrunner.jobs.signoff.preview import open_candidate, preview
 from benchrunner.models import hub
 from benchrunner.reports import terminal
 from benchrunner.reports.cells import Shown
@@ -29,8 +27,8 @@ from benchrunner.settings.run import RunSettings
 from benchrunner.store import subjects
 from benchrunner.store.folder import REPORT, Folder
 from benchrunner.store.stored import Kind
-from benchrunner.store.summary import Subject, Summary
-from benchrunner.types import Finding, Verdict
+from benchrunner.store.summary import CheckResult, Subject, Summary
+from benchrunner.types import Finding
 
 CHECKS = "checks.json"
 
@@ -56,7 +54,7 @@ class Signoff(StoredJob):
         for part in self.parts:
             self.include(part)
         for run in self.runs.values():
-            kept_records.refuse_unfinished(run.folder, run.settings)
+            resuming.refuse_unfinished(run.folder, run.settings)
 
     def execute(self) -> None:
         if self.plan.baseline and not self._run_baseline(self.plan.baseline):
@@ -79,7 +77,7 @@ class Signoff(StoredJob):
             subject=self._subject(),
             plan=self.plan.file,
             runs={name: shown.summary for name, shown in self.done.items()},
-            checks=self.suite.details(),
+            checks=dict(self.suite.results),
         )
 
     def describe(self) -> str:
@@ -110,16 +108,16 @@ class Signoff(StoredJob):
         with self.session.scoring():
             for _ in self.suite.run():
                 results = self.suite.results.items()
-                write_json(self.path / CHECKS, {keys[name]: asdict(result) for name, result in results if name in keys})
+                write_json(self.path / CHECKS, {keys[name]: done.as_json() for name, done in results if name in keys})
 
-    def _run_baseline(self, engine: RunSettings) -> bool:
+    def _run_baseline(self, baseline: RunSettings) -> bool:
         """Whether it gave every answer."""
         plan, session = self.plan, self.session
-        with log.sent_to(lambda level, text: None):
-            preview(plan, session, is_dry=False)
+        with log.muted():
+            of_signoff(plan, session, is_dry=False)
         session.unload()
         log.say("The baseline")
-        session.open(engine.engine, engine.parallelism, engine.stall_timeout)
+        session.open(baseline)
         names = list(filter(plan.is_paired, plan.runs))
         runs = [self.include(self._run(f"{BASELINE}/{name}", plan.on_baseline(name))) for name in names]
         _plan(runs)
@@ -190,7 +188,5 @@ def _recall(suite: Suite, path: Path, keys: dict[str, str]) -> None:
     with suppress(OSError, ValueError, TypeError, KeyError):  # a check that cannot be recalled runs again
         stored = json.loads(path.read_bytes())
         for name in [name for name, key in keys.items() if key in stored]:
-            saved = stored[keys[name]]
-            findings = [Finding(**row | {"verdict": Verdict(row["verdict"])}) for row in saved["findings"]]
-            suite.results[name] = Result(findings, saved["details"], saved["text"])
+            suite.results[name] = CheckResult.model_validate(stored[keys[name]])
             log.say(f"check {name} is already done: its result is reused.")

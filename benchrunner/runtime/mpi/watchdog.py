@@ -1,24 +1,64 @@
 """A thread on every rank that notices what the rank's blocked main thread cannot."""
 
+import select
+import signal
+import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import psutil
 
 from benchrunner.errors import BenchrunnerError, Interrupted, RunError
 from benchrunner.runtime.mpi.messages import CoordinatorHeartbeat, Failed, Here, RollCall, Signalled
-from benchrunner.runtime.mpi.signals import GRACE_S, Signals
 from benchrunner.runtime.mpi.world import Channel, World
 
+# Seconds that running examples get to finish. USR1 is a scheduler's early warning; the others precede a kill.
+GRACE_S = {signal.SIGTERM: 5.0, signal.SIGINT: 3.0, signal.SIGUSR1: 20.0}
 TICK_S = 0.1
 # How long the coordinator gets to end the job in good order after an alarm, beyond a signal's grace.
 PATIENCE_S = 10.0
 KILLED = "was killed or crashed (the system's out-of-memory killer is the usual cause)"
+
+
+class Signals:
+    """Stop signals, queued for a thread, since the main one may be blocked. A `with` block installs the handlers."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+
+    def __enter__(self) -> Self:
+        self._handlers = {number: signal.signal(number, self._handle) for number in GRACE_S}
+        self._wakeup = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        signal.set_wakeup_fd(self._wakeup)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        self.close()
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+    def _handle(self, number: int, _: object) -> None:
+        """Writes what the wake-up descriptor also writes, in case an engine's event loop has taken that over."""
+        with suppress(OSError):
+            self._writer.send(bytes([number]))
+
+    def wake(self) -> None:
+        self._handle(0, None)
+
+    def wait(self, timeout: float) -> signal.Signals | None:
+        if not select.select([self._reader], [], [], timeout)[0]:
+            return None
+        return next((signal.Signals(number) for number in self._reader.recv(4096) if number in GRACE_S), None)
 
 
 class Clock:

@@ -2,24 +2,36 @@
 
 import os
 import queue
+import re
+import subprocess
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
-from benchrunner.engines.group import Group, gather_asleep
-from benchrunner.engines.places import Process, place_among
+from benchrunner.engines.group import Group, Process, gather_asleep, place_among
 from benchrunner.errors import UsageError
-from benchrunner.runtime.mpi import launchers, startup
+from benchrunner.runtime.mpi import launchers
 from benchrunner.runtime.mpi.launchers import Launcher
 
 SHORTEST_NAP_S, LONGEST_NAP_S = 0.0005, 0.02
+START_S = 600.0
+# This watchdog is a process, because MPI starts without releasing the interpreter. A closed pipe calls it off.
+# If the rank has died, the watchdog's parent is whoever adopted it, and must get no signal.
+_WATCHDOG = """
+import os, select, signal, sys
+seconds, message, rank = sys.argv[1:]
+if not select.select([sys.stdin], [], [], float(seconds))[0] and os.getppid() == int(rank):
+    print(message, file=sys.stderr, flush=True)
+    os.kill(int(rank), signal.SIGKILL)
+"""
 
 
 class Channel(IntEnum):
@@ -44,7 +56,7 @@ class World:
         self.place = place_among(neighbours, ranks.index(self.rank), ranks[0])
         self.places = gather_asleep(self._comm, self.place)
         if self._mpi and self.place.local_rank == 0:
-            startup.unname_shared_memory()
+            unname_shared_memory()
 
         self._inboxes: dict[Channel, queue.SimpleQueue[Any]] = {channel: queue.SimpleQueue() for channel in Channel}
         self._quiet_since = dict.fromkeys(Channel, time.monotonic())
@@ -128,7 +140,7 @@ def _start_mpi(launcher: Launcher) -> Any:
         os.environ["MPI4PY_LIBMPI"] = library
     try:
         # mpi4py's warning of a mismatch is an error below.
-        with warnings.catch_warnings(action="ignore"), startup.within_time(launcher.rank):
+        with warnings.catch_warnings(action="ignore"), within_time(launcher.rank):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise UsageError(
@@ -145,3 +157,29 @@ def _start_mpi(launcher: Launcher) -> Any:
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise UsageError("This MPI library was built without MPI_THREAD_MULTIPLE. Use another, or `pip install mpich`.")
     return MPI
+
+
+@contextmanager
+def within_time(rank: int) -> Iterator[None]:
+    message = (
+        f"benchrunner: MPI did not start on rank {rank} within {START_S:g} s. Another rank may not have started, "
+        "or a killed job may have left /dev/shm/mpich_shm_* behind."
+    )
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(START_S), message, str(os.getpid())], stdin=subprocess.PIPE
+    ) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()  # a helper that MPI has forked may hold the pipe open
+
+
+def unname_shared_memory() -> None:
+    """Unlinks MPICH's shared memory. Every rank on the host must have mapped it first.
+
+    MPICH names the file after the job and removes it only at a clean end. A requeued Slurm job has the same name,
+    and would wait for ever at a barrier in what its last attempt left.
+    """
+    with suppress(OSError):
+        for name in set(re.findall(rb"/dev/shm/mpich_(?:shm|vci)_\w+$", Path("/proc/self/maps").read_bytes(), re.M)):
+            Path(name.decode()).unlink(missing_ok=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchrunner.files import digests
 from benchrunner.tasks.definitions import Task
-from benchrunner.tasks.generators import arithmetic, counting, documents, retrieval, tracing
+from benchrunner.tasks.generators import arithmetic, counting, retrieval, tracing
 from benchrunner.tasks.generators.base import Haystack, Recipe
 from benchrunner.tasks.generators.materials import Materials
 from benchrunner.tasks.grid import Cell
@@ -21,7 +21,7 @@ GENERATORS: dict[str, Callable[[Any, Recipe], Haystack]] = {
     "zipf": counting.Zipf,
     "extremes": arithmetic.Extremes,
     "sums": arithmetic.Sums,
-    "documents": documents.Documents,
+    "documents": retrieval.Documents,
 }
 
 

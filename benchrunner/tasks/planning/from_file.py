@@ -1,26 +1,79 @@
 """Planning a data file's examples. One pass checks and tokenizes every row before any weights load."""
 
 import hashlib
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cmp_to_key, partial
 from itertools import zip_longest
 
-from benchrunner.engines.places import Process
+import numpy as np
+
+from benchrunner.engines.group import Process
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.tasks.definitions import Task
 from benchrunner.tasks.planning.items import Item, TaskPlan, TokenLimits, nothing_selected
 from benchrunner.tasks.planning.row_reader import RowReader
-from benchrunner.tasks.planning.spool import Spool, Ticket
 from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.tasks.readers.rows import Row, read_rows
 from benchrunner.tasks.readers.sources import Source
 from benchrunner.types import Prompt
 
+BLOCK_TOKENS = 1 << 14
 MOST_THREADS = 8  # each holds a tokenizer's working memory for a whole prompt
+
+
+@dataclass(frozen=True)
+class Ticket:
+    offset: int
+    tokens: int
+    extra_bytes: int
+
+
+class Spool:
+    """Holds the prompts until their turn to run, in a nameless file in TMPDIR that vanishes with the process."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the spool)
+        weakref.finalize(self, self._file.close)
+
+    def put(self, prompt: Prompt) -> Ticket:
+        extra = pickle.dumps(replace(prompt, ids=array("I")))
+        ticket = Ticket(self._file.tell(), len(prompt.ids), len(extra))
+        self._file.write(prompt.ids.tobytes() + extra)
+        self._file.flush()
+        return ticket
+
+    def get(self, ticket: Ticket) -> Prompt:
+        extra = os.pread(self._file.fileno(), ticket.extra_bytes, ticket.offset + 4 * ticket.tokens)
+        return replace(pickle.loads(extra), ids=array("I", self._read(ticket, 0, ticket.tokens)))
+
+    def shared(self, first: Ticket, second: Ticket) -> int:
+        """How many tokens two prompts start with in common."""
+        size = min(first.tokens, second.tokens)
+        for start in range(0, size, BLOCK_TOKENS):
+            left, right = (self._read(ticket, start, min(BLOCK_TOKENS, size - start)) for ticket in (first, second))
+            if left != right:
+                return start + int(np.argmax(np.frombuffer(left, np.uint32) != np.frombuffer(right, np.uint32)))
+        return size
+
+    def compare(self, first: Ticket, second: Ticket) -> int:
+        """Compares two prompts in dictionary order, in which each shares the most with its neighbours."""
+        at = self.shared(first, second)
+        left, right = (self._read(ticket, at, min(1, ticket.tokens - at)) for ticket in (first, second))
+        if left == right:
+            return 0
+        return -1 if left < right else 1
+
+    def _read(self, ticket: Ticket, start: int, count: int) -> bytes:
+        return os.pread(self._file.fileno(), 4 * count, ticket.offset + 4 * start)
 
 
 @dataclass(frozen=True)

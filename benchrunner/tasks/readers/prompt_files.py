@@ -10,7 +10,7 @@ from typing import Any
 
 from benchrunner import log
 from benchrunner.errors import UsageError
-from benchrunner.files.text import read_text
+from benchrunner.files.text import parsed
 from benchrunner.tasks.definitions import Task
 
 RULER_KEYS = {"answer_prefix": "cue", "tokens_to_generate": "max_new_tokens"}
@@ -22,7 +22,7 @@ def reworded(task: Task, spec: str) -> Task:
     readers: dict[str, Callable[[str], Any]] = {".py": _assignments, ".json": json.loads, ".toml": tomllib.loads}
     if path.suffix.lower() not in readers:
         raise UsageError(f"--prompts {path}: expected a .toml, .json or .py file.")
-    content = _read(path, readers[path.suffix.lower()])
+    content = parsed(path, readers[path.suffix.lower()])
     sets = _tables_with(task.name, content)
     if not sets and task.generator:
         sets = _tables_with(task.generator.upstream, content)
@@ -53,7 +53,7 @@ def reworded(task: Task, spec: str) -> Task:
 def _math_prefix(path: Path) -> str:
     """math_find's opening sentence is in none of upstream's tables: it is an f-string in eval_utils.py."""
     beside = path.with_name("eval_utils.py")
-    nodes = ast.walk(_read(beside, ast.parse)) if beside.is_file() else ()
+    nodes = ast.walk(parsed(beside, ast.parse)) if beside.is_file() else ()
     for node in nodes:
         match node:
             case ast.Assign(
@@ -74,13 +74,6 @@ def _split(spec: str) -> tuple[Path, str]:
         return Path(spec), ""
     file, _, name = spec.rpartition(":")
     return Path(file), name
-
-
-def _read(path: Path, parse: Callable[[str], Any]) -> Any:
-    try:
-        return parse(read_text(path))
-    except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-        raise UsageError(f"Cannot parse {path}: {error}.") from None
 
 
 def _lowered(table: dict[str, Any]) -> dict[str, Any]:
