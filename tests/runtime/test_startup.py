@@ -17,8 +17,8 @@ def test_a_killed_job_leaves_no_shared_memory_for_its_next_attempt_to_hang_on(la
 
 def test_a_start_that_never_ends_is_killed_with_its_cause():
     def start(seconds):
-        code = "import time; from benchrunner.runtime.mpi import startup; startup.START_S = 2\n"
-        code += f"with startup.within_time(3): time.sleep({seconds})\ntime.sleep(2.5)"
+        code = "import time; from benchrunner.runtime.mpi import world; world.START_S = 2\n"
+        code += f"with world.within_time(3): time.sleep({seconds})\ntime.sleep(2.5)"
         return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=30)
 
     stuck = start(60)
