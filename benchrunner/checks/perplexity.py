@@ -8,7 +8,7 @@ import numpy as np
 
 from benchrunner import log
 from benchrunner.checks import base
-from benchrunner.engines.trtllm import built
+from benchrunner.engines.trtllm import runner
 from benchrunner.errors import UsageError
 from benchrunner.files.text import read_text
 from benchrunner.gates import checks as gates
@@ -86,6 +86,6 @@ def _perplexity(losses: np.ndarray) -> float:
 
 def _architectures(session: Session) -> list[str]:
     settings = session.settings
-    if description := built.describe(Path(settings.model)):
+    if description := runner.describe(Path(settings.model)):
         return [description.architecture]
     return configs.load_config(hub.locate(settings.model, settings.revision), settings).architectures or []

@@ -13,7 +13,7 @@ from benchrunner.engines.protocol import EngineSettings, Facts
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files import digests
 from benchrunner.models import configs, hub
-from benchrunner.types import Completion, Passage
+from benchrunner.types import Completion, Passage, Request
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,6 +48,41 @@ class Checkpoint:
     @cached_property
     def _weights_hash(self) -> str:
         return hub.identity(self.with_weights())
+
+    def _with_checkpoint_facts(self, library: Facts, window_arg: str, **own: Any) -> Facts:
+        """A library's facts, with the checkpoint's and its adapter's `own`. An --engine-arg may set the window."""
+        window = self.settings.args.get(window_arg) or configs.window(self.config)
+        revision = hub.commit_of(self.folder)
+        return replace(library, max_length=window, dtype=self.settings.dtype, revision=revision, **own)
+
+
+class LlmEngine(Checkpoint):
+    """Drives vLLM's LLM class, or TensorRT-LLM's, which follows it."""
+
+    llm: Any
+    lora: Any = None  # the library's request for the adapter
+
+    def _load_options(self) -> dict[str, Any]:
+        settings = self.settings
+        options: dict[str, Any] = {
+            "tensor_parallel_size": settings.layout.tp,
+            "pipeline_parallel_size": settings.layout.pp,
+            "dtype": settings.dtype,
+            "trust_remote_code": settings.trust_remote_code,
+        }
+        if settings.tokenizer:
+            options["tokenizer"] = str(hub.locate(settings.tokenizer))
+        return options
+
+    def _run(self, prompts: Sequence[Request | Passage], options: Any) -> list[Any]:
+        inputs = [{"prompt_token_ids": prompt.ids} for prompt in prompts]
+        return self.llm.generate(inputs, options, use_tqdm=False, lora_request=self.lora)
+
+    def _completion(self, result: Any, cached: int | None) -> Completion:
+        output, size = result.outputs[0], len(result.prompt_token_ids)
+        listed = [step for step in output.logprobs or () if isinstance(step, Mapping)]
+        steps = [{token: entry.logprob for token, entry in step.items()} for step in listed]
+        return completion_of_steps(output.token_ids, output.finish_reason, size, steps, cached)
 
 
 def library_facts(package: str, settings: EngineSettings) -> Facts:

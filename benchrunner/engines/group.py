@@ -18,35 +18,26 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Process:
+class Place:
+    """A rank's process, and its share of its host."""
+
     host: str
     pid: int
     started: float
-    cores: frozenset[int]
-
-    @classmethod
-    def current(cls) -> "Process":
-        cores = frozenset(os.sched_getaffinity(0))
-        return cls(socket.gethostname(), os.getpid(), psutil.Process().create_time(), cores)
-
-
-@dataclass(frozen=True)
-class Place:
-    process: Process
     node: int  # the lowest rank on the same host; host names need not be unique
     local_rank: int
     cores: float  # this rank's share
     threads: int
 
 
-def place_among(neighbours: Sequence[Process], local_rank: int, node: int) -> Place:
+def place_among(affinities: Sequence[set[int]], local_rank: int, node: int) -> Place:
     """Launchers leave torch with one thread, or with every core for every rank; neither is the rank's share."""
-    me = neighbours[local_rank]
-    users = Counter(core for process in neighbours for core in process.cores)
-    share = min(sum(1 / users[core] for core in me.cores), _cpu_quota() / len(neighbours))
+    users = Counter(core for affinity in affinities for core in affinity)
+    share = min(sum(1 / users[core] for core in affinities[local_rank]), _cpu_quota() / len(affinities))
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = int(asked) if asked.isdigit() else int(share + 1e-6)
-    return Place(me, node, local_rank, share, max(threads, 1))
+    started = psutil.Process().create_time()
+    return Place(socket.gethostname(), os.getpid(), started, node, local_rank, share, max(threads, 1))
 
 
 def assign_gpus(visible: Sequence[Sequence[str]]) -> list[int]:
@@ -125,8 +116,6 @@ def gather_asleep(comm: Any, value: T) -> list[T]:
 
 def _host_address() -> str:
     """The address of the interface that the user named for torch.distributed, else the host's name."""
-    import psutil
-
     wanted = os.environ.get("NCCL_SOCKET_IFNAME") or os.environ.get("GLOO_SOCKET_IFNAME") or ""
     prefixes = () if wanted.startswith("^") else tuple(filter(None, wanted.lstrip("=").split(",")))
     for name, addresses in psutil.net_if_addrs().items():

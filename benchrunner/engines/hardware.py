@@ -36,7 +36,7 @@ def claim(kind: str, group: Group) -> torch.device:
         return torch.device("cpu")
     index = assigned_gpu(group)
     if index is None:
-        raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU on {group.place.process.host}.")
+        raise UsageError(f"--device cuda: torch {torch.__version__} sees no GPU on {group.place.host}.")
     torch.cuda.set_device(index)
     choose_cuda_kernels()
     return torch.device("cuda", index)

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Coroutine, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion_of_steps, library_facts, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.models import configs, hub
+from benchrunner.models import configs
 from benchrunner.types import Completion, Passage, Request
 
 
@@ -34,12 +34,10 @@ class LmdeployEngine(Checkpoint):
         supports = SAMPLING - {"presence_penalty", "frequency_penalty"} | {"config", "logprobs"}
         if self.pytorch:
             supports |= {"lora"}
-        return replace(
+        return self._with_checkpoint_facts(
             library,
-            max_length=self.settings.args.get("session_len") or configs.window(self.config),
+            window_arg="session_len",
             supports=supports,
-            dtype=self.settings.dtype,
-            revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse and not self.settings.scoring,
         )
 

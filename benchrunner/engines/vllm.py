@@ -1,17 +1,15 @@
 """vLLM's LLM class: driven by all of our ranks through `external_launcher`, or from one process."""
 
-import json
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchrunner.engines.checkpoint import SAMPLING, Checkpoint, completion, completion_of_steps, library_facts
+from benchrunner.engines.checkpoint import SAMPLING, LlmEngine, completion, library_facts
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.models import configs, hub
+from benchrunner.models import configs
 from benchrunner.settings.fields import changed_fields, flag_of
 from benchrunner.types import Completion, Passage, Request
 
@@ -19,7 +17,7 @@ BATCH_TOKENS = 1 << 19  # handed to vLLM's scheduler at once, without --batch-si
 LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the limits that vLLM takes, from its default up
 
 
-class VllmEngine(Checkpoint):
+class VllmEngine(LlmEngine):
     """--engine-args go to `LLM()`."""
 
     def __init__(self, settings: EngineSettings) -> None:
@@ -34,13 +32,11 @@ class VllmEngine(Checkpoint):
         if sampling.beams > 1 and (other := changed_fields(sampling).keys() - {"beams", "stop_strings"}):
             raise UsageError(f"vLLM's beam search cannot honour {flag_of(min(other))}.")
         self.check_tp(self.settings.layout.tp)
-        return replace(
+        return self._with_checkpoint_facts(
             library,
-            max_length=self.settings.args.get("max_model_len") or configs.window(self.config),
+            window_arg="max_model_len",
             supports=SAMPLING | {"beams", "lora", "config", "pp", "logprobs"},
-            dtype=self.settings.dtype,
             precision="float16" if self._takes_float16 else None,
-            revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse,
             batch_tokens=0 if self.settings.batch_size else BATCH_TOKENS,
         )
@@ -64,19 +60,13 @@ class VllmEngine(Checkpoint):
 
     def load(self, group: Group) -> Loaded:
         settings = self.settings
-        options: dict[str, Any] = {
-            "tensor_parallel_size": settings.layout.tp,
-            "pipeline_parallel_size": settings.layout.pp,
-            "dtype": settings.dtype,
-            "trust_remote_code": settings.trust_remote_code,
+        options = self._load_options() | {
             "seed": 0,
             # Sized to the run, since the whole window may not fit the cache. But LongRoPE picks its factors by it.
             "max_model_len": None if configs.rope(self.config)["rope_type"] == "longrope" else settings.longest,
             "enable_prefix_caching": settings.prefix_reuse,
             "hf_overrides": configs.resolved_overrides(self.folder, settings),
         }
-        if settings.tokenizer:
-            options["tokenizer"] = str(hub.locate(settings.tokenizer))
         if settings.sampling.beams > 1:
             options["max_logprobs"] = 2 * settings.sampling.beams
         if settings.lora:
@@ -94,19 +84,14 @@ class VllmEngine(Checkpoint):
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         if requests[0].sampling.beams > 1:
             return list(map(self._search, requests))
-        done = []
-        for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
-            output, size = result.outputs[0], len(result.prompt_token_ids)
-            steps = [{token: entry.logprob for token, entry in step.items()} for step in output.logprobs]
-            cached = result.num_cached_tokens or 0
-            done.append(completion_of_steps(output.token_ids, output.finish_reason, size, steps, cached))
-        return done
+        results = self._run(requests, list(map(self._options, requests)))
+        return [self._completion(result, result.num_cached_tokens or 0) for result in results]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
         from vllm import SamplingParams
 
         options = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0)
-        results = self._run([passage.ids for passage in passages], options)
+        results = self._run(passages, options)
         # Entry i holds token i, after a leading None.
         return [
             [result.prompt_logprobs[i][passage.ids[i]].logprob for i in range(passage.start, len(passage.ids))]
@@ -117,10 +102,6 @@ class VllmEngine(Checkpoint):
         # vLLM freezes the heap as it starts, so dropping the object need not free its memory or its process group.
         if llm := self.__dict__.pop("llm", None):
             llm.llm_engine.engine_core.shutdown()
-
-    def _run(self, prompts: list[list[int]], options: Any) -> list[Any]:
-        inputs = [{"prompt_token_ids": ids} for ids in prompts]
-        return self.llm.generate(inputs, options, use_tqdm=False, lora_request=self.lora)
 
     def _options(self, request: Request) -> Any:
         from vllm import SamplingParams
@@ -147,8 +128,7 @@ class VllmEngine(Checkpoint):
 
 
 def _lora_rank(adapter: Path) -> int:
-    config = adapter / "adapter_config.json"
-    rank = json.loads(config.read_bytes()).get("r", 0) if config.is_file() else 0
+    rank = configs.read_json(adapter / "adapter_config.json").get("r", 0)
     return next((limit for limit in LORA_RANKS if limit >= rank), rank)
 
 

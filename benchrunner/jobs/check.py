@@ -1,5 +1,6 @@
 """Running checks: the reference model first, alone in memory, and then the engine."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -62,7 +63,7 @@ class Suite:
         waiting = {name: check for name, check in self.checks.items() if name not in self.results}
         ranks = self.session.ranks
         # The other ranks sleep meanwhile, so their cores are free.
-        threads = len(ranks.world.place.process.cores)
+        threads = len(os.sched_getaffinity(0))
         reference = PlainReference(self.reference, self.session.settings, threads, ranks.check)
         try:
             for check in waiting.values():

@@ -1,5 +1,6 @@
 """What transformers makes of a config: the class that runs it, its decoder layers and their kinds."""
 
+import copy
 import re
 from typing import Any
 
@@ -27,8 +28,6 @@ def auto_class(config: Any) -> Any:
 
 def skeleton(config: Any, trust_remote_code: bool) -> Any:
     """The model with shapes and no weights."""
-    import copy
-
     import torch
 
     with torch.device("meta"):

@@ -43,7 +43,7 @@ def load_config(folder: Path, settings: EngineSettings) -> Any:
 
     _check_rope_is_read(folder, config.get_text_config())
     if settings.config:
-        overrides.apply(config, nested(settings.config), _json(folder / "config.json"))
+        overrides.apply(config, nested(settings.config), read_json(folder / "config.json"))
     if settings.dequantize and (stated := getattr(config, "quantization_config", None)):
         config.quantization_config = stated | {"dequantize": True}
     return config
@@ -134,12 +134,12 @@ def stated_window(settings: EngineSettings) -> int | None:
 
 def end_tokens(folder: Path, config: Any = None) -> frozenset[int]:
     """Every token that the config, the generation config or the tokenizer calls the end."""
-    stated = [_json(folder / "generation_config.json").get("eos_token_id")]  # each is an id, a list of ids or None
+    stated = [read_json(folder / "generation_config.json").get("eos_token_id")]  # each is an id, a list of ids or None
     if config:
         stated += [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
-    token = _json(folder / "tokenizer_config.json").get("eos_token")
+    token = read_json(folder / "tokenizer_config.json").get("eos_token")
     token = token.get("content") if isinstance(token, dict) else token
-    added_tokens = _json(folder / "tokenizer.json").get("added_tokens", ())
+    added_tokens = read_json(folder / "tokenizer.json").get("added_tokens", ())
     ends = {added["id"] for added in added_tokens if added["content"] == token}
     for ids in stated:
         if ids is not None:
@@ -147,14 +147,13 @@ def end_tokens(folder: Path, config: Any = None) -> frozenset[int]:
     return frozenset(ends)
 
 
-def _json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def quantization(folder: Path, config: Any) -> dict[str, Any]:
     """A checkpoint's quantization config. NVIDIA's checkpoints keep it in a separate file."""
-    path = folder / "hf_quant_config.json"
-    of_nvidia = json.loads(path.read_bytes()).get("quantization") if path.is_file() else None
+    of_nvidia = read_json(folder / "hf_quant_config.json").get("quantization")
     return getattr(config, "quantization_config", None) or of_nvidia or {}
 
 

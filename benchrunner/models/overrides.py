@@ -145,7 +145,8 @@ def _consequences(config: Any, asked: Fields, written: Mapping[str, Any]) -> Fie
     changed = _constructed(config, source | asked)
     for name, value in asked.items():
         if value is not None and name in changed and changed[name] is None:
-            raise ValueError(f"this model ignores {name} unless another field turns it on.{_switches(stated, name)}")
+            cure = f" Add --config use_{name}=true." if f"use_{name}" in stated else ""
+            raise ValueError(f"this model ignores {name} unless another field turns it on.{cure}")
     following = {name: value for name, value in changed.items() if name not in asked and value != plain.get(name)}
     for name in following:
         if name in stated and stated[name] != plain.get(name):
@@ -177,7 +178,3 @@ def _slides(fields: Fields) -> bool:
     """Without layer types, every layer does."""
     attention = {kind for kind in fields["layer_types"] if "attention" in kind}
     return bool(fields.get("sliding_window")) and not (attention and attention <= WITHOUT_WINDOW)
-
-
-def _switches(stated: Fields, name: str) -> str:
-    return f" Add --config use_{name}=true." if f"use_{name}" in stated else ""

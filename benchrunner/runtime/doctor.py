@@ -46,7 +46,7 @@ def examine(group: Group) -> Checkup:
         problem = str(error)
     if device.type == "cpu" and not problem and any(Path("/dev").glob("nvidia[0-9]*")):
         problem = (
-            f"{group.place.process.host} has an NVIDIA GPU that torch {torch.__version__} cannot use. Install a CUDA "
+            f"{group.place.host} has an NVIDIA GPU that torch {torch.__version__} cannot use. Install a CUDA "
             "build of torch that suits the driver, and ask the scheduler for the GPU."
         )
     on_gpus = all(group.all_gather(device.type == "cuda"))
@@ -59,10 +59,10 @@ def examine(group: Group) -> Checkup:
                 problem = f"the all-reduce through {backend} gave a wrong sum on rank {group.rank}. Try another build."
             times.append(1000 * (time.perf_counter() - began))
         axes.disconnect()
-    used = frozenset().union(*group.host_all_gather(group.place.process.cores))
+    used = set().union(*group.host_all_gather(os.sched_getaffinity(0)))
     return Checkup(
         rank=group.rank,
-        host=group.place.process.host,
+        host=group.place.host,
         device=str(device),
         gpu=torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         threads=group.place.threads,

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Literal
 
 from benchrunner import log
@@ -11,7 +10,7 @@ from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.summary import Cost
 
 if TYPE_CHECKING:
-    from benchrunner.engines.costs import Costs
+    from benchrunner.runtime.costs import Costs
 
 ESTIMATED = ("transformers", "vllm", "trtllm", "lmdeploy")
 SAVES_MEMORY = re.compile("quant|kv_cache|offload")  # in the name of an --engine-arg
@@ -51,7 +50,7 @@ def estimate(
         else:
             raise DoesNotFit(f"{message} {_cure(costs, settings, longest, limit)} {OVERRIDE}")
     operations = sum(costs.operations(*request) for request in requests)
-    return Cost(dtype=costs.dtype, **asdict(memory), total=memory.total, limit=limit, operations=operations or None)
+    return memory.changed(limit=limit, operations=operations or None)
 
 
 def check(settings: EngineSettings, longest: int, held: int = 0) -> None:
@@ -93,14 +92,11 @@ def _costs(settings: EngineSettings, gpu: bool) -> "Costs | None":
     """None for a server, a built engine or a plug-in, whose memory the config does not tell."""
     why = f"the {settings.name} engine's memory cannot be estimated"
     if settings.name in ESTIMATED:
-        from benchrunner.engines import hardware
-        from benchrunner.engines.costs import Costs
+        from benchrunner.runtime.costs import Costs
 
-        expects_gpu = gpu or settings.gpu_memory or settings.name != "transformers"
+        expects_gpu = gpu or bool(settings.gpu_memory) or settings.name != "transformers"
         try:
-            costs = Costs(
-                settings, "cuda" if expects_gpu and settings.device == "auto" else hardware.device_kind(settings.device)
-            )
+            costs = Costs(settings, expects_gpu)
             if len(costs.layers) >= settings.layout.pp:
                 return costs
         except (UsageError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -124,9 +120,10 @@ def _cure(costs: "Costs", settings: EngineSettings, longest: int, limit: int) ->
     if costs.memory(settings.layout, longest).total <= limit:
         return "Use a smaller --batch-size, such as 1."
     now = settings.layout
-    layout = costs.smallest_layout(longest, limit, max(now.ranks, now.tp * now.pp * now.cp))
-    if layout is None:
-        return "No layout fits. Use shorter --lengths."
-    sizes = {"tp": layout.tp, "pp": layout.pp, "cp": layout.cp}
-    flags = " ".join(f"--{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "tp")
-    return f"On {layout.ranks} GPUs, {flags} needs {gib(costs.memory(layout, longest).total)}."
+    for layout in costs.layouts(max(now.ranks, now.tp * now.pp * now.cp)):
+        needed = costs.memory(layout, longest).total
+        if needed <= limit:
+            sizes = {"tp": layout.tp, "pp": layout.pp, "cp": layout.cp}
+            flags = " ".join(f"--{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "tp")
+            return f"On {layout.ranks} GPUs, {flags} needs {gib(needed)}."
+    return "No layout fits. Use shorter --lengths."

@@ -128,12 +128,12 @@ class Ranks:
         if self.running:
             self._end_within(AFTER_FAULT_S)
         deadline = max(self._grace_ends or 0, time.monotonic() + (AFTER_FAULT_S if self._grace_ends else CLOSING_S))
-        waiting = set(range(self.world.size))
+        waiting, order = set(range(self.world.size)), Order("unload", ticket=next(self._tickets))
         for rank in waiting:
-            self.world.send(rank, Channel.WORKER, Order("unload"))
+            self.world.send(rank, Channel.WORKER, order)
         while waiting and time.monotonic() < deadline:
             message = self.world.receive(Channel.COORDINATOR, 0.05)
-            if isinstance(message, Done | Failed) and message.method == "unload":
+            if isinstance(message, Done | Failed) and message.ticket == order.ticket:
                 waiting.discard(message.rank)
                 if isinstance(message, Failed):  # the results are complete, so the verdict stands
                     log.warn(scrub(f"warning: the engine on rank {message.rank} did not close: {message.error}"))
@@ -178,7 +178,7 @@ class Ranks:
         if isinstance(failure.error, UsageError):
             return failure.error
         doing = f", {assignment.call.label}" if assignment else ""
-        host = self.world.places[failure.rank].process.host
+        host = self.world.places[failure.rank].host
         error = RunError(f"rank {failure.rank} on {host}{doing}: {failure.error}")
         for note in getattr(failure.error, "__notes__", ()):
             error.add_note(note)

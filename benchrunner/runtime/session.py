@@ -119,8 +119,7 @@ class Session:
             layout=self.settings.layout,
             versions=versions | {"mpi": world.library},
             hosts=[
-                {"rank": rank, "host": place.process.host, "threads": place.threads}
-                for rank, place in enumerate(world.places)
+                {"rank": rank, "host": place.host, "threads": place.threads} for rank, place in enumerate(world.places)
             ],
         )
 

@@ -39,9 +39,9 @@ class Worker:
         rank = self.world.rank
         try:
             value = getattr(self, order.method)(*order.args)
-            self.world.send(0, Channel.COORDINATOR, Done(rank, order.method, value, order.ticket))
+            self.world.send(0, Channel.COORDINATOR, Done(rank, value, order.ticket))
         except BaseException as error:  # an engine's sys.exit too: the other ranks would wait for ever
-            self.world.send(0, Channel.COORDINATOR, Failed(rank, explain(error), order.method, order.ticket))
+            self.world.send(0, Channel.COORDINATOR, Failed(rank, explain(error), order.ticket))
 
     def load(self, settings: EngineSettings) -> Loaded:
         self.watchdog.engaged = True

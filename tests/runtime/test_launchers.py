@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from benchrunner.engines.group import Process, assign_gpus, place_among
+from benchrunner.engines.group import assign_gpus, place_among
 from benchrunner.errors import UsageError
 from benchrunner.runtime.mpi import launchers
 from tests.support import mpirun, summary
@@ -69,7 +69,7 @@ def test_ranks_never_share_a_gpu():
 def test_threads_are_the_ranks_share_of_its_cores(monkeypatch, masks, threads):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("benchrunner.engines.group._cpu_quota", lambda: float("inf"))
-    assert place_among([Process("h", 1, 0, frozenset(mask)) for mask in masks], 0, 0).threads == threads
+    assert place_among([set(mask) for mask in masks], 0, 0).threads == threads
 
 
 def test_doctor_examines_every_rank(launch, cli):

@@ -28,8 +28,8 @@ def test_a_start_that_never_ends_is_killed_with_its_cause():
 
 def test_the_watchdog_of_a_rank_that_has_died_signals_nobody():
     """The adopter is a process of this test. A helper that the rank forked keeps the watchdog's pipe open."""
-    rank = "import os, time; from benchrunner.runtime.mpi import startup; startup.START_S = 1\n"
-    rank += "with startup.within_time(0):\n  if not os.fork(): time.sleep(3)\n  os._exit(0)"
+    rank = "import os, time; from benchrunner.runtime.mpi import world; world.START_S = 1\n"
+    rank += "with world.within_time(0):\n  if not os.fork(): time.sleep(3)\n  os._exit(0)"
     adopter = "import ctypes, subprocess, sys, time; ctypes.CDLL(None).prctl(36, 1)\n"  # PR_SET_CHILD_SUBREAPER
-    adopter += f"subprocess.run([sys.executable, '-c', {rank!r}]); time.sleep(3.5)"
+    adopter += f"subprocess.run([sys.executable, '-c', {rank!r}], check=True); time.sleep(3.5)"
     assert subprocess.run([sys.executable, "-c", adopter], timeout=30).returncode == 0

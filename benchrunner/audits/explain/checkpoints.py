@@ -11,7 +11,7 @@ import torch
 from benchrunner import log
 from benchrunner.audits.explain.locating import NamedCause
 from benchrunner.audits.replaying import Replayer
-from benchrunner.engines.builtin import weights
+from benchrunner.engines.builtin import loading
 from benchrunner.errors import UsageError
 from benchrunner.models import hub
 from benchrunner.store.audit import EXACT
@@ -71,7 +71,7 @@ def _distance(state: Any, reference: Any) -> float:
 
 def _noise_floor(folders: list[Path]) -> float:
     """A copy that is stored in another dtype differs by that dtype's rounding in every layer."""
-    firsts = [next(source for _, shape, source in weights.tensors(folder) if len(shape) == 2) for folder in folders]
+    firsts = [next(source for _, shape, source in loading.tensors(folder) if len(shape) == 2) for folder in folders]
     dtypes = {source[:1].dtype for source in firsts}
     if len(dtypes) == 1:
         return FLOAT32_NOISE
@@ -83,7 +83,7 @@ def _noise_floor(folders: list[Path]) -> float:
 def _differences(folders: list[Path], is_wanted: Callable[[str], bool]) -> Differences:
     """Each tensor's difference relative to the reference, the largest first. None where the two cannot be compared."""
     ours, theirs = (
-        {name: source[...] for name, _, source in weights.tensors(folder) if is_wanted(name)} for folder in folders
+        {name: source[...] for name, _, source in loading.tensors(folder) if is_wanted(name)} for folder in folders
     )
     gaps: Differences = {}
     for name, tensor in theirs.items():

@@ -46,7 +46,9 @@ class Generation:
 
     @property
     def steps_without_reading(self) -> int:
-        return 1 if self.sampler.depends_on_output(self.ids) else self.request.max_new_tokens - len(self.ids)
+        """Where the next choice depends on the reply so far, each token must be read back from the device."""
+        options, made = self.request.sampling, len(self.ids)
+        return 1 if options.penalizes or made < options.min_new_tokens else self.request.max_new_tokens - made
 
     def completion(self) -> Completion:
         size, kept = len(self.request.ids), self.distributions[: len(self.ids)]

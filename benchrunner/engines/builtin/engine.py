@@ -9,8 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from benchrunner.engines import hardware
 from benchrunner.engines.builtin import decoding, gemm
-from benchrunner.engines.builtin.parallel import axes, shards
-from benchrunner.engines.builtin.parallel.choice import Choice
+from benchrunner.engines.builtin.parallel import axes, plans, shards
 from benchrunner.engines.builtin.runner import LENGTH_DEPENDENT, Runner
 from benchrunner.engines.checkpoint import SAMPLING, Checkpoint
 from benchrunner.engines.group import Group
@@ -18,7 +17,7 @@ from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.engines.registry import EngineArguments
 from benchrunner.errors import UsageError
 from benchrunner.models import architectures, configs, hub
-from benchrunner.settings.engine import Parallelism
+from benchrunner.settings.engine import Layout, Parallelism
 from benchrunner.types import Completion, Passage, Request
 from benchrunner.version import __version__
 
@@ -45,14 +44,48 @@ class TransformersEngine(Checkpoint):
         transformers.logging.disable_progress_bar()
 
     @cached_property
-    def choice(self) -> Choice:
-        if architectures.auto_class(self.config) is None:
-            kind = self.config.model_type
-            raise UsageError(f"{self.settings.model} is a {kind} model, not a causal language model.")
-        return Choice(self.config, self.settings.trust_remote_code)
+    def config(self) -> Any:
+        config = super().config
+        if architectures.auto_class(config) is None:
+            raise UsageError(f"{self.settings.model} is a {config.model_type} model, not a causal language model.")
+        return config
+
+    @cached_property
+    def skeleton(self) -> Any:
+        return architectures.skeleton(self.config, self.settings.trust_remote_code)
 
     def default_parallelism(self, ranks: int) -> Parallelism | None:
-        return self.choice.default(ranks)
+        """One replica on all ranks: TP as far as it is exact, and PP for the rest."""
+        # A sparse layer ranks its keys, and there a sum in another order can pick other ones.
+        widths = [1] if architectures.sparse_layer_types(self.config) else range(ranks, 0, -1)
+        options = (Parallelism(tp, ranks // tp) for tp in widths if ranks % tp == 0)
+        return next((option for option in options if not self.why_not(option.tp or 1, option.pp, 1)), None)
+
+    def _advice(self, refused: Layout) -> str:
+        """The widest replica that works."""
+        ranks = refused.ranks
+        for width in (width for width in range(ranks, 1, -1) if ranks % width == 0):
+            option = self.default_parallelism(width)
+            if option and (option.tp, option.pp, option.cp) != (refused.tp, refused.pp, refused.cp):
+                flags = f"--tp {option.tp}" + (f" --pp {option.pp}" if option.pp > 1 else "")
+                return f"Use {flags}." if width == ranks else f"Use {flags} for {ranks // width} replicas."
+        return f"Use --tp 1 for {ranks} replicas."
+
+    def why_not(self, tp: int, pp: int, cp: int) -> str | None:
+        """What rules this layout out, if anything does. It is known from the config alone."""
+        if cp > 1 and (sparse := architectures.sparse_layer_types(self.config)):
+            return f"CP {cp}: its {', '.join(sparse)} layers need all of their cache on one rank"
+        if pp > 1 and (depth := len(architectures.decoder_layers(self.skeleton) or ())) < pp:
+            return f"PP {pp}: it has {depth} layers that can be moved"
+        if tp > 1 and (reason := self._why_not_tp(tp, combined=pp * cp > 1)):
+            return f"TP {tp}: {reason}"
+        return None
+
+    def _why_not_tp(self, tp: int, combined: bool) -> str | None:
+        if shards.applies(self.config):
+            heads = self.config.num_attention_heads
+            return f"{heads} attention heads cannot be split {tp} ways" if tp > heads else None
+        return plans.why_not(self.skeleton, getattr(self.config, "quantization_config", None) or {}, tp, combined)
 
     @property
     def _reuses(self) -> bool:
@@ -67,7 +100,8 @@ class TransformersEngine(Checkpoint):
 
     def facts(self) -> Facts:
         config, layout = self.config, self.settings.layout
-        self.choice.check(layout)
+        if reason := self.why_not(layout.tp, layout.pp, layout.cp):
+            raise UsageError(f"The transformers engine cannot run {reason}. {self._advice(layout)}")
         device = hardware.device_kind(self.settings.device)
         if self.args.collectives == ("nccl" if device == "cpu" else "gloo"):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
@@ -131,7 +165,7 @@ class TransformersEngine(Checkpoint):
         if group.size == 1:
             return UsageError(f"The transformers engine cannot run this model: {reason}. Use another --engine.")
         layout = self.settings.layout
-        unsplit, other = f"Use --tp 1 for {layout.ranks} replicas.", self.choice.advice(layout)
+        unsplit, other = f"Use --tp 1 for {layout.ranks} replicas.", self._advice(layout)
         advice = unsplit if other == unsplit else f"{unsplit} Or try {other.removeprefix('Use ')}"
         return UsageError(f"The transformers engine cannot split this model in this way: {reason}. {advice}")
 

@@ -1,23 +1,96 @@
 """Runs any causal language model, one sequence at a time, with transformers' own cache."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from benchrunner.engines.builtin.attention import Attention
 from benchrunner.engines.builtin.cache import common_prefix
 from benchrunner.engines.builtin.parallel import context
+from benchrunner.engines.builtin.parallel.context import Striped
 from benchrunner.engines.builtin.parallel.pipeline import Stage
 from benchrunner.engines.builtin.runner import LengthDependentRope
-from benchrunner.engines.builtin.snapshots import History
 from benchrunner.engines.checkpoint import LOGIT_ROWS
 from benchrunner.types import Passage
 
+MOST_SNAPSHOTS = 8  # of one prompt
+MOST_FORKS = 3  # further snapshots, at positions where two prompts diverged
+MOST_IF_COMPRESSED = 4  # a compressed layer's snapshot grows with the prompt
 # What models call their cache, in different families and versions of transformers.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+@dataclass
+class History:
+    """A cache, the tokens that it holds, and the positions that it can return to."""
+
+    cache: Any = None
+    ids: list[int] = field(default_factory=list)
+    snapshots: dict[int, list[Any]] = field(default_factory=dict)
+    forks: list[int] = field(default_factory=list)  # the latest positions at which two prompts diverged
+
+    def spacing(self, tokens: int, chunk: int) -> int | None:
+        """The tokens between snapshots of a prompt this long; drops those off that grid. None if none can help."""
+        if type(self.cache) is not DynamicCache or self._can_crop:
+            return None
+        is_compressed = any(hasattr(layer, "compressed_states") for layer in self.cache.layers)
+        most = MOST_IF_COMPRESSED if is_compressed else MOST_SNAPSHOTS
+        least = max(chunk // 4, 1)  # each snapshot ends a pass, and much shorter passes would waste the device
+        while tokens > least * most:
+            least *= 2
+        self.snapshots = {at: kept for at, kept in self.snapshots.items() if at % least == 0 or at in self.forks}
+        return least
+
+    def take_snapshot(self, is_fork: bool) -> None:
+        if is_fork:
+            self.forks = [*(at for at in self.forks if at in self.snapshots), len(self.ids)][-MOST_FORKS:]
+        self.snapshots[len(self.ids)] = [_without_growing_keys(layer) for layer in self.cache.layers]
+
+    def rewind(self, ids: Sequence[int]) -> bool:
+        """Goes back to the last reachable position in the prefix shared with `ids`. False if there is none."""
+        shared = common_prefix(self.ids, ids)
+        self.snapshots = {position: kept for position, kept in self.snapshots.items() if position <= shared}
+        if shared and self._can_crop:
+            if surplus := len(self.ids) - shared:
+                for layer in self.cache.layers:
+                    layer.crop(-surplus)
+        elif self.snapshots:
+            shared = max(self.snapshots)
+            self.cache.layers[:] = map(_restored, self.snapshots[shared], self.cache.layers)
+        else:
+            return False
+        del self.ids[shared:]
+        return True
+
+    @property
+    def _can_crop(self) -> bool:
+        layers = self.cache.layers if type(self.cache) is DynamicCache else ()
+        return bool(layers) and all(type(layer) in (DynamicLayer, Striped) for layer in layers)
+
+
+def grows(layer: Any) -> bool:
+    """Whether a cache layer holds a key for every position so far."""
+    return isinstance(layer, DynamicLayer) and not layer.is_sliding and layer.keys is not None
+
+
+def _without_growing_keys(layer: Any) -> Any:
+    """A copy. Keys that only grow are still in the cache when they are needed, so just their number is kept."""
+    tensors = [tensor for name in ("keys", "values") if (tensor := getattr(layer, name, None)) is not None]
+    # A window is a view of more than itself, all of which deepcopy would keep.
+    replacements = {id(tensor): tensor.shape[-2] if grows(layer) else tensor.clone() for tensor in tensors}
+    return copy.deepcopy(layer, memo=replacements)
+
+
+def _restored(kept: Any, now: Any) -> Any:
+    layer = copy.deepcopy(kept)
+    if grows(kept):
+        layer.keys, layer.values = now.keys[..., : kept.keys, :], now.values[..., : kept.values, :]
+    return layer
 
 
 class GeneralRunner:
@@ -74,7 +147,7 @@ class GeneralRunner:
         waiting = list(ids[reused:])
         while self.chunks:
             held = len(history.ids)
-            spacing = history.spacing(len(ids), self._least_spacing) if self.reuses else None
+            spacing = history.spacing(len(ids), self.chunk) if self.reuses else None
             count = self.chunk
             if spacing:
                 if held and (held % spacing == 0 or held == fork) and held not in history.snapshots:
@@ -89,11 +162,6 @@ class GeneralRunner:
             if history.cache is None:  # the model keeps none
                 break
         return waiting, reused
-
-    @property
-    def _least_spacing(self) -> int:
-        """Each snapshot ends a pass, and much shorter passes would waste the device."""
-        return max(self.chunk // 4, 1)
 
     def _new_cache(self) -> Any:
         """An empty cache, or None to let the model make the kind that it needs."""

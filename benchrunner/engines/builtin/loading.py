@@ -1,6 +1,6 @@
 """From a checkpoint and a rank's place in the grid to a runner."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 
-from benchrunner.engines.builtin import weights
 from benchrunner.engines.builtin.attention import Attention
 from benchrunner.engines.builtin.general_runner import GeneralRunner
 from benchrunner.engines.builtin.parallel import pipeline, plans, shards
 from benchrunner.engines.builtin.parallel.axes import Axes
+from benchrunner.engines.builtin.parallel.shards import Shard
 from benchrunner.engines.builtin.runner import Runner
 from benchrunner.engines.builtin.self_check import SelfCheck
 from benchrunner.engines.builtin.split_runner import SplitRunner
@@ -23,6 +24,8 @@ from benchrunner.models import architectures, hub, sizes
 from benchrunner.settings.engine import EngineSettings
 
 SMALL_BYTES = 1 << 30  # a checkpoint up to this size is also loaded unsplit, to check the split against
+EVERYTHING = slice(None)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,10 @@ class Loader:
         model = architectures.skeleton(self.config, trust_remote_code=False)
         if stage := self._stage(model):
             stage.cut(model)
-        weights.load_shard(model, self.folder, shard, self.like, heartbeat)
+        load_shard(model, self.folder, shard, self.like, heartbeat)
         if axes.tp.size > 1:
             shards.hook_all_reduce(model, shard, axes.tp.all_reduce)
-        if axes.size == axes.tp.size:
+        if axes.pp.size * axes.cp.size == 1:
             return SplitRunner(model, shard, self.chunk, self.reuse, heartbeat)
         attention = Attention(model, model.model.layers, axes.cp, shard.runs())
         attention.use(True)
@@ -100,8 +103,7 @@ class Loader:
     def _shed(self, runner: GeneralRunner, check: SelfCheck) -> None:
         before = check.logits()  # this pass also measures the cache
         if runner.stage:
-            runner.stage.shed_embedding(runner.model, lambda: check.agrees_with(before))
-            runner.stage.shed_head(runner.model)
+            runner.stage.shed_ends(runner.model, lambda: check.agrees_with(before))
 
     def _from_pretrained(self, kind: Any, config: Any, **options: Any) -> Any:
         if getattr(self.config, "quantization_config", None) and not options:  # it cannot be moved once loaded
@@ -116,7 +118,7 @@ class Loader:
                 **options,
             )
         if report["missing_keys"]:  # transformers would fill them with random numbers
-            raise weights.missing_weights(self.folder, sorted(report["missing_keys"]))
+            raise missing_weights(self.folder, sorted(report["missing_keys"]))
         if self.settings.dequantize and getattr(model, "is_quantized", False):
             raise UsageError(f"transformers {transformers.__version__} cannot dequantize {self.settings.model}.")
         return (model if options else model.to(self.like.device)).eval()
@@ -149,3 +151,65 @@ def _without_load_report() -> Iterator[None]:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+
+
+def load_shard(model: Any, folder: Path, shard: Shard, like: torch.Tensor, heartbeat: Callable[[], None]) -> None:
+    """Fills a model that has only shapes with this rank's slices, in the dtype and on the device of `like`."""
+    config = model.config
+    shapes = {name: tuple(value.shape) for name, value in model.named_parameters(remove_duplicate=False)}
+    head_dim = next(module.head_dim for module in model.modules() if hasattr(module, "q_proj"))
+    state = {}
+    for name, shape, source in tensors(folder):
+        name = name if name in shapes else f"model.{name}"
+        if name not in shapes:
+            continue
+        if shape != shapes[name]:
+            raise UsageError(f"{name} in {folder} has the shape {shape}, but config.json implies {shapes[name]}.")
+        part = source[_index(name, shard, head_dim)]
+        state[name] = torch.empty(part.shape, dtype=like.dtype, device=like.device)
+        state[name].copy_(part)
+        if name.endswith(("o_proj.bias", "down_proj.bias")) and shard.heads.start > 0:
+            state[name].zero_()  # the all-reduce must add the bias only once
+        heartbeat()
+    # As in transformers, a tied head that the checkpoint stores with other values keeps them.
+    stored = [state[name] for name in (EMBEDDING, HEAD) if name in state]
+    if config.tie_word_embeddings and stored and torch.equal(stored[0], stored[-1]):
+        state[EMBEDDING] = state[HEAD] = stored[0]
+    if missing := sorted(shapes.keys() - state.keys()):
+        raise missing_weights(folder, missing)
+    for name, value in state.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(value, requires_grad=False))
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(like.device)
+    model.eval()
+
+
+def missing_weights(folder: Path, names: list[str]) -> UsageError:
+    return UsageError(f"{folder} lacks {len(names)} of the model's tensors, such as {names[0]}.")
+
+
+def tensors(folder: Path) -> Iterator[tuple[str, tuple[int, ...], Any]]:
+    """Each tensor's name, shape, and something that reads just the slice asked of it."""
+    for path in hub.weight_files(folder):
+        if path.suffix == ".safetensors":
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    source = file.get_slice(name)
+                    yield name, tuple(source.get_shape()), source
+        else:
+            for name, tensor in torch.load(path, map_location="cpu", mmap=True, weights_only=True).items():
+                yield name, tuple(tensor.shape), tensor
+
+
+def _index(name: str, shard: Shard, head_dim: int) -> tuple[slice, ...]:
+    def part(span: range, width: int = 1) -> slice:
+        return slice(span.start * width, span.stop * width)
+
+    queries, keys, mlp = part(shard.heads, head_dim), part(shard.kv_heads, head_dim), part(shard.mlp)
+    rows = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": mlp, "up_proj": mlp}
+    rows |= {"embed_tokens": part(shard.vocab), "lm_head": part(shard.vocab)}
+    columns = {"o_proj": queries, "down_proj": mlp}
+    module, kind = name.split(".")[-2:]
+    if module in columns and kind == "weight":
+        return EVERYTHING, columns[module]
+    return (rows.get(module, EVERYTHING),)

@@ -14,10 +14,6 @@ class Sampler:
         self.random = random.Random(request.seed)
         self._in_prompt: torch.Tensor | None = None
 
-    def depends_on_output(self, output: Sequence[int]) -> bool:
-        """Whether the next choices depend on the reply so far, which must then be read back from the device."""
-        return self.options.penalizes or len(output) < self.options.min_new_tokens
-
     def weigh(self, logits: torch.Tensor, output: Sequence[int]) -> torch.Tensor:
         """What `choose` picks from: penalized logits if greedy, else running sums of the tokens' weights."""
         logits = self._penalized(logits, output)

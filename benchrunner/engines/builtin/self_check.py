@@ -9,9 +9,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig
 
-from benchrunner.engines.builtin import snapshots
 from benchrunner.engines.builtin.decoding import NOT_FINITE
-from benchrunner.engines.builtin.general_runner import GeneralRunner
+from benchrunner.engines.builtin.general_runner import GeneralRunner, grows
 from benchrunner.engines.group import Group
 from benchrunner.errors import RunError
 from benchrunner.types import Passage
@@ -116,7 +115,8 @@ class SelfCheck:
     def logits(self) -> torch.Tensor:
         """The rows at ENDS, after a prefill in small chunks that first has to rewind the cache of another prompt."""
         runner, chunk, start = self.runner, self.runner.chunk, ENDS[0] - 2
-        runner.chunk, runner.history = CHUNK, snapshots.History()
+        runner.chunk = CHUNK
+        runner.forget()
         try:
             runner.open(self.ids[: 2 * CHUNK + 1] + self.ids[::-1][:CHUNK], 1)
             waiting, _ = runner.open(self.ids[: start + 1], TOKENS - start)
@@ -127,7 +127,8 @@ class SelfCheck:
             runner.kv_bytes_per_token = _growing_bytes(runner.history.cache) // TOKENS
             return torch.cat([rows[end] for end in ENDS])
         finally:
-            runner.chunk, runner.history = chunk, snapshots.History()
+            runner.chunk = chunk
+            runner.forget()
 
     def agrees_with(self, expected: torch.Tensor) -> bool:
         logits = self.logits()
@@ -144,4 +145,4 @@ class SelfCheck:
 
 def _growing_bytes(cache: Any) -> int:
     layers = getattr(cache, "layers", None) or ()
-    return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if snapshots.grows(layer))
+    return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if grows(layer))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -30,15 +30,9 @@ class CacheFilled(Exception):
 class Pass:
     """One forward pass over several sequences' new tokens, laid end to end."""
 
-    parts: list[tuple[Slot, int]]  # each sequence, and how many tokens it adds
+    rows: dict[Slot, slice]  # where each sequence's new tokens are
     runs: list[tuple[slice, slice]]
     stop_at_layer: int | None
-
-    @cached_property
-    def rows(self) -> dict[Slot, slice]:
-        """Where each sequence's new tokens are."""
-        edges = pairwise(accumulate((count for _, count in self.parts), initial=0))
-        return {slot: slice(*edge) for (slot, _), edge in zip(self.parts, edges, strict=True)}
 
     @cached_property
     def trees(self) -> list[Tree]:
@@ -147,11 +141,16 @@ class SplitRunner:
 
     def _forward(self, parts: list[tuple[Slot, Sequence[int]]], rows: Sequence[int], tokens: Any = None) -> Any:
         """Appends tokens to each slot, and returns the logits at `rows` of the pass. `tokens` fills in for UNREAD."""
-        ids = [token for _, new in parts for token in new]
-        positions = [len(slot.ids) + offset for slot, new in parts for offset in range(len(new))]
+        ids: list[int] = []
+        positions: list[int] = []
+        places = {}
+        for slot, new in parts:
+            places[slot] = slice(len(ids), len(ids) + len(new))
+            ids += new
+            positions += range(len(slot.ids), len(slot.ids) + len(new))
         inputs = torch.tensor([ids, positions]).to(self.cache.empty.device, non_blocking=True)
         tokens = inputs[:1] if tokens is None else tokens[None]
-        work = Pass([(slot, len(new)) for slot, new in parts], self.runs, None if rows else self.layers - 1)
+        work = Pass(places, self.runs, None if rows else self.layers - 1)
         kept = torch.tensor(rows, device=inputs.device) if 0 < len(rows) < len(ids) else 0  # 0 keeps all
         result = None
         with suppress(CacheFilled):

@@ -91,7 +91,10 @@ class Client:
             response = self._http.request("POST" if body else "GET", url, json=body)
         except httpx.TransportError as error:
             raise Transient(f"{type(error).__name__}: {error}") from error
-        content = _json(response)
+        try:
+            content = response.json()
+        except ValueError:
+            content = None
         if response.is_success and isinstance(content, dict):
             return content
         # Scrubbed before it is shortened, or the start of a key would be left.
@@ -159,13 +162,6 @@ def _asked_wait(response: httpx.Response) -> float:
     with suppress(ValueError):
         return parsedate_to_datetime(stated).timestamp() - time.time()
     return 30 * FIRST_WAIT_S if response.status_code == 429 else 0.0
-
-
-def _json(response: httpx.Response) -> Any:
-    try:
-        return response.json()
-    except ValueError:
-        return None
 
 
 def _message(content: Any) -> str:

@@ -29,10 +29,8 @@ class Dialect:
     no_reuse: Mapping[str, Any] | None = None  # turns its prompt cache off for a request
     echo: bool = True  # whether it is safe to ask for an echo of ids
     caches: bool = True  # whether it reuses prefixes unless it is told otherwise
-    salted: bool = False  # whether it takes cache_salt
-    token_ids: bool = False  # whether it takes return_token_ids
+    vllm_fields: bool = False  # whether it takes cache_salt, return_token_ids and skip_special_tokens
     template_arguments: bool = False  # whether it takes chat_template_kwargs
-    special_tokens: bool = False  # whether it takes skip_special_tokens
     processed_logprobs: bool = False  # whether it reports them after the temperature and penalties
     most_logprobs: int = 5  # of a step's likeliest tokens, as OpenAI's own completions allow
     ids_as_tokens: bool = False  # whether it takes return_tokens_as_token_ids
@@ -42,7 +40,7 @@ class Dialect:
         return is_plain or not self.processed_logprobs
 
     def cache_fields(self, salt: str | None, cold: bool) -> dict[str, Any]:
-        fields: dict[str, Any] = {"cache_salt": salt} if self.salted else {}
+        fields: dict[str, Any] = {"cache_salt": salt} if self.vllm_fields else {}
         if cold and self.no_reuse:
             fields |= self.no_reuse
         return fields
@@ -67,10 +65,8 @@ VLLM = Dialect(
     PENALTIES | TRUNCATION | same("repetition_penalty"),
     WITH_MINIMUM,
     no_top_k=-1,
-    salted=True,
-    token_ids=True,
+    vllm_fields=True,
     template_arguments=True,
-    special_tokens=True,
     most_logprobs=20,
 )
 # By the `owned_by` of the models that a server lists.

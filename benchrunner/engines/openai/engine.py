@@ -73,9 +73,9 @@ class OpenAIEngine:
             if value != "auto":
                 raise UsageError(f"{flag} is set where the server is started. Leave it out.")
         server, dialect = self.server, self.server.dialect
-        if not (settings.prefix_reuse or dialect.no_reuse or dialect.salted):
+        if not (settings.prefix_reuse or dialect.no_reuse or dialect.vllm_fields):
             raise UsageError(f"The openai engine cannot honour --no-prefix-reuse on {dialect.name}. Turn it off there.")
-        window, model_window = self.args.max_length or server.max_length, None
+        window, model_window = self.args.max_length or server.stated.max_length, None
         if not settings.tokenizer:  # --model is then a checkpoint, and no mere name on the server
             try:
                 model_window = configs.stated_window(settings)
@@ -148,11 +148,11 @@ class OpenAIEngine:
         if request.top_logprobs and server.dialect.ids_as_tokens:
             fields["return_tokens_as_token_ids"] = True
         fields |= {"stop": list(sampling.stop_strings[:4]) or None}
-        if server.dialect.token_ids:
+        if server.dialect.vllm_fields:
             fields["return_token_ids"] = True
         if server.input == "chat":
             fields["chat_template_kwargs"] = server.dialect.template_variables(request)
-        if request.thinking and server.dialect.special_tokens:  # they may be what ends a thought
+        if request.thinking and server.dialect.vllm_fields:  # they may be what ends a thought
             fields["skip_special_tokens"] = False
         if self.settings.prefix_reuse:
             fields |= server.dialect.cache_fields(request.cache_salt, request.cold)

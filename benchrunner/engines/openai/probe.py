@@ -30,7 +30,6 @@ LLAMA_CPP_SETTINGS = ("total_slots", "speculative.types", "lora")
 class Server:
     dialect: dialects.Dialect
     models: tuple[str, ...]
-    max_length: int | None
     stated: Facts  # as far as its pages state them
     input: Input
     adds_bos: bool = False
@@ -50,8 +49,7 @@ def probe(
     served = next((entry for entry in listed if entry.get("id") == model), only)
     dialect = dialects.DIALECTS.get(str(served.get("owned_by")), dialects.GENERIC)
     models = (str(served.get("id")),) if served else ()
-    max_length = served.get("max_model_len") or (served.get("meta") or {}).get("n_ctx")
-    stated = stated_by(client, served, model, max_length)
+    stated = stated_by(client, served, model)
     ids, refusals = tokenizer.encode(TEXT).ids.tolist(), []
 
     def ask(path: str, via: Client = client, **fields: Any) -> dict[str, Any] | None:
@@ -71,23 +69,23 @@ def probe(
         scored = generated_logprobs(ask("completions", prompt=ids, logprobs=1, temperature=0))
         echo = ask("completions", prompt=ids, logprobs=1, echo=True, temperature=0) if dialect.echo else None
         echoed = generated_logprobs(echo)
-        return Server(dialect, models, max_length, stated, "ids", logprobs=bool(scored), echoes=len(echoed) >= len(ids))
+        return Server(dialect, models, stated, "ids", logprobs=bool(scored), echoes=len(echoed) >= len(ids))
     if wanted in (None, "ids") and dialect.name == "lmdeploy" and len(listed) == 1:  # /generate takes no model's name
         direct = LmdeployClient(str(client.url), client.retries)
         if count(ask("completions", direct, prompt=ids)) == len(ids):
             scored = generated_logprobs(ask("completions", direct, prompt=ids, logprobs=1, temperature=0))
-            return Server(dialect, models, max_length, stated, "ids", logprobs=bool(scored), client=direct)
+            return Server(dialect, models, stated, "ids", logprobs=bool(scored), client=direct)
     if dialect is dialects.GENERIC and any(r.status == 400 and "detail" in (r.body or ()) for r in refusals):
         dialect = dialects.TRANSFORMERS
     if wanted in (None, "text") and (reply := ask("completions", prompt=TEXT)):
         scored = generated_logprobs(ask("completions", prompt=TEXT, logprobs=1, temperature=0))
         adds_bos = (count(reply) or 0) > len(ids)
-        return Server(dialect, models, max_length, stated, "text", adds_bos, logprobs=bool(scored))
+        return Server(dialect, models, stated, "text", adds_bos, logprobs=bool(scored))
     messages = [{"role": "user", "content": TEXT}]
     if wanted in (None, "chat") and ask("chat/completions", messages=messages):
         reply = ask("chat/completions", messages=messages, logprobs=True, top_logprobs=1, temperature=0)
         scored = generated_logprobs(reply)
-        return Server(dialect, models, max_length, stated, "chat", logprobs=bool(scored))
+        return Server(dialect, models, stated, "chat", logprobs=bool(scored))
     cause = refusals[-1] if refusals else "the server miscounted a prompt of ids"
     names = ", ".join(str(entry.get("id")) for entry in listed[:8])
     cure = f" It lists {names}: name one with --engine-arg served_model=NAME." if listed and model not in models else ""
@@ -104,7 +102,7 @@ def generated_logprobs(reply: dict[str, Any] | None) -> list[Any]:
     return reported.get("token_logprobs") or [step.get("logprob") for step in reported.get("content") or ()]
 
 
-def stated_by(client: Client, model: Mapping[str, Any], name: str, window: int | None) -> Facts:
+def stated_by(client: Client, model: Mapping[str, Any], name: str) -> Facts:
     """`model` is the model's entry in /v1/models, and `name` what the requests call it."""
     listed = {"Model": model.get("id") or name + UNLISTED, "Files": model.get("root")}
     readers = {"vllm": _of_vllm, "sglang": _of_sglang, "llamacpp": _of_llama_cpp, "tensorrt_llm": _of_trtllm}
@@ -112,9 +110,10 @@ def stated_by(client: Client, model: Mapping[str, Any], name: str, window: int |
     # A page may be missing, or of another release's shape.
     with suppress(ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError):
         stated = readers[str(model.get("owned_by"))](client, model)
+    window = model.get("max_model_len") or (model.get("meta") or {}).get("n_ctx")
     lines = listed | {"Window": window and f"{window} tokens"}
     lines |= {label: line for label, line in stated.server.items() if line}
-    return replace(stated, server={label: str(line) for label, line in lines.items() if line})
+    return replace(stated, max_length=window, server={label: str(line) for label, line in lines.items() if line})
 
 
 def _json(client: Client, path: str) -> dict[str, Any]:

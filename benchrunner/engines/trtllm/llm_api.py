@@ -8,18 +8,11 @@ from functools import cached_property
 from importlib import metadata
 from typing import Any
 
-from benchrunner.engines.checkpoint import (
-    PENALTIES,
-    SAMPLING,
-    Checkpoint,
-    completion_of_steps,
-    library_facts,
-    passage_logprobs,
-)
+from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, LlmEngine, library_facts, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.models import configs, hub
+from benchrunner.models import configs
 from benchrunner.settings.fields import changed_fields, flag_of
 from benchrunner.types import Completion, Layout, Passage, Request
 
@@ -28,7 +21,7 @@ SAMPLES_FULLY = (1, 4)
 LISTS_ALTERNATIVES = (1, 2)  # its PyTorch backend began with the chosen token's log-probability alone
 
 
-class LlmApiEngine(Checkpoint):
+class LlmApiEngine(LlmEngine):
     """--engine-args go to `LLM()`; those under kv_cache_config go to its KvCacheConfig."""
 
     launch = Launch.LLM_API
@@ -59,14 +52,12 @@ class LlmApiEngine(Checkpoint):
             library = replace(library, missing=f"{library.missing} {flag_of(min(asked))} needs its 1.4 or later.")
         if self._release < SAMPLES_FULLY and not library.missing:
             supports -= PENALTIES | {"min_p"}
-        return replace(
+        return self._with_checkpoint_facts(
             library,
-            max_length=self.settings.args.get("max_seq_len") or configs.window(self.config),
+            window_arg="max_seq_len",
             supports=supports,
-            dtype=self.settings.dtype,
             device="cuda",
             serial=(self.settings.batch_size or 1) == 1,
-            revision=hub.commit_of(self.folder),
             prefix_reuse=self.settings.prefix_reuse and not self.settings.scoring,
         )
 
@@ -74,25 +65,18 @@ class LlmApiEngine(Checkpoint):
         from tensorrt_llm import LLM
         from tensorrt_llm.llmapi import KvCacheConfig
 
-        settings, layout, args = self.settings, self.settings.layout, configs.nested(self.settings.args)
+        settings, args = self.settings, configs.nested(self.settings.args)
         cache: dict[str, Any] = {"enable_block_reuse": settings.prefix_reuse and not settings.scoring}
         if settings.attention_window:
             cache["max_attention_window"] = list(settings.attention_window)
-        options: dict[str, Any] = {
-            "tensor_parallel_size": layout.tp,
-            "pipeline_parallel_size": layout.pp,
-            "context_parallel_size": layout.cp,
-            "dtype": settings.dtype,
-            "trust_remote_code": settings.trust_remote_code,
+        options = self._load_options() | {
+            "context_parallel_size": settings.layout.cp,
             "max_seq_len": settings.longest,
             "max_batch_size": settings.batch_size,
             "max_beam_width": settings.sampling.beams,
             "enable_chunked_prefill": True,  # without it, prompts above 8192 tokens are refused
             "kv_cache_config": KvCacheConfig(**cache | args.pop("kv_cache_config", {})),
         }
-        if settings.tokenizer:
-            options["tokenizer"] = str(hub.locate(settings.tokenizer))
-        self.lora = None
         if settings.lora:
             from tensorrt_llm.executor.request import LoRARequest
 
@@ -102,24 +86,15 @@ class LlmApiEngine(Checkpoint):
         return Loaded(max_length=self.llm.args.max_seq_len)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
-        done = []
-        for result in self._run([request.ids for request in requests], list(map(self._options, requests))):
-            output = result.outputs[0]
-            steps = [
-                {token: entry.logprob for token, entry in step.items()}
-                for step in output.logprobs or ()
-                if isinstance(step, dict)
-            ]
-            size, cached = len(result.prompt_token_ids), getattr(result, "cached_tokens", None)
-            done.append(completion_of_steps(output.token_ids, output.finish_reason, size, steps, cached))
-        return done
+        results = self._run(requests, list(map(self._options, requests)))
+        return [self._completion(result, getattr(result, "cached_tokens", None)) for result in results]
 
     def logprobs(self, passages: Sequence[Passage]) -> list[list[float]]:
         """Computed from the logits: `prompt_logprobs` is shifted by one, and may hold only the likeliest tokens."""
         from tensorrt_llm import SamplingParams
 
         options = SamplingParams(max_tokens=1, top_k=1, return_context_logits=True)
-        results = self._run([passage.ids for passage in passages], options)
+        results = self._run(passages, options)
         vocabulary = self.config.get_text_config().vocab_size
         return [
             passage_logprobs(result.context_logits, passage, vocabulary)
@@ -129,10 +104,6 @@ class LlmApiEngine(Checkpoint):
     def close(self) -> None:
         if llm := self.__dict__.pop("llm", None):
             llm.shutdown()
-
-    def _run(self, prompts: list[list[int]], options: Any) -> list[Any]:
-        inputs = [{"prompt_token_ids": ids} for ids in prompts]
-        return self.llm.generate(inputs, options, use_tqdm=False, lora_request=self.lora)
 
     def _options(self, request: Request) -> Any:
         from tensorrt_llm import SamplingParams

@@ -1,21 +1,22 @@
-"""ModelRunnerCpp and ModelRunner, which TensorRT-LLM has up to 1.2. They take MPI's whole world."""
+"""Built engines, on ModelRunnerCpp and ModelRunner, which TensorRT-LLM has up to 1.2. They take MPI's whole world."""
 
 import inspect
+import json
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from benchrunner.engines.checkpoint import PENALTIES, SAMPLING, completion, passage_logprobs
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import Engine, EngineSettings, Facts, Launch, Loaded
-from benchrunner.engines.trtllm.built import Built, describe
 from benchrunner.engines.trtllm.llm_api import LlmApiEngine, tensorrt_facts
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
+from benchrunner.files.text import read_text
 from benchrunner.models import configs, hub
-from benchrunner.types import Completion, Passage, Request
+from benchrunner.types import Completion, Layout, Passage, Request
 
 ADAPTER_ARGS = ("use_py_session", "virtual_tokens")
 # These --engine-args go to `generate`, which drops names that it does not know. The rest go to `from_dir`.
@@ -23,6 +24,49 @@ GENERATE_ARGS = (
     *("length_penalty", "early_stopping", "beam_search_diversity_rate", "beam_width_array", "no_repeat_ngram_size"),
     *("prompt_ignore_length", "prompt_table", "prompt_tasks", "lora_uids", "medusa_choices", "streaming", "end_id"),
 )
+
+
+@dataclass(frozen=True)
+class Built:
+    architecture: str
+    layout: Layout
+    dtype: str
+    max_length: int | None
+    max_input: int | None  # without chunked context
+    max_batch_size: int | None
+    max_beams: int
+    context_logits: bool
+
+
+def describe(folder: Path) -> Built | None:
+    """None for a folder that is not a built engine."""
+    path = folder / "config.json"
+    if not path.is_file():
+        return None
+    try:
+        config = json.loads(read_text(path))
+        if old := config.get("builder_config"):  # from before engines had a version
+            build, name, dtype = old, old["name"], old.get("precision", "auto")
+            tp, pp, cp = old.get("tensor_parallel", 1), old.get("pipeline_parallel", 1), 1
+            length = old["max_input_len"] + old["max_output_len"]
+        elif build := config.get("build_config"):
+            model = config["pretrained_config"]
+            name, dtype, length = model["architecture"], model.get("dtype", "auto"), build.get("max_seq_len")
+            tp, pp, cp = (model.get("mapping", {}).get(f"{kind}_size", 1) for kind in ("tp", "pp", "cp"))
+        else:
+            return None
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"Cannot read {path}: {type(error).__name__}: {error}.") from None
+    return Built(
+        architecture=name,
+        layout=Layout(tp * pp * cp, tp, pp, cp),
+        dtype=dtype,
+        max_length=length,
+        max_input=build.get("max_num_tokens"),
+        max_batch_size=build.get("max_batch_size"),
+        max_beams=build.get("max_beam_width", 1),
+        context_logits=bool(build.get("gather_context_logits")),
+    )
 
 
 def create(settings: EngineSettings) -> Engine:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner import log
-from benchrunner.engines.trtllm import built
+from benchrunner.engines.trtllm import runner
 from benchrunner.errors import UsageError
 from benchrunner.jobs.dropin import flags
 from benchrunner.jobs.request import run_settings
@@ -53,7 +53,7 @@ class Translation:
 
 def translate(args: Namespace) -> Translation:
     _check(args)
-    engine = built.describe(Path(args.engine_dir))
+    engine = runner.describe(Path(args.engine_dir))
     tokenizer = args.tokenizer_dir or args.hf_model_dir
     if engine and not (tokenizer or (Path(args.engine_dir) / "tokenizer_config.json").exists()):
         raise UsageError(

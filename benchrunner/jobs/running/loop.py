@@ -103,7 +103,7 @@ class Loop:
     def _note_running(self) -> None:
         places = self.ranks.world.places
         self.folder.note_running(
-            f"rank {rank} (process {places[rank].process.pid} on {places[rank].process.host}): {work.call.label}"
+            f"rank {rank} (process {places[rank].pid} on {places[rank].host}): {work.call.label}"
             for work in self.ranks.running
             for rank in work.ranks
         )

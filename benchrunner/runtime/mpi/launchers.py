@@ -21,10 +21,6 @@ class Launcher:
     pmix: bool = False
     refusal: str | None = None  # why its processes cannot form one MPI world
 
-    @property
-    def alone(self) -> bool:
-        return self.size == 1
-
 
 def detect(env: Mapping[str, str]) -> Launcher:
     """The order matters: under mpirun in an allocation, Slurm's variables describe the launcher's own helpers."""

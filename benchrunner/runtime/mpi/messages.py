@@ -12,7 +12,7 @@ class Order:
 
     method: str
     args: tuple[Any, ...] = ()
-    ticket: int = 0  # tells apart calls that run at once on one rank
+    ticket: int = 0  # the reply repeats it
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,6 @@ class Exit:
 @dataclass(frozen=True)
 class Done:
     rank: int
-    method: str
     value: Any
     ticket: int
 
@@ -32,8 +31,7 @@ class Done:
 class Failed:
     rank: int
     error: BenchrunnerError
-    method: str | None = None  # None if the rank is dead
-    ticket: int | None = None
+    ticket: int | None = None  # None if the rank is dead
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ class Watchdog(threading.Thread):
 def _neighbour(world: World) -> tuple[int, psutil.Process] | None:
     local = [rank for rank, place in enumerate(world.places) if place.node == world.place.node]
     rank = local[(world.place.local_rank + 1) % len(local)]
-    expected = world.places[rank].process
+    expected = world.places[rank]
     with suppress(psutil.Error):
         process = psutil.Process(expected.pid)
         # In another container, the same number is another process.

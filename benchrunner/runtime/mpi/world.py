@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from benchrunner.engines.group import Group, Process, gather_asleep, place_among
+from benchrunner.engines.group import Group, gather_asleep, place_among
 from benchrunner.errors import UsageError
 from benchrunner.runtime.mpi import launchers
 from benchrunner.runtime.mpi.launchers import Launcher
@@ -45,15 +45,15 @@ class Channel(IntEnum):
 class World:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher = launcher
-        self._mpi = None if launcher.alone else _start_mpi(launcher)
+        self._mpi = None if launcher.size == 1 else _start_mpi(launcher)
         self._comm = self._mpi.COMM_WORLD.Dup() if self._mpi else None
         self._host = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED) if self._mpi and self._comm else None
         self.rank: int = self._comm.rank if self._comm else 0
         self.size: int = self._comm.size if self._comm else 1
         self.library = self._mpi.Get_library_version().split("\n")[0].strip("\0 ") if self._mpi else "none"
 
-        ranks, neighbours = zip(*gather_asleep(self._host, (self.rank, Process.current())), strict=True)
-        self.place = place_among(neighbours, ranks.index(self.rank), ranks[0])
+        ranks, affinities = zip(*gather_asleep(self._host, (self.rank, os.sched_getaffinity(0))), strict=True)
+        self.place = place_among(affinities, ranks.index(self.rank), ranks[0])
         self.places = gather_asleep(self._comm, self.place)
         if self._mpi and self.place.local_rank == 0:
             unname_shared_memory()

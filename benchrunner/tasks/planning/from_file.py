@@ -15,7 +15,6 @@ from itertools import zip_longest
 
 import numpy as np
 
-from benchrunner.engines.group import Process
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
 from benchrunner.tasks.definitions import Task
@@ -114,7 +113,7 @@ def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source],
                 SpooledRow(position, ticket, prompt.length, prompt.max_new_tokens, is_cut, prompt.shared_context)
             )
 
-    threads = min(len(Process.current().cores), MOST_THREADS)
+    threads = min(len(os.sched_getaffinity(0)), MOST_THREADS)
     with ThreadPoolExecutor(threads, "tokenizer") as pool:
         for row, folder_length in _rows(files):
             check()

@@ -77,10 +77,6 @@ class Axes:
     cp: Axis = field(default_factory=Axis)
     tp: Axis = field(default_factory=Axis)
 
-    @property
-    def size(self) -> int:
-        return self.pp.size * self.cp.size * self.tp.size
-
 
 def connect(group: Group, backend: str, device: torch.device, pp: int = 1, cp: int = 1) -> Axes:
     """`backend` is "mpi", "gloo" or "nccl". The group's remaining factor is TP."""

@@ -89,12 +89,8 @@ class Stage:
                 self.axis.send(logits, rank)
         return logits
 
-    def shed_head(self, model: Any) -> None:
-        if not self.is_last:
-            free(model.get_output_embeddings())
-
-    def shed_embedding(self, model: Any, is_unchanged: Callable[[], bool]) -> None:
-        """Collective. Later stages keep the embedding only if their layers read it too, which a trial shows."""
+    def shed_ends(self, model: Any, is_unchanged: Callable[[], bool]) -> None:
+        """Collective. Frees the head and the embedding. A trial shows whether later stages must keep the embedding."""
         embedding = model.get_input_embeddings()
         forward, width, dtype = embedding.forward, embedding.weight.shape[-1], embedding.weight.dtype
         if self.axis.rank > 0:
@@ -103,6 +99,8 @@ class Stage:
             embedding.forward = forward
         elif self.axis.rank > 0:
             free(embedding)
+        if not self.is_last:
+            free(model.get_output_embeddings())
 
     def _stand_in(self, index: int, *args: Any, **kwargs: Any) -> Any:
         if self._received is None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 
 from benchrunner.engines.builtin.parallel.axes import Axes
 from benchrunner.models.architectures import decoder_layers
@@ -22,8 +23,6 @@ CUTTABLE_QUANTIZERS = ("fp8", "mxfp4")
 
 def why_not(model: Any, quantization: dict[str, Any], tp: int, combined: bool) -> str | None:
     """`model` needs no weights. `combined` says that PP or CP comes on top."""
-    import transformers
-
     if not hasattr(model, "ep_plan") or not hasattr(transformers.distributed.utils, "TransformersDeviceMesh"):
         return f"transformers {transformers.__version__} is too old to split this model; 5.27 can"
     if quantization and quantization.get("quant_method") not in CUTTABLE_QUANTIZERS:
@@ -44,7 +43,7 @@ def apply(base: type, model: Any, axes: Axes, device: torch.device) -> tuple[typ
 
     tp = axes.tp.size
     ep = tp if _has_experts(model) else 1
-    teams = axes.size // tp
+    teams = axes.pp.size * axes.cp.size
     mesh = TransformersDeviceMesh(
         init_device_mesh(device.type, (teams, 1, 1, tp), mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp")),
         init_device_mesh(device.type, (teams, 1, tp // ep, ep), mesh_dim_names=("pp", "dp_replicate", "efsdp", "ep")),

@@ -3,9 +3,8 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
 from benchrunner.engines.builtin.parallel import pipeline, shards
 from benchrunner.models import configs, sizes
 from benchrunner.settings.engine import EngineSettings, Layout
+from benchrunner.store.summary import Cost
 
 MOST_RANKS = 256
 MOST_TP = 8  # the GPUs of one node. TP across nodes is slow
@@ -23,31 +23,20 @@ INNER_WIDTHS, HIDDEN_WIDTHS = 3, 8
 QUANTIZED = {"fp8": 1.0, "fbgemm_fp8": 1.0, "mxfp4": 0.53}
 
 
-@dataclass(frozen=True)
-class Memory:
-    """In bytes, on the fullest rank."""
-
-    weights: int
-    cache: int
-    activations: int
-
-    @property
-    def total(self) -> int:
-        return self.weights + self.cache + self.activations
-
-
 class Costs:
-    def __init__(self, settings: EngineSettings, device: str) -> None:
+    def __init__(self, settings: EngineSettings, expects_gpu: bool) -> None:
         """Engines other than the built-in one are assumed to split evenly, and to use one dtype throughout."""
-        self.is_ours, self.device = settings.name == "transformers", device
+        self.is_ours = settings.name == "transformers"
+        self.device = "cuda" if expects_gpu and settings.device == "auto" else hardware.device_kind(settings.device)
         self.engine = TransformersEngine(settings if self.is_ours else replace(settings, args={}))
-        self.config, self.model = self.engine.config, self.engine.choice.skeleton
-        self.layers = sizes.layers(self.model)
-        self.dtype = hardware.fast_dtype(settings.dtype, device, self.config)
+        self.config, model = self.engine.config, self.engine.skeleton
+        self.layers = sizes.layers(model)
+        self.dtype = hardware.fast_dtype(settings.dtype, self.device, self.config)
         self.itemsize: int = getattr(torch, self.dtype).itemsize
-        self.embedding: int = self.model.get_input_embeddings().weight.numel()
+        self.embedding: int = model.get_input_embeddings().weight.numel()
+        self.stated_format = configs.quantization(self.engine.folder, self.config)
 
-    def memory(self, layout: Layout, longest: int, held: int = 0) -> Memory:
+    def memory(self, layout: Layout, longest: int, held: int = 0) -> Cost:
         """`held` is the most tokens of a batch, if that is more than the longest sequence."""
         tokens_per_rank = math.ceil(longest / layout.cp)
         stages = pipeline.balance(pipeline.costs(self.layers, self.embedding, tokens_per_rank), layout.pp)
@@ -58,11 +47,8 @@ class Costs:
         tokens, middle = computed + new, prompt + (new - computed) / 2
         return sum(layer.operations(tokens, middle) for layer in self.layers) + 2 * new * self.embedding
 
-    def smallest_layout(self, longest: int, limit: int, fewest_ranks: int) -> Layout | None:
-        fitting = (layout for layout in self._layouts(fewest_ranks) if self.memory(layout, longest).total <= limit)
-        return next(fitting, None)
-
-    def _layouts(self, fewest_ranks: int) -> Iterator[Layout]:
+    def layouts(self, fewest_ranks: int) -> Iterator[Layout]:
+        """Those that the model can run in, the smallest first."""
         larger = [1 << bits for bits in range(MOST_RANKS.bit_length()) if 1 << bits > fewest_ranks]
         for ranks in (fewest_ranks, *larger):
             most_cp = ranks if self.is_ours else 1
@@ -70,13 +56,13 @@ class Costs:
                 for tp in (n for n in range(MOST_TP, 0, -1) if ranks % (n * cp) == 0):
                     pp = ranks // (tp * cp)
                     if self.is_ours:
-                        works = not self.engine.choice.why_not(tp, pp, cp)
+                        works = not self.engine.why_not(tp, pp, cp)
                     else:
                         works = pp <= len(self.layers) and all(layer.heads % tp == 0 for layer in self.layers)
                     if works:
                         yield Layout(ranks, tp, pp, cp)
 
-    def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Memory:
+    def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Cost:
         layers, tp = self.layers[stage.start : stage.stop], layout.tp
         hidden, tokens_per_rank = self.config.get_text_config().hidden_size, math.ceil(longest / layout.cp)
         has_our_split = self.is_ours and shards.applies(self.config)
@@ -100,8 +86,11 @@ class Costs:
         if self.is_ours and not has_our_cache:
             activations += max(map(cached, layers))  # transformers' cache grows by copying a layer
             activations += max(layer.expanded for layer in layers) * tokens_per_rank / tp
-        cache = sum(map(cached, layers)) * self._cache_itemsize
-        return Memory(int(weights), int(cache), int(activations * self.itemsize))
+        # The other engines store the cache in 8 bits if the checkpoint says so.
+        cache_itemsize = 1 if configs.has_8_bit_cache(self.stated_format) and not self.is_ours else self.itemsize
+        cache = sum(map(cached, layers)) * cache_itemsize
+        parts = {"weights": int(weights), "cache": int(cache), "activations": int(activations * self.itemsize)}
+        return Cost(dtype=self.dtype, **parts, total=sum(parts.values()), limit=None, operations=None)
 
     def _weight_bytes(self, layer: sizes.Layer) -> float:
         method, size = self._quantization
@@ -111,7 +100,7 @@ class Costs:
     @cached_property
     def _quantization(self) -> tuple[str, float]:
         """The method, and the bytes of a weight. A CPU dequantizes. Of an unknown format, 4 bits are assumed."""
-        stated = self._stated_format
+        stated = self.stated_format
         if not stated or stated.get("dequantize") or self.device == "cpu":
             return "", self.itemsize
         groups = [group.get("weights") or {} for group in (stated.get("config_groups") or {}).values()]
@@ -123,12 +112,3 @@ class Costs:
             bits = 8 if has_8_bits else 4
         method = str(stated.get("quant_method"))
         return method, QUANTIZED.get(method, bits / 8)
-
-    @cached_property
-    def _stated_format(self) -> dict[str, Any]:
-        return configs.quantization(self.engine.folder, self.config)
-
-    @cached_property
-    def _cache_itemsize(self) -> int:
-        """The other engines store the cache in 8 bits if the checkpoint says so."""
-        return 1 if configs.has_8_bit_cache(self._stated_format) and not self.is_ours else self.itemsize
