@@ -11,7 +11,7 @@ import torch
 from benchrunner.engines import hardware
 from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
 from benchrunner.engines.builtin.parallel import pipeline, shards
-from benchrunner.models import configs, sizes
+from benchrunner.models import architectures, configs
 from benchrunner.settings.engine import EngineSettings, Layout
 from benchrunner.store.summary import Cost
 
@@ -30,7 +30,7 @@ class Costs:
         self.device = "cuda" if expects_gpu and settings.device == "auto" else hardware.device_kind(settings.device)
         self.engine = TransformersEngine(settings if self.is_ours else replace(settings, args={}))
         self.config, model = self.engine.config, self.engine.skeleton
-        self.layers = sizes.layers(model)
+        self.layers = architectures.layer_sizes(model)
         self.dtype = hardware.fast_dtype(settings.dtype, self.device, self.config)
         self.itemsize: int = getattr(torch, self.dtype).itemsize
         self.embedding: int = model.get_input_embeddings().weight.numel()
@@ -75,7 +75,7 @@ class Costs:
         weights = (unsplit_tables + (tables - unsplit_tables) / tp) * self.embedding * self.itemsize
         weights += sum(map(self._weight_bytes, layers)) / tp
 
-        def cached(layer: sizes.Layer) -> float:
+        def cached(layer: architectures.Layer) -> float:
             fraction = math.ceil(layer.kv_heads / tp) / layer.kv_heads
             if has_our_cache:  # which keeps all positions, whatever the window
                 return layer.cached * max(longest, held) * fraction
@@ -92,7 +92,7 @@ class Costs:
         parts = {"weights": int(weights), "cache": int(cache), "activations": int(activations * self.itemsize)}
         return Cost(dtype=self.dtype, **parts, total=sum(parts.values()), limit=None, operations=None)
 
-    def _weight_bytes(self, layer: sizes.Layer) -> float:
+    def _weight_bytes(self, layer: architectures.Layer) -> float:
         method, size = self._quantization
         quantized = layer.experts if method == "mxfp4" else layer.weights
         return quantized * size + (layer.weights - quantized) * self.itemsize

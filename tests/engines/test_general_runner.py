@@ -14,7 +14,7 @@ from benchrunner.engines import registry
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.parallel import pipeline
 from benchrunner.errors import UsageError
-from benchrunner.models import architectures, configs, sizes
+from benchrunner.models import architectures, configs
 from benchrunner.runtime import layouts
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.types import Passage
@@ -115,7 +115,7 @@ def test_at_long_context_stages_share_the_cache_and_at_short_the_weights(tmp_pat
     kinds = [zoo.FULL] * 2 + [zoo.LINEAR] * 4
     folder = zoo.build("qwen3_next", tmp_path, num_hidden_layers=6, layer_types=kinds)
     model = architectures.skeleton(configs.load_config(folder, EngineSettings()), trust_remote_code=False)
-    costs = partial(pipeline.costs, sizes.layers(model), model.get_input_embeddings().weight.numel())
+    costs = partial(pipeline.costs, architectures.layer_sizes(model), model.get_input_embeddings().weight.numel())
     assert [pipeline.balance(costs(tokens), 2)[0].stop for tokens in (1, 1 << 20)] == [3, 1]
 
 

@@ -4,8 +4,7 @@ import copy
 
 import pytest
 
-from benchrunner.models.chat import Chat
-from benchrunner.models.thoughts import Marks, Parts
+from benchrunner.models.chat import Chat, Marks, Parts
 from benchrunner.models.tokenizer import Tokenizer
 from tests.templates import ALWAYS_OPENS, CHANNELS, PLAIN, SWITCHED, template, with_thought
 

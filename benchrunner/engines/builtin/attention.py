@@ -8,7 +8,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from benchrunner.engines.builtin import kernels
-from benchrunner.engines.builtin.parallel import context
 from benchrunner.engines.builtin.parallel.axes import Axis
 from benchrunner.errors import RunError
 from benchrunner.models.architectures import sparse_layer_types
@@ -110,8 +109,10 @@ class Attention:
             return kernels.attend_part(query, key[:, keys], value[:, keys], scale, softcap, causal)
 
         past = over(slice(None, -self.new_tokens), causal=False)
-        queries = query.shape[1]
-        parts = context.gather(past, self.axis) if self.axis.size > 1 else [past]
+        parts, queries = [past], query.shape[1]
+        if self.axis.size > 1:  # every rank's attention over its shard of the past, in one collective
+            packed = torch.cat([past.output, past.lse[..., None]], dim=-1)
+            parts = [kernels.Part(part[..., :-1], part[..., -1]) for part in self.axis.all_gather(packed)]
         if queries < self.new_tokens:  # a model's late layers may drop the tokens whose logits are not wanted
             parts.append(over(slice(-self.new_tokens, -queries), causal=False))
         return [*parts, over(slice(-queries, None), causal=True)]

@@ -45,7 +45,7 @@ class TransformersEngine(Checkpoint):
 
     @cached_property
     def config(self) -> Any:
-        config = super().config
+        config = configs.load_config(self.folder, self.settings)
         if architectures.auto_class(config) is None:
             raise UsageError(f"{self.settings.model} is a {config.model_type} model, not a causal language model.")
         return config

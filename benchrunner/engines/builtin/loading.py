@@ -20,7 +20,7 @@ from benchrunner.engines.builtin.self_check import SelfCheck
 from benchrunner.engines.builtin.split_runner import SplitRunner
 from benchrunner.engines.group import Group
 from benchrunner.errors import UsageError
-from benchrunner.models import architectures, hub, sizes
+from benchrunner.models import architectures, hub
 from benchrunner.settings.engine import EngineSettings
 
 SMALL_BYTES = 1 << 30  # a checkpoint up to this size is also loaded unsplit, to check the split against
@@ -97,7 +97,7 @@ class Loader:
             return None
         tokens = (self.settings.longest or 0) // axes.cp.size
         embedding = skeleton.get_input_embeddings().weight.numel()
-        costs = pipeline.costs(sizes.layers(skeleton), embedding, tokens)
+        costs = pipeline.costs(architectures.layer_sizes(skeleton), embedding, tokens)
         return pipeline.Stage(axes.pp, pipeline.balance(costs, axes.pp.size)[axes.pp.rank])
 
     def _shed(self, runner: GeneralRunner, check: SelfCheck) -> None:

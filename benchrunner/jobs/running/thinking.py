@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from benchrunner.errors import UsageError
-from benchrunner.models.thoughts import Marks, Parts, enclosed, last_opening_tag
+from benchrunner.models.chat import Marks, Parts, enclosed, last_opening_tag
 from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.tasks.scoring.outcomes import Grade, grade
 from benchrunner.tasks.scoring.scorers import Scorer

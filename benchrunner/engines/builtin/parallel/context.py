@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer
 
-from benchrunner.engines.builtin.kernels import Part
 from benchrunner.engines.builtin.parallel.axes import Axis
 
 
@@ -40,12 +39,6 @@ def stripe(kv_cache: Any, axis: Axis) -> None:
         if isinstance(layer, DynamicLayer) and not layer.is_sliding:
             layer.__class__ = _striped_kind(type(layer))
             layer.rank, layer.ranks = axis.rank, axis.size
-
-
-def gather(part: Part, axis: Axis) -> list[Part]:
-    """Every rank's attention over its shard, in one collective."""
-    packed = torch.cat([part.output, part.lse[..., None]], dim=-1)
-    return [Part(gathered[..., :-1], gathered[..., -1]) for gathered in axis.all_gather(packed)]
 
 
 def _striped_kind(kind: Any) -> type:

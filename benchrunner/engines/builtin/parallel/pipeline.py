@@ -12,8 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchrunner.engines.builtin.parallel.axes import Axis
-from benchrunner.models.architectures import decoder_layers
-from benchrunner.models.sizes import Layer
+from benchrunner.models.architectures import Layer, decoder_layers
 
 
 class StageDone(Exception):
