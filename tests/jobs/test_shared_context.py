@@ -79,7 +79,7 @@ def test_bounds_hold_however_alike_the_answers_on_one_context_are(spread):
         units = judging.Evidence("", 1, 120, records, None, groups).independent_scores
         passes += judging.threshold_gate("", list(scores), 85, Levels(0.95), "", units).verdict == "pass"
         naive += judging.threshold_gate("", list(scores), 85, Levels(0.95)).verdict == "pass"
-        low, high = intervals.score(records).interval
+        low, high = intervals.score_of(records).interval
         covered += low <= 85 <= high
     print(spread, passes / rounds, naive / rounds, covered / rounds)
     assert passes <= 0.05 * rounds and covered >= 0.95 * rounds
