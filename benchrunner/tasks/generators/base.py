@@ -1,54 +1,68 @@
-"""What every generator is given, and the pieces that they share."""
+"""What every generator is, and the pieces that they share."""
 
 import random
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Protocol
+from typing import Generic, TypeVar
 
 from benchrunner.tasks import catalog
-from benchrunner.tasks.definitions import Task
+from benchrunner.tasks.definitions import Spec, Task
 from benchrunner.tasks.generators.materials import Materials
 from benchrunner.tasks.grid import Cell
-from benchrunner.types import Example, Span
+from benchrunner.types import Answer, Example, Span
+
+Settings = TypeVar("Settings", bound=Spec)
+Value = TypeVar("Value")
 
 
-class Haystack(Protocol):
-    @property
-    def item(self) -> Callable[[int], str]:
-        """The text that one more item adds. It is the same at every size, so that growing only adds tokens."""
+@dataclass
+class Haystack(ABC, Generic[Settings]):
+    """One example, which can be written at any size. A generator is a subclass."""
 
-    def example(self, items: int) -> Example: ...
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that one example is made from."""
-
+    spec: Settings
     task: Task
     seed: int
     cell: Cell
     rng: random.Random
     materials: Materials
-    shared_depths: Sequence[float] = ()  # every depth that is asked about, if the context is shared
+    shared_depths: Sequence[float]  # every depth that is asked about, if the context is shared
+    # The text that one more item adds. It is the same at every size, so that growing only adds tokens.
+    item: Callable[[int], str] = field(init=False)
 
-    def depths(self, count: int) -> list[float]:
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Draws what is the same at every size, and sets `item`."""
+
+    @abstractmethod
+    def example(self, items: int) -> Example: ...
+
+    def first_items(self, count: int) -> list[str]:
+        return [self.item(index) for index in range(count)]
+
+    def draw_depths(self, count: int) -> list[float]:
         """At least `count` depths for needles: first the depths that are asked about, then random ones."""
         asked = self.shared_depths or [self.cell.depth]
         return [*asked, *(self.rng.uniform(0, 100) for _ in range(count - len(asked)))]
 
     @property
     def asked(self) -> int:
-        """The index, among `depths`, of the needle that this example asks about."""
-        return self.depths(1).index(self.cell.depth)
+        """The index, among those depths, of the needle that this example asks about."""
+        return self.draw_depths(1).index(self.cell.depth)
+
+    def fill(self, context: str, question: str, answer: Answer, needles: Sequence[Span] = (), **more: str) -> Example:
+        """Without `needles`, the whole context is the evidence. `more` has the spec's `fields`."""
+        values = {"context": context, "input": question, **more}
+        return self.task.fill(values, answer, needles or [Span(0, len(context))])
 
 
-def indexed(stream: Iterator[str]) -> Callable[[int], str]:
+def indexed(stream: Iterator[Value]) -> Callable[[int], Value]:
     """Random access to a stream, which is drawn only as far as it is needed."""
-    made: list[str] = []
+    made: list[Value] = []
 
-    def item(index: int) -> str:
+    def item(index: int) -> Value:
         while len(made) <= index:
             made.append(next(stream))
         return made[index]

@@ -1,26 +1,25 @@
 """From a task and a cell of the grid to its generator."""
 
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from benchrunner.files import digests
 from benchrunner.tasks.definitions import Task
-from benchrunner.tasks.generators import arithmetic, counting, retrieval, tracing
-from benchrunner.tasks.generators.base import Haystack, Recipe
+from benchrunner.tasks.generators import aggregation, retrieval, tracing
+from benchrunner.tasks.generators.base import Haystack
 from benchrunner.tasks.generators.materials import Materials
 from benchrunner.tasks.grid import Cell
 
-GENERATORS: dict[str, Callable[[Any, Recipe], Haystack]] = {
+GENERATORS: dict[str, type[Haystack]] = {
     "needle": retrieval.Needle,
     "pairs": retrieval.KeyValuePairs,
     "keyed": retrieval.Keyed,
     "chain": tracing.Chain,
     "calls": tracing.Calls,
-    "common_words": counting.CommonWords,
-    "zipf": counting.Zipf,
-    "extremes": arithmetic.Extremes,
-    "sums": arithmetic.Sums,
+    "common_words": aggregation.CommonWords,
+    "zipf": aggregation.Zipf,
+    "extremes": aggregation.Extremes,
+    "sums": aggregation.Sums,
     "documents": retrieval.Documents,
 }
 
@@ -33,5 +32,6 @@ def haystack(
         raise ValueError(f"{task.name} has no generator")
     depth = "shared" if shared_depths else float(cell.depth)
     rng = random.Random(digests.of_value([task.name, seed, cell.length, depth, cell.sample]))
-    recipe = Recipe(task, seed, cell, rng, materials or Materials(), shared_depths)
-    return GENERATORS[task.generator.kind](task.generator, recipe)
+    return GENERATORS[task.generator.kind](
+        task.generator, task, seed, cell, rng, materials or Materials(), shared_depths
+    )
