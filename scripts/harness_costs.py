@@ -51,7 +51,7 @@ def building_1m() -> dict[str, float]:
     builder, builds, plain = Builder(Tokenizer.load(SMOL), True, PASSKEY.max_new_tokens), [], []
     for seed in range(5):
         source = haystack(PASSKEY, seed, Cell(1 << 20, 25 * seed, 0))
-        text = builder.tokenizer.decode(fitting.fit(builder, source, (1 << 20) - 3 * seed).ids, special=True)
+        text = builder.tokenizer.decode(fitting.fit(builder, source, (1 << 20) - 3 * seed)[0].ids, special=True)
         builds.append(seconds(lambda: fitting.fit(builder, source, (1 << 20) - 3 * seed)))  # noqa: B023
         plain.append(seconds(lambda: builder.tokenizer.backend(text, verbose=False)))  # noqa: B023
     ratios = [build / once for build, once in zip(builds, plain, strict=True)]

@@ -37,16 +37,6 @@ class Spec(Definition):
     has_depth: ClassVar[bool] = True
     upstream: ClassVar[str] = ""  # RULER's name for its family
 
-    @property
-    def shares_haystack(self) -> bool:
-        """Whether all of its prompts are alike up to their needles."""
-        return False
-
-    @property
-    def holds_many_answers(self) -> bool:
-        """Whether one context can be asked about at every depth, and still be the same test."""
-        return False
-
     @model_validator(mode="after")
     def _check_slots(self) -> Self:
         for name, (needed, optional) in self.slots.items():
@@ -70,10 +60,6 @@ class NeedleSpec(Spec):
     needle: str
     question: str
 
-    @property
-    def shares_haystack(self) -> bool:
-        return True
-
 
 class PairsSpec(Spec):
     """A JSON object of random UUIDs, one of which is asked for."""
@@ -81,10 +67,6 @@ class PairsSpec(Spec):
     slots = {"question": ({"key"}, set())}
     kind: Literal["pairs"]
     question: str
-
-    @property
-    def holds_many_answers(self) -> bool:
-        return True
 
 
 class KeyedSpec(Spec):
@@ -103,14 +85,6 @@ class KeyedSpec(Spec):
     filler: Filler = ".\n"
     needle: str
     question: str
-
-    @property
-    def shares_haystack(self) -> bool:
-        return self.haystack != "needles" and self.keys == self.values == self.queries == 1
-
-    @property
-    def holds_many_answers(self) -> bool:
-        return self.values == self.queries == 1 and (self.keys > 1 or self.haystack == "needles")
 
 
 class ChainSpec(Spec):
@@ -236,6 +210,22 @@ class Task(Definition):
     def identity(self) -> str:
         unseen = {"source", "suite", "description", "threshold", "prompts", "data", "hub", "files"}
         return digests.of_value(self.model_dump(exclude=unseen, exclude_defaults=True))
+
+    @property
+    def shares_haystack(self) -> bool:
+        """Whether all of its generated prompts are alike up to their needles."""
+        spec = self.generator
+        if isinstance(spec, KeyedSpec):
+            return spec.haystack != "needles" and spec.keys == spec.values == spec.queries == 1
+        return isinstance(spec, NeedleSpec)
+
+    @property
+    def holds_many_answers(self) -> bool:
+        """Whether one generated context can be asked about at every depth, and still be the same test."""
+        spec = self.generator
+        if isinstance(spec, KeyedSpec):
+            return spec.values == spec.queries == 1 and (spec.keys > 1 or spec.haystack == "needles")
+        return isinstance(spec, PairsSpec)
 
     @property
     def system_turns(self) -> tuple[Turn, ...]:

@@ -23,7 +23,7 @@ def generate(tokenizer, name="passkey", length=1500, depth=50, seed=0, chat=True
     task = catalog.load(name)
     builder = Builder(tokenizer, chat and bool(tokenizer.chat_template), task.max_new_tokens)
     source = haystack(task, seed, Cell(length, depth, 0))
-    return builder, source, fitting.fit(builder, source, length - task.max_new_tokens)
+    return builder, source, fitting.fit(builder, source, length - task.max_new_tokens)[0]
 
 
 @pytest.mark.parametrize("name", RETRIEVAL)

@@ -31,10 +31,21 @@ MOST_THREADS = 8  # each holds a tokenizer's working memory for a whole prompt
 
 
 @dataclass(frozen=True)
-class Ticket:
+class SpooledRow:
+    """Where a prompt lies in the spool, and what planning needs to know of it."""
+
+    id: int  # the row's position: files' own ids can be missing or repeated
     offset: int
     tokens: int
     extra_bytes: int
+    declared: int | None
+    budget: int
+    truncated: bool
+    context: int | None
+
+    @property
+    def size(self) -> int:
+        return self.tokens + self.budget
 
 
 class Spool:
@@ -44,50 +55,37 @@ class Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the spool)
         weakref.finalize(self, self._file.close)
 
-    def put(self, prompt: Prompt) -> Ticket:
+    def put(self, position: int, prompt: Prompt) -> SpooledRow:
         extra = pickle.dumps(replace(prompt, ids=array("I")))
-        ticket = Ticket(self._file.tell(), len(prompt.ids), len(extra))
+        offset = self._file.tell()
         self._file.write(prompt.ids.tobytes() + extra)
         self._file.flush()
-        return ticket
+        facts = prompt.length, prompt.max_new_tokens, prompt.truncated > 0, prompt.shared_context
+        return SpooledRow(position, offset, len(prompt.ids), len(extra), *facts)
 
-    def get(self, ticket: Ticket) -> Prompt:
-        extra = os.pread(self._file.fileno(), ticket.extra_bytes, ticket.offset + 4 * ticket.tokens)
-        return replace(pickle.loads(extra), ids=array("I", self._read(ticket, 0, ticket.tokens)))
+    def get(self, row: SpooledRow) -> Prompt:
+        extra = os.pread(self._file.fileno(), row.extra_bytes, row.offset + 4 * row.tokens)
+        return replace(pickle.loads(extra), ids=array("I", self._read(row, 0, row.tokens)))
 
-    def shared(self, first: Ticket, second: Ticket) -> int:
+    def shared(self, first: SpooledRow, second: SpooledRow) -> int:
         """How many tokens two prompts start with in common."""
         size = min(first.tokens, second.tokens)
         for start in range(0, size, BLOCK_TOKENS):
-            left, right = (self._read(ticket, start, min(BLOCK_TOKENS, size - start)) for ticket in (first, second))
+            left, right = (self._read(row, start, min(BLOCK_TOKENS, size - start)) for row in (first, second))
             if left != right:
                 return start + int(np.argmax(np.frombuffer(left, np.uint32) != np.frombuffer(right, np.uint32)))
         return size
 
-    def compare(self, first: Ticket, second: Ticket) -> int:
+    def compare(self, first: SpooledRow, second: SpooledRow) -> int:
         """Compares two prompts in dictionary order, in which each shares the most with its neighbours."""
         at = self.shared(first, second)
-        left, right = (self._read(ticket, at, min(1, ticket.tokens - at)) for ticket in (first, second))
+        left, right = (self._read(row, at, min(1, row.tokens - at)) for row in (first, second))
         if left == right:
             return 0
         return -1 if left < right else 1
 
-    def _read(self, ticket: Ticket, start: int, count: int) -> bytes:
-        return os.pread(self._file.fileno(), 4 * count, ticket.offset + 4 * start)
-
-
-@dataclass(frozen=True)
-class SpooledRow:
-    id: int  # the row's position: files' own ids can be missing or repeated
-    ticket: Ticket
-    declared: int | None
-    budget: int
-    truncated: bool
-    context: int | None
-
-    @property
-    def size(self) -> int:
-        return self.ticket.tokens + self.budget
+    def _read(self, row: SpooledRow, start: int, count: int) -> bytes:
+        return os.pread(self._file.fileno(), 4 * count, row.offset + 4 * start)
 
 
 def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source], check: Callable[[], None]) -> TaskPlan:
@@ -109,10 +107,7 @@ def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source],
             prompt = future.result()
             facts = [prompt.sha256, prompt.answer, prompt.length, prompt.max_new_tokens]
             content.update(digests.of_value(facts).encode())
-            ticket, is_cut = spool.put(prompt), prompt.truncated > 0
-            spooled.append(
-                SpooledRow(position, ticket, prompt.length, prompt.max_new_tokens, is_cut, prompt.shared_context)
-            )
+            spooled.append(spool.put(position, prompt))
 
     threads = min(len(Process.current().cores), MOST_THREADS)
     with ThreadPoolExecutor(threads, "tokenizer") as pool:
@@ -155,8 +150,7 @@ def _rows(files: list[Source]) -> Iterator[tuple[Row, int | None]]:
 
 def _items(spooled: list[SpooledRow], spool: Spool) -> list[Item]:
     undeclared = max((row.size for row in spooled if row.declared is None), default=0)
-    by_tokens = cmp_to_key(spool.compare)
-    order = sorted(spooled, key=lambda row: by_tokens(row.ticket))
+    order = sorted(spooled, key=cmp_to_key(spool.compare))
     # A rotation keeps neighbours together, and the longest prompt is the likeliest to be refused.
     longest = max(range(len(order)), key=lambda index: order[index].size)
     order = order[longest:] + order[:longest]
@@ -164,7 +158,7 @@ def _items(spooled: list[SpooledRow], spool: Spool) -> list[Item]:
     for index, row in enumerate(order):
         asked = row.declared or undeclared
         length = min(row.size, asked) if row.declared and row.truncated else asked
-        shared = spool.shared(order[index - 1].ticket, row.ticket) if index else 0
-        load = partial(spool.get, row.ticket)
-        items.append(Item(row.id, asked, length, row.ticket.tokens, row.budget, shared, load, context=row.context))
+        shared = spool.shared(order[index - 1], row) if index else 0
+        load = partial(spool.get, row)
+        items.append(Item(row.id, asked, length, row.tokens, row.budget, shared, load, context=row.context))
     return items

@@ -107,13 +107,12 @@ def _template_variables(template: str) -> set[str]:
 
 
 def _check_can_share(task: Task, data: DataSettings, has_files: bool) -> None:
-    known = catalog.catalogue().tasks.values()
-    able = [other.name for other in known if other.generator and other.generator.holds_many_answers]
+    able = [other.name for other in catalog.catalogue().tasks.values() if other.holds_many_answers]
     if has_files:
         raise UsageError(
             f"--shared-context generates {task.name}. A data file that was prepared with it needs no flag."
         )
-    if not (task.generator and task.generator.holds_many_answers):
+    if not task.holds_many_answers:
         raise UsageError(
             f"--shared-context: {task.name} has one question for each context. These can share: {', '.join(able)}."
         )

@@ -58,14 +58,14 @@ def plan(task: Task, builder: Builder, limits: TokenLimits, materials: Materials
         """The items of a shared context: as many as leave room for its longest question."""
         questions = [source(Cell(length, depth, sample)) for depth in depths]
         longest = max(questions, key=partial(fitting.smallest, builder))
-        return fitting.fit_and_count(builder, longest, length - budget)[1]
+        return fitting.fit(builder, longest, length - budget)[1]
 
     def build(cell: Cell) -> Prompt:
         if data.shared_context:
             prompt = builder.build(source(cell).example(shared_size(cell.length, cell.sample)))
             prompt = replace(prompt, shared_context=cell.sample)
         else:
-            prompt = fitting.fit(builder, source(cell), cell.length - budget)
+            prompt, _ = fitting.fit(builder, source(cell), cell.length - budget)
         prompt = replace(prompt, length=cell.length, depth=cell.depth if spec.has_depth else None)
         prompt_room = limits.room(prompt.max_new_tokens)
         return fitting.truncate(prompt, prompt_room, data.truncate) if prompt_room else prompt
@@ -84,7 +84,7 @@ def plan(task: Task, builder: Builder, limits: TokenLimits, materials: Materials
     for example_id, cell in chosen:
         tokens = tested(cell.length) - budget
         context = cell.sample if data.shared_context else None
-        shared = int(tokens * cell.depth / 100) if items and spec.shares_haystack else 0
+        shared = int(tokens * cell.depth / 100) if items and task.shares_haystack else 0
         if items and context is not None and (items[-1].asked, items[-1].context) == (cell.length, context):
             shared = max(tokens - QUESTION_TOKENS, 0)
         load = partial(build, cell)

@@ -24,11 +24,7 @@ def size(builder: Builder, prompt: Prompt) -> int:
     return len(prompt.ids) + prompt.max_new_tokens - builder.max_new_tokens
 
 
-def fit(builder: Builder, haystack: Haystack, room: int) -> Prompt:
-    return fit_and_count(builder, haystack, room)[0]
-
-
-def fit_and_count(builder: Builder, haystack: Haystack, room: int) -> tuple[Prompt, int]:
+def fit(builder: Builder, haystack: Haystack, room: int) -> tuple[Prompt, int]:
     """The prompt of at most `room` tokens that has no space for another item, and its items. The smallest must fit.
 
     Tokenizing the whole prompt is the only real cost, so each guess comes from the items' own token counts.

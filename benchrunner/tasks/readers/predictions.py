@@ -42,11 +42,6 @@ class PredictionFile:
     covers: tuple[float, float]  # rows of the whole task, or chunks
     chunked: bool
 
-    @property
-    def rows_named(self) -> int | None:
-        """How many rows the name promises. A slice is rewritten after each example, so a killed job leaves fewer."""
-        return None if self.chunked or math.isinf(self.covers[1]) else int(self.covers[1] - self.covers[0])
-
 
 def describe(path: Path, task: Task | None = None) -> PredictionFile | None:
     """What a file holds, going by its path. None if neither `task` nor the file's name gives the task."""
@@ -125,8 +120,10 @@ def _row_gaps(file: PredictionFile, seen: dict[Any, Row]) -> Iterator[str]:
             repeats.append(f"{row.where} repeats {earlier[0].where}")
     if repeats:
         yield repeats[0] + (f", and {len(repeats) - 1} more rows stand twice" if len(repeats) > 1 else "")
-    if file.rows_named not in (None, count):
-        yield f"{file.path} has {count} rows, and its name promises {file.rows_named}"
+    start, stop = file.covers
+    # A slice is rewritten after each example, so a killed job leaves fewer rows.
+    if not file.chunked and math.isfinite(stop) and count != stop - start:
+        yield f"{file.path} has {count} rows, and its name promises {stop - start}"
     # Published files skip ids, but ours never do.
     if our_ids and (skipped := max(our_ids) - min(our_ids) + 1 - len(set(our_ids))):
         yield f"{file.path} lacks {skipped} of the examples from {min(our_ids)} to {max(our_ids)}"

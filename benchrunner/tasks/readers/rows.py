@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.files.text import open_text
@@ -73,18 +73,13 @@ def read_rows(path: Path) -> Iterator[Row]:
     elif suffix in tables.SUFFIXES:
         numbered = tables.read(path, longest_cell=MAX_ROW_CHARS)
     else:
-        numbered = _json(path)
+        numbered = _Scanner(path).objects()
     for line, value in numbered:
         row = Row(path, line, {})
         for key, field in value.items():
             if row.fields.setdefault(key.strip().lower(), field) is not field:
                 raise row.error(f"the field {key!r} appears twice, in different case.")
         yield row
-
-
-def _json(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    with open_text(path) as file:
-        yield from _Scanner(path, file).objects()
 
 
 def _parquet(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -108,16 +103,17 @@ class _Scanner:
     NaN and gives no line numbers; its C parser alters text with a lone surrogate, and its Python one can hold the file.
     """
 
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.file = path, file
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.buffer, self.at, self.line = "", 0, 1
         self.open_arrays = 0
 
     def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        while self._find_row():
-            value, end = self._decode()
-            yield self.line, value
-            self._advance(end)
+        with open_text(self.path) as self.file:
+            while self._find_row():
+                value, end = self._decode()
+                yield self.line, value
+                self._advance(end)
         if self.open_arrays:
             raise self._error("the file ends inside its JSON array. It may be cut short.")
 

@@ -19,17 +19,13 @@ class Source:
     length: int | None = None  # what its folder declares
 
 
-def is_hub(data: Path | None) -> bool:
-    return data == HUB and not HUB.exists()
-
-
 def locate(task: Task, data: Path | None) -> list[Source]:
     """The files that hold the task's rows, or none if the task is to be generated."""
     data = data or task.data
     if data is None and task.generator:
         return []
     names = task.files or (f"{task.name}.jsonl",)
-    if data is None or is_hub(data):
+    if data is None or (data == HUB and not HUB.exists()):
         if not task.hub:
             raise UsageError(f"{task.name} has no published file to fetch. Give --data a file or a folder.")
         return [Source(hub.dataset_file(task.hub, name, "Give a local copy with --data.")) for name in names]
