@@ -15,7 +15,7 @@ from benchrunner.checks import base
 from benchrunner.files import digests
 from benchrunner.gates import checks as gates
 from benchrunner.gates.checks import BIN_TOLERANCE
-from benchrunner.gates.limits import coarsest
+from benchrunner.gates.limits import PRECISIONS, coarsest
 from benchrunner.references.plain import GreedyReply, PlainReference
 from benchrunner.runtime.session import Session
 from benchrunner.settings.checks import SamplerSettings
@@ -27,8 +27,6 @@ PROMPTS = (
     "At the market she bought some",
     "Of all the animals on the farm, the one that the children liked best was the",
 )
-# How far an engine's log-probabilities of likely tokens may be from the reference's through numerical noise alone.
-SLACK = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.2}
 ROUNDS_DRAWN, ROUNDS_GENERATED = 25_000, 128
 FEWEST_EXPECTED = 10  # rarer tokens are pooled, or the chi-square test would not hold its level
 
@@ -95,7 +93,7 @@ class SamplerCheck(base.Check):
     def _compare(
         self, draws: np.ndarray, reported: dict[int, float], reference: GreedyReply
     ) -> tuple[dict[str, Any], np.ndarray]:
-        settings, slack = self.settings, SLACK[self.precision]
+        settings, slack = self.settings, PRECISIONS[self.precision].sampler_slack
         tokens, logprobs = reference.tokens[0], reference.logprobs[0]
         support = support_of(logprobs, settings.temperature, settings.top_k, settings.top_p, slack)
         counts = (draws[:, None] == tokens[None, : support.possibly]).sum(0)

@@ -128,7 +128,7 @@ class Baseline:
         widest = Tolerance(limits.PRECISIONS[noise.dtype].noisiest, f"the most for a floor in {noise.dtype}")
         for task, planned in floor.manifest.tasks.items():
             for length, due in planned.by_length.items():
-                finding = sameness.same_gate(f"{task} at {length} tokens", noise.at(task, length).drifts, due, widest)
+                finding = sameness.same_gate(f"{task} at {length} tokens", noise.drifts_at(task, length), due, widest)
                 if finding.verdict in (Verdict.FAIL, Verdict.INVALID):
                     raise UsageError(f"The noise floor {floor.path} differs by more than noise: {finding.reason}.")
         return noise

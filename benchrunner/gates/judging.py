@@ -11,7 +11,9 @@ from benchrunner.gates.accuracy import intervals, paired
 from benchrunner.gates.accuracy.reference_gate import reference_gate, too_short
 from benchrunner.gates.findings import Levels, conclude, describe_misses, narrowings, threshold_gate
 from benchrunner.gates.logprobs import sameness
-from benchrunner.gates.pairing import PairedExamples, Pairing
+from benchrunner.gates.logprobs.drift import Drift
+from benchrunner.gates.logprobs.tolerance import Tolerance
+from benchrunner.gates.pairing import Pairing
 from benchrunner.settings.run import Gates
 from benchrunner.store import migrations
 from benchrunner.store.manifest import CountedGates, PlannedTask
@@ -20,24 +22,37 @@ from benchrunner.store.summary import Conclusion, SearchResult
 from benchrunner.types import Finding, Record, Verdict
 
 
-@dataclass(frozen=True)
 class Evidence:
     """One task at one length. An example that has no answer yet counts as right, so a failure is certain."""
 
-    where: str
-    length: int
-    due: int
-    records: Sequence[Record] = ()
-    pairs: PairedExamples | None = None  # with the baseline's records, once it has been read
-    contexts: Sequence[Sequence[int]] = ()  # the example ids on each context, if contexts are shared
+    def __init__(
+        self, task: str, planned: PlannedTask, length: int, records: Sequence[Record], pairing: Pairing | None = None
+    ) -> None:
+        self.where = f"{task} at {length} tokens" if length else task
+        self.planned, self.length, self.due = planned, length, planned.by_length.get(length, 0)
+        self.contexts = planned.contexts.get(length, ())  # the example ids on each context, if contexts are shared
+        found = [record for record in records if record.length == length]
+        self.records = [record for record in found if record.outcome.counts]
+        self.unanswered = accounting.unanswered(found)
+        # Until the baseline has been read, every example counts as equal to the baseline's.
+        self.changes, self.tolerance = [0.0] * self.due, Tolerance(0, "a dry run")
+        self.drifts: Sequence[Drift] = ()
+        if pairing and self.due:
+            self.changes, self.tolerance = pairing.changes_at(task, length), pairing.tolerance_at(task, length)
+            self.drifts = pairing.drifts_at(task, length)
+            # The score of 0 of an example that the baseline left unanswered is the candidate's best case.
+            if not self.unanswered and (why := accounting.unanswered(pairing.baseline_at(task, length))):
+                self.unanswered = f"in the baseline, {why}"
+
+    @property
+    def doubt(self) -> str | None:
+        """Why some of the scores cannot support a pass."""
+        records, threshold = self.records, self.planned.threshold
+        return accounting.collapsed(records) or accounting.overran(records) or accounting.repeated(records, threshold)
 
     @property
     def scores(self) -> list[float]:
         return [record.score for record in self.records] + [1.0] * (self.due - len(self.records))
-
-    @property
-    def units(self) -> str:
-        return "contexts" if self.contexts else "examples"
 
     @property
     def independent_scores(self) -> list[float]:
@@ -48,11 +63,10 @@ class Evidence:
 
     @property
     def independent_changes(self) -> Sequence[float]:
-        changes = self.pairs.changes if self.pairs else [0.0] * self.due
         if not self.contexts:
-            return changes
+            return self.changes
         ids = sorted(chain.from_iterable(self.contexts))
-        return intervals.context_means(dict(zip(ids, changes, strict=False)), self.contexts)
+        return intervals.context_means(dict(zip(ids, self.changes, strict=False)), self.contexts)
 
 
 @dataclass(frozen=True)
@@ -62,8 +76,8 @@ class Gate:
     doubt: str | None = None  # why it cannot pass
 
 
-def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Gate]:
-    where, pairs = seen.where, seen.pairs or PairedExamples([0.0] * seen.due)
+def gates_for(asked: Gates, seen: Evidence) -> Iterator[Gate]:
+    where, planned = seen.where, seen.planned
     if planned.threshold is not None:
         misses = describe_misses(seen.records)
         shared = seen.independent_scores if seen.contexts else None
@@ -73,9 +87,10 @@ def gates_for(asked: Gates, planned: PlannedTask, seen: Evidence) -> Iterator[Ga
         judge = partial(reference_gate, where, seen.scores, entry, contexts=len(seen.contexts))
         yield Gate(judge, statistical=True, doubt=too_short(seen.length, entry))
     if asked.same:
-        yield Gate(lambda _: sameness.same_gate(where, pairs.drifts, seen.due, pairs.tolerance), statistical=False)
+        yield Gate(lambda _: sameness.same_gate(where, seen.drifts, seen.due, seen.tolerance), statistical=False)
     elif asked.baseline:
-        judge = partial(paired.margin_gate, where, seen.independent_changes, asked.margin, units=seen.units)
+        units = "contexts" if seen.contexts else "examples"
+        judge = partial(paired.margin_gate, where, seen.independent_changes, asked.margin, units=units)
         yield Gate(judge, statistical=True)
 
 
@@ -84,7 +99,7 @@ def counted(asked: Gates, tasks: Collection[PlannedTask]) -> CountedGates:
     tests, pools = 0, set()
     for planned in tasks:
         for length in planned.lengths:
-            tests += sum(gate.statistical for gate in gates_for(asked, planned, Evidence("", length, 0)))
+            tests += sum(gate.statistical for gate in gates_for(asked, Evidence("", planned, length, ())))
         pools |= {(entry["suite"], length) for length, entry in planned.references.items() if entry.get("suite")}
     return CountedGates(**vars(asked), tests=tests + len(pools))
 
@@ -99,22 +114,16 @@ def judge_suites(
             if entry.get("suite"):
                 pools[entry["suite"], length][task] = planned
     for (suite, length), members in pools.items():
-        seen = [_evidence(task, planned, length, records.get(task, ())) for task, planned in members.items()]
+        seen = [Evidence(task, planned, length, records.get(task, ())) for task, planned in members.items()]
         scores, where = [score for member in seen for score in member.scores], f"{suite} at {length} tokens"
         entry, levels = next(iter(members.values())).references[length], Levels(asked.confidence, asked.tests)
         pooled = [record for task in members for record in records.get(task, ()) if record.length == length]
         shares_contexts = any(member.contexts for member in seen)
         shared = sum(len(member.independent_scores) for member in seen) if shares_contexts else 0
-        doubts = [too_short(length, entry), *map(_no_evidence, seen, members.values())]
+        doubts = [too_short(length, entry), *(member.doubt for member in seen)]
         finding = reference_gate(where, scores, entry, levels, shared)
         yield _in_doubt(finding, accounting.unanswered(pooled), next(filter(None, doubts), None))
         yield Finding(Verdict.MEASURED, f"{suite}: the suite's reference was held to {', '.join(members)}")
-
-
-def _evidence(task: str, planned: PlannedTask, length: int, records: Sequence[Record]) -> Evidence:
-    where = f"{task} at {length} tokens" if length else task
-    counting = [record for record in records if record.length == length and record.outcome.counts]
-    return Evidence(where, length, planned.by_length.get(length, 0), counting, None, planned.contexts.get(length, ()))
 
 
 def judge_task(
@@ -123,19 +132,13 @@ def judge_task(
     """The findings of the task's gates at each length. A task without gates has none."""
     findings, levels = [], Levels(asked.confidence, asked.tests)
     for length in planned.lengths:
-        seen = _evidence(task, planned, length, records)
-        where, due = seen.where, seen.due
-        if pairing and due:
-            seen = replace(seen, pairs=pairing.at(task, length))
-        gates = list(gates_for(asked, planned, seen))
-        if gates and not due:
-            reason = f"{where} has no example and needs at least 1. Widen --start and --stop"
-            findings.append(Finding(Verdict.INCONCLUSIVE, reason, where))
+        seen = Evidence(task, planned, length, records, pairing)
+        gates = list(gates_for(asked, seen))
+        if gates and not seen.due:
+            reason = f"{seen.where} has no example and needs at least 1. Widen --start and --stop"
+            findings.append(Finding(Verdict.INCONCLUSIVE, reason, seen.where))
         else:
-            unanswered = _unanswered([record for record in records if record.length == length], seen.pairs)
-            findings += [
-                _in_doubt(gate.judge(levels), unanswered, gate.doubt or _no_evidence(seen, planned)) for gate in gates
-            ]
+            findings += [_in_doubt(gate.judge(levels), seen.unanswered, gate.doubt or seen.doubt) for gate in gates]
     if not (findings or planned.references):
         return []
     # A gate at a requested length cannot be met by shorter prompts.
@@ -144,19 +147,6 @@ def judge_task(
         for length, got in planned.cut_lengths.items()
     ]
     return untested + findings
-
-
-def _unanswered(records: Sequence[Record], pairs: PairedExamples | None) -> str | None:
-    of_baseline = f"in the baseline, {pairs.unanswered}" if pairs and pairs.unanswered else None
-    return accounting.unanswered(records) or of_baseline
-
-
-def _no_evidence(seen: Evidence, planned: PlannedTask) -> str | None:
-    """Why some of the scores cannot support a pass."""
-    records = seen.records
-    return (
-        accounting.collapsed(records) or accounting.overran(records) or accounting.repeated(records, planned.threshold)
-    )
 
 
 def _in_doubt(finding: Finding, unanswered: str | None, doubt: str | None) -> Finding:

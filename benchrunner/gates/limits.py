@@ -1,4 +1,4 @@
-"""Every limit on log-probabilities, for `--same`, audits, parity and `explain`, with the evidence for it.
+"""Every limit on log-probabilities, for `--same`, audits, checks and `explain`, with the evidence for it.
 
 The gates share one model of noise: each token's drift is exponentially distributed, with the tolerance as its mean.
 A limit is the point of that distribution which a sound engine passes at one of the error rates below. docs/limits.md
@@ -33,15 +33,16 @@ class ParityLimits:
 class Precision:
     tolerance: float  # on the mean drift of `--same`, where no noise floor was run
     noisiest: float  # a run that drifts by more than this cannot serve as a noise floor
+    sampler_slack: float  # how far noise alone may move the log-probabilities of likely tokens from the reference's
     parity: ParityLimits
 
 
 # From the finest to the coarsest. A 16-bit limit is at least twice the largest error of the built-in engine on the
 # default model. Those of float32 leave more room, since its errors depend on the order of long sums.
 PRECISIONS = {
-    "float32": Precision(0.001, 0.03, ParityLimits(0.02, 0.02, 0.005, 0.0005)),
-    "float16": Precision(0.03, 0.15, ParityLimits(0.02, 0.02, 0.2, 0.02)),
-    "bfloat16": Precision(0.15, 0.3, ParityLimits(0.1, 0.1, 1.5, 0.12)),
+    "float32": Precision(0.001, 0.03, 0.001, ParityLimits(0.02, 0.02, 0.005, 0.0005)),
+    "float16": Precision(0.03, 0.15, 0.03, ParityLimits(0.02, 0.02, 0.2, 0.02)),
+    "bfloat16": Precision(0.15, 0.3, 0.2, ParityLimits(0.1, 0.1, 1.5, 0.12)),
 }
 
 # What a log-probability can resolve.

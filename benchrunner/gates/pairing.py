@@ -1,10 +1,9 @@
 """A run's records beside its baseline's, example by example."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from statistics import fmean
 
-from benchrunner.gates import accounting, limits
+from benchrunner.gates import limits
 from benchrunner.gates.accuracy import intervals, paired
 from benchrunner.gates.logprobs import drift, sameness
 from benchrunner.gates.logprobs.drift import Decoding, Drift
@@ -13,16 +12,7 @@ from benchrunner.store import subjects
 from benchrunner.store.manifest import Manifest, differences
 from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Change, Comparison, ExampleDrift, Flip, TaskComparison, Worst
-
-
-@dataclass(frozen=True)
-class PairedExamples:
-    """The examples of one task at one length, each beside the baseline's."""
-
-    changes: Sequence[float]  # in score, for every planned example
-    drifts: Sequence[Drift] = ()  # of those that have run
-    tolerance: Tolerance = field(default_factory=lambda: Tolerance(0, "a dry run"))
-    unanswered: str | None = None  # of the baseline's examples. Their score of 0 is the candidate's best case
+from benchrunner.types import Record
 
 
 class Pairing:
@@ -39,13 +29,28 @@ class Pairing:
         self.dtype = _precision(baseline.manifest, candidate.manifest)
         self.drifts = {task: self._measure(task) for task in candidate.records}
 
-    def at(self, task: str, length: int) -> PairedExamples:
+    def baseline_at(self, task: str, length: int) -> list[Record]:
+        return [record for record in self.baseline.records[task] if record.length == length]
+
+    def changes_at(self, task: str, length: int) -> list[float]:
+        """The change in score of every planned example. One that has no answer yet counts as right."""
         scores = {record.id: record.score for record in self.candidate.records[task] if record.outcome.counts}
-        before = [record for record in self.baseline.records[task] if record.length == length]
-        changes = [scores.get(old.id, 1.0) - old.score for old in before]
-        return PairedExamples(
-            changes, self._drifts_at(task, length), self._tolerance(task, length), accounting.unanswered(before)
-        )
+        return [scores.get(old.id, 1.0) - old.score for old in self.baseline_at(task, length)]
+
+    def drifts_at(self, task: str, length: int) -> list[Drift]:
+        return [example for example in self.drifts[task] if example.length == length]
+
+    def tolerance_at(self, task: str, length: int) -> Tolerance:
+        if self.tolerance is not None:
+            return Tolerance(self.tolerance, "as given")
+        if self.noise:
+            basis = f"from the noise floor {self.noise.candidate.path}"
+            return sameness.from_noise(self.noise.drifts_at(task, length), basis)
+        before, now = (run.manifest.limits for run in (self.baseline, self.candidate))
+        tolerance = limits.PRECISIONS[self.dtype].tolerance
+        if (before.sums_in_float16 or now.sums_in_float16) and before.is_quantized == now.is_quantized:
+            tolerance = min(tolerance * limits.float16_growth(length), limits.PRECISIONS["bfloat16"].tolerance)
+        return Tolerance(tolerance, f"for {self.dtype}")
 
     def describe(self) -> Comparison:
         return Comparison(
@@ -63,25 +68,10 @@ class Pairing:
         answered = [old for old in self.baseline.records[task] if old.outcome.counts and old.id in done]
         return [drift.measure(old, done[old.id], decoding) for old in answered]
 
-    def _drifts_at(self, task: str, length: int) -> list[Drift]:
-        return [example for example in self.drifts[task] if example.length == length]
-
-    def _tolerance(self, task: str, length: int) -> Tolerance:
-        if self.tolerance is not None:
-            return Tolerance(self.tolerance, "as given")
-        if self.noise:
-            basis = f"from the noise floor {self.noise.candidate.path}"
-            return sameness.from_noise(self.noise._drifts_at(task, length), basis)
-        before, now = (run.manifest.limits for run in (self.baseline, self.candidate))
-        tolerance = limits.PRECISIONS[self.dtype].tolerance
-        if (before.sums_in_float16 or now.sums_in_float16) and before.is_quantized == now.is_quantized:
-            tolerance = min(tolerance * limits.float16_growth(length), limits.PRECISIONS["bfloat16"].tolerance)
-        return Tolerance(tolerance, f"for {self.dtype}")
-
     def _describe(self, task: str) -> TaskComparison:
         drifts = self.drifts[task]
         lengths = sorted({example.length for example in drifts})
-        tolerances = {length: self._tolerance(task, length) for length in lengths}
+        tolerances = {length: self.tolerance_at(task, length) for length in lengths}
 
         def severity(example: Drift) -> tuple[float, float]:
             return sameness.severity(example, tolerances[example.length])
@@ -103,7 +93,7 @@ class Pairing:
             worst = Worst(**dict(described(severest)), **dict(sameness.worst_step(severest)), severity=ratio)
         return TaskComparison(
             **dict(_change(drifts)),
-            by_length={length: _change(self._drifts_at(task, length)) for length in tolerances},
+            by_length={length: _change(self.drifts_at(task, length)) for length in tolerances},
             flipped=list(_flips(drifts)),
             noise_floor=_change(self.noise.drifts[task]) if self.noise else None,
             examples=list(map(described, drifts)),

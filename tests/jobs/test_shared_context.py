@@ -1,5 +1,6 @@
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,12 +72,13 @@ def test_bounds_hold_however_alike_the_answers_on_one_context_are(spread):
     """True accuracy is 85%. A context's own is drawn around that: at the least spread it is all right or all wrong."""
     rng, rounds, passes, covered, naive = np.random.default_rng(0), 300, 0, 0, 0
     groups = [list(range(10 * n, 10 * n + 10)) for n in range(12)]
+    planned = SimpleNamespace(by_length={1: 120}, contexts={1: groups})
     for _ in range(rounds):
         scores = (rng.random((12, 10)) < rng.beta(0.85 * spread, 0.15 * spread, (12, 1))).ravel().astype(float)
         records = [
             Record(n, "", "", [], s, 1, None, "", [], Outcome.of(s), context=n // 10) for n, s in enumerate(scores)
         ]
-        units = judging.Evidence("", 1, 120, records, None, groups).independent_scores
+        units = judging.Evidence("", planned, 1, records).independent_scores
         passes += judging.threshold_gate("", list(scores), 85, Levels(0.95), "", units).verdict == "pass"
         naive += judging.threshold_gate("", list(scores), 85, Levels(0.95)).verdict == "pass"
         low, high = intervals.score_of(records).interval

@@ -45,7 +45,7 @@ class Fit:
     @property
     def named(self) -> NamedCause:
         sentence = f"The engine behaves as if {self.row.setting}{self.suspect.advice}."
-        return NamedCause(self.suspect.kind, sentence, self.value if self.suspect.has_value else None)
+        return NamedCause(self.suspect.kind, sentence, self.value if self.suspect.bounds else None)
 
 
 class Fitter:

@@ -26,7 +26,6 @@ class SuspectedFault:
     advice: str  # what follows those words in the sentence
     guesses: Sequence[Any]
     bounds: Sequence[float] = ()  # for a value that is fitted between the guesses: its limits, and the config's value
-    has_value: bool = True
     is_integer: bool = False
 
 
@@ -50,7 +49,6 @@ def suspects(config: Any, clean: int, longest: int) -> Iterator[SuspectedFault]:
         lambda name: f"its keys and values were stored as {CACHE_FORMATS[name]}",
         ". Check the cache's dtype, or gate a cache that is meant to be so with --max-kl",
         list(CACHE_FORMATS),
-        has_value=False,
     )
     yield SuspectedFault(
         "decode_position",
@@ -59,7 +57,6 @@ def suspects(config: Any, clean: int, longest: int) -> Iterator[SuspectedFault]:
         ". Check the position that a new token is given",
         # An engine takes the prompt's last token in its prefill, or as its first decode step.
         [(shift, start) for shift in (1, -1) for start in (0, -1)],
-        has_value=False,
     )
 
 

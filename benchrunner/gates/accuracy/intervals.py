@@ -77,11 +77,9 @@ def examples_needed(n: int, decides: Callable[[float], bool]) -> int | None:
     return needed if needed < MOST_EXAMPLES else None
 
 
-def measure(scores: Sequence[float], independent: Sequence[float] | None = None) -> Score:
-    """The interval rests on `independent`, if the scores themselves are not."""
-    score = 100 * math.fsum(scores) / len(scores) if scores else None
-    units = independent or scores
-    return Score(score=score, n=len(scores), interval=(lower_bound(units, 0.025), upper_bound(units, 0.025)))
+def interval(scores: Sequence[float]) -> tuple[float, float]:
+    """The 95% interval, in percent."""
+    return lower_bound(scores, 0.025), upper_bound(scores, 0.025)
 
 
 def context_means(values: Mapping[int, float], contexts: Sequence[Sequence[int]]) -> list[float]:
@@ -103,4 +101,5 @@ def contexts_of(records: Sequence[Record]) -> list[list[int]]:
 
 def score_of(records: Sequence[Record]) -> Score:
     by_id = {record.id: record.score for record in records}
-    return measure([record.score for record in records], context_means(by_id, contexts_of(records)))
+    score = 100 * math.fsum(record.score for record in records) / len(records) if records else None
+    return Score(score=score, n=len(records), interval=interval(context_means(by_id, contexts_of(records))))

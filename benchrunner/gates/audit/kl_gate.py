@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from statistics import median
 
 import scipy
@@ -17,6 +18,7 @@ from benchrunner.store.summary import Divergence, Estimate
 from benchrunner.types import Finding, Verdict
 
 Measure = Callable[[TokenDiff], float | None]
+TRUE_KL, KL_BOUND = attrgetter("kl"), attrgetter("kl_bound")
 BLOCK = limits.LONGEST_STRETCH  # the tokens of a reply are not independent, so this many are one observation
 
 
@@ -65,27 +67,19 @@ def why_only_a_bound(requests: Sequence[Replayed]) -> str | None:
 
 def divergence(requests: Sequence[Replayed], is_known: bool) -> Divergence | None:
     if is_known:
-        estimate = _estimate(requests, _true)
+        estimate = _estimate(requests, TRUE_KL)
         method = "sampled" if any(request.probe.sampled for request in requests) else "exact"
     else:
-        estimate, method = _estimate(requests, _bound), "lower bound"
+        estimate, method = _estimate(requests, KL_BOUND), "lower bound"
     return Divergence(**dict(estimate), method=method) if estimate else None
 
 
 def agreement(requests: Sequence[Replayed]) -> Estimate:
     """Top-1 agreement in percent. Its interval covers both Clopper-Pearson's over tokens and Student's over blocks."""
     blocks = _blocks(requests, lambda row: None if row.agrees is None else 100.0 * row.agrees)
-    low, high = intervals.measure([value / 100 for block in blocks for value in block]).interval
+    low, high = intervals.interval([value / 100 for block in blocks for value in block])
     value, error = _mean_and_error(blocks, limits.KL_PASS_RATE) if blocks else (0.0, 0.0)
     return Estimate(value=value, interval=(max(min(low, value - error), 0), min(max(high, value + error), 100)))
-
-
-def _true(row: TokenDiff) -> float | None:
-    return row.kl
-
-
-def _bound(row: TokenDiff) -> float | None:
-    return row.kl_bound
 
 
 def _best_known(row: TokenDiff) -> float | None:
@@ -93,7 +87,7 @@ def _best_known(row: TokenDiff) -> float | None:
 
 
 def _faults(requests: Sequence[Replayed], limit: float, is_known: bool) -> Iterator[str]:
-    measures = [_true, _bound] if is_known else [_bound]
+    measures: list[Measure] = [TRUE_KL, KL_BOUND] if is_known else [KL_BOUND]
     for measure in measures:
         if not (whole := _estimate(requests, measure)):
             continue
@@ -108,7 +102,7 @@ def _faults(requests: Sequence[Replayed], limit: float, is_known: bool) -> Itera
             yield f"{name}the engine samples tokens that it finds unlikely far more often than it should"
     most = limits.REQUEST_KL * limit
     for request in requests:
-        values = [value for value in map(_best_known if is_known else _bound, request.rows) if value is not None]
+        values = [value for value in map(_best_known if is_known else KL_BOUND, request.rows) if value is not None]
         if len(values) >= limits.FEWEST_FOR_A_MEDIAN and median(values) > most:
             yield f"in {request.name}, it is {median(values):.2g} at the median token, where {most:g} is allowed"
         if fault := decoding_fault(request):
