@@ -207,9 +207,9 @@ class Planner:
             self.probes.append(probe.changed(id=len(self.probes), turn=batch, warm=warm, together=together))
 
     def _write(self, name: str, size: int) -> list[int]:
-        text = texts.write(self.tokenizer, self._random(name), size - len(self._head))
-        self.contexts[name] = self._head + text.ids
-        self._line_starts[name] = [len(self._head) + start for start in text.line_starts]
+        ids, line_starts = texts.write(self.tokenizer, self._random(name), size - len(self._head))
+        self.contexts[name] = self._head + ids
+        self._line_starts[name] = [len(self._head) + start for start in line_starts]
         return self.contexts[name]
 
     def _random(self, name: str) -> random.Random:

@@ -141,7 +141,7 @@ def _abilities(settings: AuditSettings, session: Session) -> Abilities:
 
 def _trial(session: Session, tokens: int) -> Request:
     tokenizer = session.tokenizer
-    ids = texts.write(tokenizer, random.Random(0), tokens).ids
+    ids, _ = texts.write(tokenizer, random.Random(0), tokens)
     return Request(tokenizer.leading_ids + texts.settled(tokenizer, ids, len(ids)), 1)
 
 

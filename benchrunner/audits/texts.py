@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from string import Formatter
 
 from benchrunner.models.tokenizer import Tokenizer
@@ -22,13 +21,8 @@ FORMS = (
 SEAM_TOKENS = 16
 
 
-@dataclass(frozen=True)
-class Text:
-    ids: list[int]
-    line_starts: list[int]
-
-
-def write(tokenizer: Tokenizer, rng: random.Random, tokens: int) -> Text:
+def write(tokenizer: Tokenizer, rng: random.Random, tokens: int) -> tuple[list[int], list[int]]:
+    """The ids of a text of so many tokens, and the positions at which its lines start."""
     lines, text, starts = _lines(rng), "", []
     ids: list[int] = []
     while len(ids) < tokens:
@@ -37,7 +31,7 @@ def write(tokenizer: Tokenizer, rng: random.Random, tokens: int) -> Text:
             text += next(lines)
         encoded = tokenizer.encode(text)
         ids = encoded.ids.tolist()
-    return Text(ids[:tokens], [start for start in map(encoded.token_at, starts) if start < tokens])
+    return ids[:tokens], [start for start in map(encoded.token_at, starts) if start < tokens]
 
 
 def settled(tokenizer: Tokenizer, ids: list[int], at: int) -> list[int]:

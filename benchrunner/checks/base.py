@@ -10,7 +10,8 @@ from benchrunner.runtime.session import Session
 from benchrunner.store.summary import CheckResult
 from benchrunner.types import Finding
 
-PROMPT_LOGPROBS = {"logprobs": "the log-probabilities of a prompt's tokens"}
+# The words for those of an engine's capabilities that are not options of sampling.
+CAPABILITIES = {"logprobs": "the log-probabilities of a prompt's tokens", "distributions": "whole distributions"}
 
 
 class Unsupported(UsageError):
@@ -42,11 +43,8 @@ class Check(ABC):
     def encode(self, text: str) -> list[int]:
         return [*self.tokenizer.leading_ids, *self.tokenizer.encode(text).ids]
 
-    def require(self, check: str, needs: dict[str, str]) -> None:
-        """`needs` has capabilities of the engine, each with the words for it."""
+    def require(self, check: str, *capabilities: str) -> None:
         engine, facts = self.session.settings.name, self.session.facts
-        for name, what in needs.items():
-            if name not in facts.supports:
-                raise Unsupported(
-                    f"check {check} needs {what}, which the {engine} engine ({facts.version}) does not give."
-                )
+        if lacking := [name for name in capabilities if name not in facts.supports]:
+            what = CAPABILITIES.get(lacking[0], f"the option {lacking[0]}")
+            raise Unsupported(f"check {check} needs {what}, which the {engine} engine ({facts.version}) does not give.")

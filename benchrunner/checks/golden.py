@@ -99,10 +99,9 @@ class GoldenCheck(base.Check):
         if stored:
             parts = zip((self.ids, empty), (stored.greedy, stored.sample), strict=True)
             self.asks = [(ids, part.options, part.seed, part.max_new_tokens) for ids, part in parts]
-        needs = base.PROMPT_LOGPROBS | {
-            name: f"the option {name}" for _, options, _, _ in self.asks for name in options
-        }
-        self.require("golden", needs | ({"distributions": "whole distributions"} if self.has_distributions else {}))
+        self.require("golden", "logprobs", *(name for _, options, _, _ in self.asks for name in options))
+        if self.has_distributions:
+            self.require("golden", "distributions")
         self.longest = max(len(ids) + budget for ids, _, _, budget in self.asks)
 
     def consult(self, reference: PlainReference) -> None:

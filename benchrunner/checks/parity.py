@@ -27,7 +27,7 @@ PROSE = catalog.FOLDER / "prose.txt"  # passages of unequal length
 class Parity(base.Check):
     def __init__(self, settings: ParitySettings, session: Session) -> None:
         super().__init__(session)
-        self.require("parity", base.PROMPT_LOGPROBS)
+        self.require("parity", "logprobs")
         self.settings, window = settings, session.facts.max_length
         passages = [line for line in read_text(settings.text or PROSE).split("\n") if line.strip()]
         if not passages:

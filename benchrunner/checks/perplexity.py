@@ -28,7 +28,7 @@ WIKITEXT = ("Salesforce/wikitext", "wikitext-2-raw-v1/test-00000-of-00001.parque
 class Perplexity(base.Check):
     def __init__(self, settings: PerplexitySettings, session: Session) -> None:
         super().__init__(session)
-        self.require("perplexity", base.PROMPT_LOGPROBS)
+        self.require("perplexity", "logprobs")
         if settings.expect_architecture and settings.expect_architecture not in (stated := _architectures(session)):
             actual = ", ".join(stated) or "unnamed"
             raise UsageError(f"--expect-architecture {settings.expect_architecture}: this is {actual}.")

@@ -5,7 +5,7 @@ That distribution is worked out here, with no code of any sampler.
 
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -34,7 +34,7 @@ FEWEST_EXPECTED = 10  # rarer tokens are pooled, or the chi-square test would no
 class SamplerCheck(base.Check):
     def __init__(self, settings: SamplerSettings, session: Session) -> None:
         super().__init__(session)
-        self.require("sampler", {name: f"the option {name}" for name in ("temperature", "top_k", "top_p")})
+        self.require("sampler", "temperature", "top_k", "top_p")
         self.settings = settings
         self.at_once = "draws" in session.facts.supports
         options = Sampling(settings.temperature, settings.top_k, settings.top_p)
@@ -95,15 +95,15 @@ class SamplerCheck(base.Check):
     ) -> tuple[dict[str, Any], np.ndarray]:
         settings, slack = self.settings, PRECISIONS[self.precision].sampler_slack
         tokens, logprobs = reference.tokens[0], reference.logprobs[0]
-        support = support_of(logprobs, settings.temperature, settings.top_k, settings.top_p, slack)
-        counts = (draws[:, None] == tokens[None, : support.possibly]).sum(0)
-        logprobs = logprobs[: support.possibly]
+        surely, possibly = support_of(logprobs, settings.temperature, settings.top_k, settings.top_p, slack)
+        counts = (draws[:, None] == tokens[None, :possibly]).sum(0)
+        logprobs = logprobs[:possibly]
         if self.precision != "float32":
             # This many draws would show the dtype's noise, which is parity's business and no fault of the sampler.
             stated = [reported.get(int(token), value) for token, value in zip(tokens, logprobs, strict=False)]
             if np.abs(stated - logprobs).max() <= 2 * slack:
                 logprobs = np.array(stated)
-        kept = {0, *range(support.surely), *np.flatnonzero(counts).tolist()}
+        kept = {0, *range(surely), *np.flatnonzero(counts).tolist()}
         due = expected_shares(logprobs, settings.temperature, kept)
         row = {
             "tokens": len(kept),
@@ -114,26 +114,20 @@ class SamplerCheck(base.Check):
         return row, due
 
 
-@dataclass(frozen=True)
-class Support:
-    """How many of the likeliest tokens top-k and top-p must keep, and may keep."""
+def support_of(logprobs: np.ndarray, temperature: float, top_k: int, top_p: float, slack: float) -> tuple[int, int]:
+    """How many of the likeliest tokens top-k and top-p must keep, and how many they may keep.
 
-    surely: int
-    possibly: int
-
-
-def support_of(logprobs: np.ndarray, temperature: float, top_k: int, top_p: float, slack: float) -> Support:
-    """`logprobs` descend. An engine that has them off by `slack` may rightly draw the line a little elsewhere."""
+    `logprobs` descend. An engine that has them off by `slack` may rightly draw the line a little elsewhere.
+    """
     weights = np.exp((logprobs[:top_k] - logprobs[0]) / temperature)
     before = (np.cumsum(weights) - weights) / weights.sum()
     odds = np.exp(2 * slack / temperature)
     shifted_top_p = (top_p * factor / (top_p * factor + 1 - top_p) for factor in (1 / odds, odds))
     least, most = (int((before < cut + 1e-12).sum()) for cut in shifted_top_p)
     beyond = logprobs[least] if least < len(logprobs) else -np.inf
-    return Support(
-        surely=int((logprobs[:least] > beyond + 2 * slack).sum()),
-        possibly=int((logprobs >= logprobs[most - 1] - 2 * slack).sum()),
-    )
+    surely = int((logprobs[:least] > beyond + 2 * slack).sum())
+    possibly = int((logprobs >= logprobs[most - 1] - 2 * slack).sum())
+    return surely, possibly
 
 
 def expected_shares(logprobs: np.ndarray, temperature: float, kept: Collection[int]) -> np.ndarray:

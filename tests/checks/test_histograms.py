@@ -14,11 +14,11 @@ def distribution(seed):
 @given(st.integers(0, 999), st.integers(2, 100), st.floats(0.1, 1), st.floats(0, 0.3))
 def test_the_support_brackets_what_any_rounding_would_keep(seed, top_k, top_p, slack):
     logprobs = distribution(seed)
-    exact = sampler.support_of(logprobs, 0.8, top_k, top_p, 0)
+    surely, possibly = sampler.support_of(logprobs, 0.8, top_k, top_p, 0)
     weights = np.exp(logprobs[:top_k] / 0.8)
-    assert exact.surely == exact.possibly == min(np.searchsorted(np.cumsum(weights), top_p * weights.sum()) + 1, top_k)
-    loose = sampler.support_of(logprobs, 0.8, top_k, top_p, slack)
-    assert loose.surely <= exact.surely <= loose.possibly
+    assert surely == possibly == min(np.searchsorted(np.cumsum(weights), top_p * weights.sum()) + 1, top_k)
+    fewest, most = sampler.support_of(logprobs, 0.8, top_k, top_p, slack)
+    assert fewest <= surely <= most
 
 
 @pytest.mark.parametrize("draws", [2000, 50_000])

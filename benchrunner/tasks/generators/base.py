@@ -70,10 +70,6 @@ def indexed(stream: Iterator[Value]) -> Callable[[int], Value]:
     return item
 
 
-def cycle(items: Sequence[str]) -> Callable[[int], str]:
-    return lambda index: items[index % len(items)]
-
-
 def hide(needles: Sequence[str], depths: Sequence[float], items: Sequence[str]) -> tuple[list[str], list[int]]:
     """The items with the needles among them, and each needle's place. At equal depth they keep their order."""
     parts, places = list(items), [0] * len(needles)

@@ -28,10 +28,9 @@ def haystack(
     task: Task, seed: int, cell: Cell, materials: Materials | None = None, shared_depths: Sequence[float] = ()
 ) -> Haystack:
     """With `shared_depths`, the context is the same at each of those depths, and only the question differs."""
-    if task.generator is None:
+    spec = task.generator
+    if spec is None:
         raise ValueError(f"{task.name} has no generator")
     depth = "shared" if shared_depths else float(cell.depth)
     rng = random.Random(digests.of_value([task.name, seed, cell.length, depth, cell.sample]))
-    return GENERATORS[task.generator.kind](
-        task.generator, task, seed, cell, rng, materials or Materials(), shared_depths
-    )
+    return GENERATORS[spec.kind](spec, task, seed, cell, rng, materials or Materials(), shared_depths)

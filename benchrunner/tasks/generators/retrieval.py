@@ -3,13 +3,12 @@
 import random
 from collections.abc import Iterator
 from functools import partial
-from itertools import count
+from itertools import count, cycle
 
 from benchrunner.files import digests
 from benchrunner.tasks.definitions import DocumentsSpec, KeyedSpec, NeedleSpec, PairsSpec, render
 from benchrunner.tasks.generators.base import (
     Haystack,
-    cycle,
     digits,
     distinct,
     hide,
@@ -27,7 +26,9 @@ class Needle(Haystack[NeedleSpec]):
     def __post_init__(self) -> None:
         draw = digits if self.spec.value == "digits" else _digit_runs
         self.value = draw(self.rng, self.spec.digits)
-        self.item = cycle(self.materials.prose(self.spec.digits) if self.materials.haystack else [self.spec.filler])
+        self.item = indexed(
+            cycle(self.materials.prose(self.spec.digits) if self.materials.haystack else [self.spec.filler])
+        )
 
     def example(self, items: int) -> Example:
         needle = render(self.spec.needle, {"value": self.value})
@@ -73,9 +74,9 @@ class Keyed(Haystack[KeyedSpec]):
         if self.spec.haystack == "needles":
             self.item = indexed(self._decoys())
         elif self.spec.haystack == "prose":
-            self.item = cycle(self.materials.prose(KEYED_DIGITS))
+            self.item = indexed(cycle(self.materials.prose(KEYED_DIGITS)))
         else:
-            self.item = cycle([self.spec.filler])
+            self.item = indexed(cycle([self.spec.filler]))
 
     def example(self, items: int) -> Example:
         spec, first = self.spec, self.asked

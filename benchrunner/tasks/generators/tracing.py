@@ -1,10 +1,10 @@
 """Chains to follow from link to link."""
 
 from collections.abc import Iterator
-from itertools import count, pairwise
+from itertools import count, pairwise, repeat
 
 from benchrunner.tasks.definitions import CallsSpec, ChainSpec, render
-from benchrunner.tasks.generators.base import Haystack, cycle, digits, distinct, hide, indexed, spans
+from benchrunner.tasks.generators.base import Haystack, digits, distinct, hide, indexed, spans
 from benchrunner.types import Example
 
 CONSONANTS = "BCDFGHJKLMNPQRSTVWXZ"  # so that no name is part of a word in the reply
@@ -13,7 +13,7 @@ NAMES = 99991  # a prime: stepping through it names every function once
 
 class Chain(Haystack[ChainSpec]):
     def __post_init__(self) -> None:
-        self.item = cycle([self.spec.filler])
+        self.item = indexed(repeat(self.spec.filler))
         rng, size = self.rng, self.spec.hops + 1
         names = distinct(lambda: "".join(rng.choices(CONSONANTS, k=5)), size * self.spec.chains)
         numbers = distinct(lambda: digits(rng, 5), self.spec.chains)
