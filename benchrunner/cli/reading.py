@@ -63,11 +63,11 @@ def record_reference(
     ] = None,
 ) -> Action:
     """Record a run's scores as references for --reference."""
-    from benchrunner.gates.accuracy import reference_file
+    from benchrunner.gates.accuracy import references
 
     spec = read(Gates, {"reference": out, "reference_spec": reference_spec or ()}).reference_spec
 
     def execute(_: Session) -> None:
-        log.say(f"Recorded {reference_file.record(StoredRun.read(run), out, spec)} reference(s) in {out}")
+        log.say(f"Recorded {references.record(StoredRun.read(run), out, spec)} reference(s) in {out}")
 
     return Action(execute)

@@ -8,7 +8,7 @@ from itertools import chain
 
 from benchrunner.gates import accounting
 from benchrunner.gates.accuracy import intervals, paired
-from benchrunner.gates.accuracy.reference_gate import reference_gate, too_short
+from benchrunner.gates.accuracy.references import reference_gate, too_short
 from benchrunner.gates.findings import Levels, conclude, describe_misses, narrowings, threshold_gate
 from benchrunner.gates.logprobs import sameness
 from benchrunner.gates.logprobs.drift import Drift

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchrunner.errors import UsageError
 from benchrunner.gates import accounting, limits
-from benchrunner.gates.audit import audit_accounting, audit_summary
+from benchrunner.gates.audit import audit_summary
 from benchrunner.gates.baseline import Baseline, Changed
 from benchrunner.gates.findings import conclude
 from benchrunner.gates.summary import summarize
@@ -142,7 +142,7 @@ def _of_audit(stored: audit.StoredAudit, written: Summary | None) -> Summary:
         reason = "the audit has no summary.json: it is running, or was killed or refused"
     elif written.verdict != Verdict.PASS:
         return written
-    elif gap := audit_accounting.first_gap(stored):
+    elif gap := audit_summary.first_gap(stored):
         reason = f"the records have changed since the audit: {gap}"
     elif written.evidence not in (None, stored.sha256):
         reason = "the records have changed since the audit: they are not those that it was judged on"

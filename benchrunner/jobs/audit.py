@@ -9,7 +9,7 @@ from benchrunner.audits import recording
 from benchrunner.audits.replaying import Replayer
 from benchrunner.errors import UsageError
 from benchrunner.files.atomic import write_rows
-from benchrunner.gates.audit import audit_accounting, audit_summary
+from benchrunner.gates.audit import audit_summary
 from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.reports import audits as printed
@@ -134,7 +134,7 @@ class Audit(StoredJob):
 
     def _replay(self) -> None:
         assert self.stored
-        if self.settings.record_only or audit_accounting.first_gap(self.stored, record_only=True):
+        if self.settings.record_only or audit_summary.first_gap(self.stored, record_only=True):
             return
         self.stored.forget_unfollowed()
         for dtype in self.stored.manifest.dtypes:
@@ -149,7 +149,7 @@ class Audit(StoredJob):
     def _outliers(self) -> list[Probe]:
         """The requests to send again. There are none until the audit has its replays."""
         assert self.stored
-        return [] if audit_accounting.first_gap(self.stored) else audit_summary.AuditEvidence(self.stored).suspects()
+        return [] if audit_summary.first_gap(self.stored) else audit_summary.AuditEvidence(self.stored).suspects()
 
     def _consult(self, manifest: AuditManifest, first_context: Sequence[int] | None = None) -> None:
         """Notes the reference in the manifest. Raises if it could not replay this audit."""

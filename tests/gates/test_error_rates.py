@@ -10,8 +10,8 @@ import pytest
 from scipy.stats import binom, multinomial
 
 from benchrunner.gates import findings
-from benchrunner.gates.accuracy import paired, reference_gate
-from benchrunner.gates.accuracy.reference_file import Entry
+from benchrunner.gates.accuracy import paired, references
+from benchrunner.gates.accuracy.references import Entry
 from benchrunner.gates.findings import Levels, threshold_gate
 
 RUNS = 2000
@@ -88,12 +88,11 @@ def test_a_false_fail_stays_rare_over_many_lengths():
 def test_the_reference_gate_passes_a_drop_of_theta_at_most_beta_of_the_time(true, n):
     rng, passed = np.random.default_rng(0), []
     entry = Entry(accuracy=true).model_dump()
-    worse = (true - reference_gate.theta(entry, n)) / 100
+    worse = (true - references.theta(entry, n)) / 100
     for before, after in zip(rng.binomial(n, true / 100, RUNS), rng.binomial(n, worse, RUNS), strict=True):
         scores = [1.0] * after + [0.0] * (n - after)
         passed.append(
-            reference_gate.reference_gate("", scores, entry | {"accuracy": 100 * before / n}, Levels()).verdict
-            == "pass"
+            references.reference_gate("", scores, entry | {"accuracy": 100 * before / n}, Levels()).verdict == "pass"
         )
     assert fmean(passed) <= entry["beta"]
 
@@ -102,11 +101,11 @@ def chance_of_failing(before, after, n):
     """Exactly, for a reference that is recorded at one true accuracy and a run that has another."""
     counts, runs = range(n + 1), [[1.0] * right + [0.0] * (n - right) for right in range(n + 1)]
     entries = [
-        Entry(accuracy=100 * fmean(run), sigma=reference_gate.spread([100 * score for score in run])).model_dump()
+        Entry(accuracy=100 * fmean(run), sigma=references.spread([100 * score for score in run])).model_dump()
         for run in runs
     ]
     fails = [
-        [reference_gate.reference_gate("", run, entry, Levels()).verdict == "fail" for run in runs] for entry in entries
+        [references.reference_gate("", run, entry, Levels()).verdict == "fail" for run in runs] for entry in entries
     ]
     return binom.pmf(counts, n, before) @ np.array(fails) @ binom.pmf(counts, n, after)
 

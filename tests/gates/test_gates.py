@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchrunner.gates.accuracy import intervals, paired, reference_gate
-from benchrunner.gates.accuracy.reference_file import Entry
+from benchrunner.gates.accuracy import intervals, paired, references
+from benchrunner.gates.accuracy.references import Entry
 from benchrunner.gates.findings import Levels, threshold_gate
 
 
@@ -60,7 +60,7 @@ def test_betting_bounds_hold_the_mean_and_tighten_with_data(values):
 )
 def test_tensorrt_llms_test_vectors(entry, n, threshold, theta):
     entry = Entry(**entry).model_dump()
-    assert (reference_gate.limit(entry, n, entry["alpha"]), reference_gate.theta(entry, n)) == pytest.approx(
+    assert (references.limit(entry, n, entry["alpha"]), references.theta(entry, n)) == pytest.approx(
         (threshold, theta), abs=1e-4
     )
 
@@ -74,7 +74,4 @@ def test_mcnemar_takes_a_million_flips():
 def test_a_limit_that_no_score_can_miss_is_no_pass():
     assert threshold_gate("", [0.0] * 20, 0, Levels()).verdict == "measured"
     for entry, n in (({"accuracy": 100}, 1), ({"accuracy": 0}, 400), ({"accuracy": 99, "higher_is_better": False}, 20)):
-        assert (
-            reference_gate.reference_gate("", [1.0] * n, Entry(**entry).model_dump(), Levels()).verdict
-            == "inconclusive"
-        )
+        assert references.reference_gate("", [1.0] * n, Entry(**entry).model_dump(), Levels()).verdict == "inconclusive"

@@ -8,7 +8,7 @@ import pytest
 from benchrunner.engines.protocol import Facts
 from benchrunner.gates import judging
 from benchrunner.gates.accuracy import intervals
-from benchrunner.gates.accuracy.reference_file import Entry
+from benchrunner.gates.accuracy.references import Entry
 from benchrunner.gates.findings import Levels
 from benchrunner.tasks.planning.batches import at_once, context_batches, most_held
 from benchrunner.tasks.planning.items import Item

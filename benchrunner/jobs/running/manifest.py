@@ -9,7 +9,7 @@ from typing import Any
 
 from benchrunner.files import digests, secrets
 from benchrunner.gates import judging
-from benchrunner.gates.accuracy import reference_file
+from benchrunner.gates.accuracy import references
 from benchrunner.runtime.session import Session
 from benchrunner.settings.fields import in_identity
 from benchrunner.settings.run import RunSettings
@@ -49,7 +49,7 @@ def planned_task(settings: RunSettings, plan: TaskPlan) -> PlannedTask:
         lengths=plan.lengths,
         by_length=dict(sorted(Counter(item.length for item in plan.items).items())),
         references={
-            n: reference_file.find(file, settings.engine.model, spec, task.name, n, task.suite)
+            n: references.find(file, settings.engine.model, spec, task.name, n, task.suite)
             for n in plan.lengths
             if file
         },

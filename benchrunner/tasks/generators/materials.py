@@ -12,8 +12,8 @@ from benchrunner.models import hub
 from benchrunner.tasks.catalog import ROW_SUFFIXES
 from benchrunner.tasks.definitions import DocumentsSpec, KeyedSpec, NeedleSpec, Task
 from benchrunner.tasks.readers import questions
+from benchrunner.tasks.readers.examples import CHAT_MARKER
 from benchrunner.tasks.readers.rows import read_rows
-from benchrunner.tasks.readers.whole_prompts import CHAT_MARKER
 
 ESSAYS = ("baber/paul_graham_essays", "essays.parquet")
 # (data set, file, what a local copy is called)

@@ -10,7 +10,7 @@ from benchrunner.tasks.planning.items import TokenLimits
 from benchrunner.tasks.prompts import prepared
 from benchrunner.tasks.prompts.builder import Builder
 from benchrunner.tasks.prompts.fitting import truncate
-from benchrunner.tasks.readers import examples, whole_prompts
+from benchrunner.tasks.readers import examples
 from benchrunner.tasks.readers.rows import Row
 from benchrunner.tasks.scoring.scorers import SCORERS
 from benchrunner.types import FILE_WORDING, Prompt
@@ -29,13 +29,13 @@ class RowReader:
     def suited_to(cls, first: Row, task: Task, builder: Builder, limits: TokenLimits) -> Self:
         if first.get("scorer") is not None and not limits.data.scorer:
             task = task.model_copy(update={"scorer": _scorer(first)})
-        if first.get("input_ids") is None and not whole_prompts.brings_wording(task, first):
+        if first.get("input_ids") is None and not examples.brings_wording(task, first):
             return cls(task, builder, limits)
         if limits.data.prompts:
             raise UsageError(f"{first.path} brings whole prompts, which --prompts cannot reword.")
         # RULER applies a chat template, or none, as it makes its files, and sizes them with it.
-        as_made = whole_prompts.is_ruler(first) and limits.data.chat == "auto" and builder.prefills_answer
-        if first.get("input_ids") is None and (as_made or whole_prompts.has_markup(first)):
+        as_made = examples.is_ruler(first) and limits.data.chat == "auto" and builder.prefills_answer
+        if first.get("input_ids") is None and (as_made or examples.has_markup(first)):
             _check_as_they_are(first, builder)
             builder = replace(builder, chat=False)
         wording = first.text("prompts") if first.get("input_ids") and first.get("prompts") else FILE_WORDING
@@ -43,9 +43,9 @@ class RowReader:
 
     def declared_length(self, row: Row, folder_length: int | None, due: bool) -> tuple[int | None, Prompt | None]:
         """The length that a row counts under, and its prompt if that had to be built to tell."""
-        if not whole_prompts.is_mrcr(row):
+        if not examples.is_mrcr(row):
             # In RULER's rows, `length` is that one prompt's size. lm-eval adds the length that it was made for.
-            return folder_length or row.count("max_length" if whole_prompts.is_ruler(row) else "length"), None
+            return folder_length or row.count("max_length" if examples.is_ruler(row) else "length"), None
         # MRCR's rows declare no length: each counts under the power of two that holds its prompt and reply.
         wanted = [length for length in self.limits.data.lengths or () if isinstance(length, int)]
         if wanted and len(str(row.get("prompt"))) > MOST_CHARS_IN_A_TOKEN * max(wanted):
@@ -61,8 +61,7 @@ class RowReader:
             raise row.error(f"the field 'scorer' differs from the first row's {self.task.scorer}. A task has one.")
         if row.get("input_ids") is not None:
             return prepared.from_row(self.task, row, self.builder)
-        reader = whole_prompts if whole_prompts.brings_wording(self.task, row) else examples
-        prompt = self.builder.build(reader.read_example(self.task, row))
+        prompt = self.builder.build(examples.read_example(self.task, row))
         return replace(prompt, max_new_tokens=row.count("max_new_tokens") or prompt.max_new_tokens)
 
     def fitted(self, row: Row, built: Prompt | None, length: int | None) -> Prompt:
@@ -104,7 +103,7 @@ def _check_as_they_are(first: Row, builder: Builder) -> None:
         return
     if builder.template_arguments:
         raise UsageError(f"--chat-template-arg cannot change the prompts of {first.path}, which are sent as they are.")
-    if builder.thinking_budget and whole_prompts.is_ruler(first) and whole_prompts.reply_prefix(first):
+    if builder.thinking_budget and examples.is_ruler(first) and examples.reply_prefix(first):
         raise UsageError(
             f"--thinking on: the prompts of {first.path} have chat markup and start the answer, which leaves no place "
             "for a thought. Make them without a chat template."
