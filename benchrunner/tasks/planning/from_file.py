@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import pickle
 import tempfile
 import weakref
 from array import array
@@ -32,40 +31,31 @@ MOST_THREADS = 8  # each holds a tokenizer's working memory for a whole prompt
 
 @dataclass(frozen=True)
 class SpooledRow:
-    """Where a prompt lies in the spool, and what planning needs to know of it."""
-
     id: int  # the row's position: files' own ids can be missing or repeated
+    prompt: Prompt  # without its ids, which lie in the spool
     offset: int
     tokens: int
-    extra_bytes: int
-    declared: int | None
-    budget: int
-    truncated: bool
-    context: int | None
 
     @property
     def size(self) -> int:
-        return self.tokens + self.budget
+        return self.tokens + self.prompt.max_new_tokens
 
 
 class Spool:
-    """Holds the prompts until their turn to run, in a nameless file in TMPDIR that vanishes with the process."""
+    """Holds the prompts' ids until their turn to run, in a nameless file in TMPDIR that vanishes with the process."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the spool)
         weakref.finalize(self, self._file.close)
 
     def put(self, position: int, prompt: Prompt) -> SpooledRow:
-        extra = pickle.dumps(replace(prompt, ids=array("I")))
-        offset = self._file.tell()
-        self._file.write(prompt.ids.tobytes() + extra)
+        row = SpooledRow(position, replace(prompt, ids=array("I")), self._file.tell(), len(prompt.ids))
+        self._file.write(prompt.ids.tobytes())
         self._file.flush()
-        facts = prompt.length, prompt.max_new_tokens, prompt.truncated > 0, prompt.shared_context
-        return SpooledRow(position, offset, len(prompt.ids), len(extra), *facts)
+        return row
 
     def get(self, row: SpooledRow) -> Prompt:
-        extra = os.pread(self._file.fileno(), row.extra_bytes, row.offset + 4 * row.tokens)
-        return replace(pickle.loads(extra), ids=array("I", self._read(row, 0, row.tokens)))
+        return replace(row.prompt, ids=array("I", self._read(row, 0, row.tokens)))
 
     def shared(self, first: SpooledRow, second: SpooledRow) -> int:
         """How many tokens two prompts start with in common."""
@@ -128,7 +118,7 @@ def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source],
         raise UsageError(f"No row of {named} declares the length {absent[0]}. Leave out --lengths to run its rows.")
     if not spooled:
         raise nothing_selected(task, data, seen)
-    if len({row.context is None for row in spooled}) > 1:
+    if len({row.prompt.shared_context is None for row in spooled}) > 1:
         raise UsageError(f"Only some rows of {named} have a shared_context. Run the two kinds apart.")
     items = _items(spooled, spool)
     lengths = sorted(declared_lengths - {item.asked for item in items} | {item.length for item in items})
@@ -149,16 +139,17 @@ def _rows(files: list[Source]) -> Iterator[tuple[Row, int | None]]:
 
 
 def _items(spooled: list[SpooledRow], spool: Spool) -> list[Item]:
-    undeclared = max((row.size for row in spooled if row.declared is None), default=0)
+    undeclared = max((row.size for row in spooled if row.prompt.length is None), default=0)
     order = sorted(spooled, key=cmp_to_key(spool.compare))
     # A rotation keeps neighbours together, and the longest prompt is the likeliest to be refused.
     longest = max(range(len(order)), key=lambda index: order[index].size)
     order = order[longest:] + order[:longest]
     items = []
     for index, row in enumerate(order):
-        asked = row.declared or undeclared
-        length = min(row.size, asked) if row.declared and row.truncated else asked
+        declared, budget, context = row.prompt.length, row.prompt.max_new_tokens, row.prompt.shared_context
+        asked = declared or undeclared
+        length = min(row.size, asked) if declared and row.prompt.truncated else asked
         shared = spool.shared(order[index - 1], row) if index else 0
         load = partial(spool.get, row)
-        items.append(Item(row.id, asked, length, row.tokens, row.budget, shared, load, context=row.context))
+        items.append(Item(row.id, asked, length, row.tokens, budget, shared, load, context=context))
     return items

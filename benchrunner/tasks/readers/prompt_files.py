@@ -96,31 +96,24 @@ def _assignments(source: str) -> dict[str, dict[str, Any]]:
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Assign | ast.AnnAssign) and isinstance(node.value, ast.Dict):
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
-            entries = _entries(node.value).items()
+            entries = _literal(node.value).items()
             tables[ast.unparse(target)] = {key: value for key, value in entries if _is_template(value)}
     return tables
 
 
-def _is_template(entry: dict[str, Any] | str | None) -> bool:
+def _is_template(entry: Any) -> bool:
+    """A text with a placeholder, or an entry in RULER's form: a table of texts and of the reply's budget."""
     if isinstance(entry, dict):
         return "template" in entry
-    return entry is not None and "{" in entry
+    return isinstance(entry, str) and "{" in entry
 
 
-def _entries(table: ast.Dict) -> dict[str, Any]:
-    pairs = zip(map(_text, table.keys), table.values, strict=True)
-    return {key: _entry(value) if isinstance(value, ast.Dict) else _text(value) for key, value in pairs if key}
-
-
-def _entry(table: ast.Dict) -> dict[str, Any]:
-    """An entry in RULER's form: a table of texts and of the reply's budget."""
-    pairs = zip(map(_text, table.keys), table.values, strict=True)
-    return {key: value.value if isinstance(value, ast.Constant) else _text(value) for key, value in pairs if key}
-
-
-def _text(node: ast.expr | None) -> str | None:
-    """A string literal, or several joined by +."""
+def _literal(node: ast.expr | None) -> Any:
+    """The value of a constant, of texts that are joined by +, or of a dict of such. Any other code gives None."""
+    if isinstance(node, ast.Dict):
+        pairs = zip(map(_literal, node.keys), map(_literal, node.values), strict=True)
+        return {key: value for key, value in pairs if key and isinstance(key, str)}
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-        left, right = _text(node.left), _text(node.right)
-        return None if left is None or right is None else left + right
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+        left, right = _literal(node.left), _literal(node.right)
+        return left + right if isinstance(left, str) and isinstance(right, str) else None
+    return node.value if isinstance(node, ast.Constant) else None
