@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import pickle
 import tempfile
 import weakref
 from array import array
@@ -30,63 +29,52 @@ MOST_THREADS = 8  # each holds a tokenizer's working memory for a whole prompt
 
 
 @dataclass(frozen=True)
-class Ticket:
+class SpooledRow:
+    id: int  # the row's position: files' own ids can be missing or repeated
+    prompt: Prompt  # without its ids, which lie in the spool
     offset: int
     tokens: int
-    extra_bytes: int
+
+    @property
+    def size(self) -> int:
+        return self.tokens + self.prompt.max_new_tokens
 
 
 class Spool:
-    """Holds the prompts until their turn to run, in a nameless file in TMPDIR that vanishes with the process."""
+    """Holds the prompts' ids until their turn to run, in a nameless file in TMPDIR that vanishes with the process."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the spool)
         weakref.finalize(self, self._file.close)
 
-    def put(self, prompt: Prompt) -> Ticket:
-        extra = pickle.dumps(replace(prompt, ids=array("I")))
-        ticket = Ticket(self._file.tell(), len(prompt.ids), len(extra))
-        self._file.write(prompt.ids.tobytes() + extra)
+    def put(self, position: int, prompt: Prompt) -> SpooledRow:
+        row = SpooledRow(position, replace(prompt, ids=array("I")), self._file.tell(), len(prompt.ids))
+        self._file.write(prompt.ids.tobytes())
         self._file.flush()
-        return ticket
+        return row
 
-    def get(self, ticket: Ticket) -> Prompt:
-        extra = os.pread(self._file.fileno(), ticket.extra_bytes, ticket.offset + 4 * ticket.tokens)
-        return replace(pickle.loads(extra), ids=array("I", self._read(ticket, 0, ticket.tokens)))
+    def get(self, row: SpooledRow) -> Prompt:
+        return replace(row.prompt, ids=array("I", self._read(row, 0, row.tokens)))
 
-    def shared(self, first: Ticket, second: Ticket) -> int:
+    def shared(self, first: SpooledRow, second: SpooledRow) -> int:
         """How many tokens two prompts start with in common."""
         size = min(first.tokens, second.tokens)
         for start in range(0, size, BLOCK_TOKENS):
-            left, right = (self._read(ticket, start, min(BLOCK_TOKENS, size - start)) for ticket in (first, second))
+            left, right = (self._read(row, start, min(BLOCK_TOKENS, size - start)) for row in (first, second))
             if left != right:
                 return start + int(np.argmax(np.frombuffer(left, np.uint32) != np.frombuffer(right, np.uint32)))
         return size
 
-    def compare(self, first: Ticket, second: Ticket) -> int:
+    def compare(self, first: SpooledRow, second: SpooledRow) -> int:
         """Compares two prompts in dictionary order, in which each shares the most with its neighbours."""
         at = self.shared(first, second)
-        left, right = (self._read(ticket, at, min(1, ticket.tokens - at)) for ticket in (first, second))
+        left, right = (self._read(row, at, min(1, row.tokens - at)) for row in (first, second))
         if left == right:
             return 0
         return -1 if left < right else 1
 
-    def _read(self, ticket: Ticket, start: int, count: int) -> bytes:
-        return os.pread(self._file.fileno(), 4 * count, ticket.offset + 4 * start)
-
-
-@dataclass(frozen=True)
-class SpooledRow:
-    id: int  # the row's position: files' own ids can be missing or repeated
-    ticket: Ticket
-    declared: int | None
-    budget: int
-    truncated: bool
-    context: int | None
-
-    @property
-    def size(self) -> int:
-        return self.ticket.tokens + self.budget
+    def _read(self, row: SpooledRow, start: int, count: int) -> bytes:
+        return os.pread(self._file.fileno(), 4 * count, row.offset + 4 * start)
 
 
 def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source], check: Callable[[], None]) -> TaskPlan:
@@ -108,10 +96,7 @@ def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source],
             prompt = future.result()
             facts = [prompt.sha256, prompt.answer, prompt.length, prompt.max_new_tokens]
             content.update(digests.of_value(facts).encode())
-            ticket, is_cut = spool.put(prompt), prompt.truncated > 0
-            spooled.append(
-                SpooledRow(position, ticket, prompt.length, prompt.max_new_tokens, is_cut, prompt.shared_context)
-            )
+            spooled.append(spool.put(position, prompt))
 
     threads = min(len(os.sched_getaffinity(0)), MOST_THREADS)
     with ThreadPoolExecutor(threads, "tokenizer") as pool:
@@ -132,7 +117,7 @@ def plan(task: Task, builder: Builder, limits: TokenLimits, files: list[Source],
         raise UsageError(f"No row of {named} declares the length {absent[0]}. Leave out --lengths to run its rows.")
     if not spooled:
         raise nothing_selected(task, data, seen)
-    if len({row.context is None for row in spooled}) > 1:
+    if len({row.prompt.shared_context is None for row in spooled}) > 1:
         raise UsageError(f"Only some rows of {named} have a shared_context. Run the two kinds apart.")
     items = _items(spooled, spool)
     lengths = sorted(declared_lengths - {item.asked for item in items} | {item.length for item in items})
@@ -153,17 +138,17 @@ def _rows(files: list[Source]) -> Iterator[tuple[Row, int | None]]:
 
 
 def _items(spooled: list[SpooledRow], spool: Spool) -> list[Item]:
-    undeclared = max((row.size for row in spooled if row.declared is None), default=0)
-    by_tokens = cmp_to_key(spool.compare)
-    order = sorted(spooled, key=lambda row: by_tokens(row.ticket))
+    undeclared = max((row.size for row in spooled if row.prompt.length is None), default=0)
+    order = sorted(spooled, key=cmp_to_key(spool.compare))
     # A rotation keeps neighbours together, and the longest prompt is the likeliest to be refused.
     longest = max(range(len(order)), key=lambda index: order[index].size)
     order = order[longest:] + order[:longest]
     items = []
     for index, row in enumerate(order):
-        asked = row.declared or undeclared
-        length = min(row.size, asked) if row.declared and row.truncated else asked
-        shared = spool.shared(order[index - 1].ticket, row.ticket) if index else 0
-        load = partial(spool.get, row.ticket)
-        items.append(Item(row.id, asked, length, row.ticket.tokens, row.budget, shared, load, context=row.context))
+        declared, budget, context = row.prompt.length, row.prompt.max_new_tokens, row.prompt.shared_context
+        asked = declared or undeclared
+        length = min(row.size, asked) if declared and row.prompt.truncated else asked
+        shared = spool.shared(order[index - 1], row) if index else 0
+        load = partial(spool.get, row)
+        items.append(Item(row.id, asked, length, row.tokens, budget, shared, load, context=context))
     return items
