@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -21,18 +20,15 @@ from benchrunner.runtime.launch import launched, local_session
 from benchrunner.runtime.session import Session
 from benchrunner.settings import values
 from benchrunner.settings.audit import AUDIT_SETTINGS, AuditSettings, audit_settings
-from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, check_settings
+from benchrunner.settings.checks import CHECKS, CheckSettings, check_settings, groups_of
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared, flag_of, read, refuse_unknown
-from benchrunner.settings.run import ComparisonSettings, FolderSettings, RunSettings, ScoreSettings, SearchSettings
+from benchrunner.settings.run import ComparisonSettings, RunSettings, ScoreSettings, SearchSettings
 from benchrunner.store.folder import retire_verdict
-from benchrunner.store.manifest import FORMAT
-from benchrunner.store.stored import Kind
 from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 from benchrunner.types import Finding, Verdict
 
 Place = str | os.PathLike[str]
-Work = RunSettings | CheckSettings | AuditSettings | SearchSettings | plan_file.SignoffPlan
 
 
 @overload
@@ -47,29 +43,19 @@ def run(*tasks: Place | Sequence[Place], ranks: int = 1, dry_run: bool = False, 
     `threshold=None` only measures, and leaving it out gives the task's own.
     """
     names = [name for task in tasks for name in values.texts(task, "A task's name")]
-    with _command(Kind.RUN, names, flags, request.RUN_SETTINGS, ranks, dry_run) as given:
-        if not names:
-            raise UsageError('Name a task, as in run("passkey").')
-        settings = request.run_settings(names, given)
-        words = ["run", *names, *_as_flags(given, request.RUN_SETTINGS)]
-        return _on_ranks(settings, ranks, words, folders.of_run(settings, ranks), dry_run)
+    return _start("run", names, flags, request.RUN_SETTINGS, partial(request.run_settings, names), ranks, dry_run)
 
 
 def search(task: Place, *, ranks: int = 1, **flags: Any) -> Summary:
     """Finds the longest length at which a task meets its threshold: the result's `effective_length`."""
     groups, name = (*request.RUN_SETTINGS, SearchSettings), values.text(task, "The task")
-    with _command(Kind.SEARCH, [name], flags, groups, ranks) as given:
-        settings = request.search_settings(name, given)
-        words = ["search", name, *_as_flags(given, groups)]
-        return _on_ranks(settings, ranks, words, folders.of_search(settings.run, ranks))
+    return _start("search", [name], flags, groups, partial(request.search_settings, name), ranks)
 
 
 def check(name: str = "all", *, ranks: int = 1, **flags: Any) -> CheckSummary:
     """Runs "parity", "golden", "perplexity" or "sampler", or all that need no file."""
     values.choice("all", *CHECKS)(name, "check")
-    groups = [CHECKS[name], *ENGINE_AND_REFERENCE] if name in CHECKS else ENGINE_AND_REFERENCE
-    with _command(None, [], flags, groups, ranks) as given:
-        return _on_ranks(check_settings(name, given), ranks, ["check", name, *_as_flags(given, groups)], None)
+    return _start("check", [name], flags, groups_of(name), partial(check_settings, name), ranks)
 
 
 @overload
@@ -80,19 +66,13 @@ def audit(stored: Place | None = None, *, ranks: int = 1, dry_run: bool = False,
     """Probes an engine and replays its tokens on a reference. Given a recorded audit or a run, it only replays."""
     source = None if stored is None else values.path(stored, "The run")
     names = [str(source)] if source else []
-    with _command(Kind.AUDIT, names, flags, AUDIT_SETTINGS, ranks, dry_run) as given:
-        settings = audit_settings(source, given)
-        words = ["audit", *names, *_as_flags(given, AUDIT_SETTINGS)]
-        return _on_ranks(settings, ranks, words, folders.of_audit(settings, ranks), dry_run)
+    return _start("audit", names, flags, AUDIT_SETTINGS, partial(audit_settings, source), ranks, dry_run)
 
 
 def explain(stored: Place, *, ranks: int = 1, **flags: Any) -> Summary:
     """The summary of an audit, or of a run's replay, with its `cause` and `explanation`."""
     source = values.path(stored, "The run")
-    with _command(None, [], flags, AUDIT_SETTINGS, ranks) as given:
-        settings = replace(audit_settings(source, given), explain=True)
-        words = ["explain", str(source), *_as_flags(given, AUDIT_SETTINGS)]
-        return _on_ranks(settings, ranks, words, folders.of_audit(settings, ranks))
+    return _start("explain", [str(source)], flags, AUDIT_SETTINGS, partial(audit_settings, source, explain=True), ranks)
 
 
 @overload
@@ -101,14 +81,8 @@ def signoff(plan: Place, *, ranks: int = 1, dry_run: Literal[False] = False, **f
 def signoff(plan: Place, *, ranks: int = 1, dry_run: Literal[True], **flags: Any) -> DryRun: ...
 def signoff(plan: Place, *, ranks: int = 1, dry_run: bool = False, **flags: Any) -> Summary | DryRun:
     """Runs a plan's tasks, checks and audit to one verdict."""
-    file, groups = values.path(plan, "The plan"), (EngineSettings, FolderSettings)
-    baseline_model = flags.pop("baseline_model", None)
-    with _command(Kind.SIGNOFF, [str(file)], flags, groups, ranks, dry_run) as given:
-        refuse_unknown(given, [*sorted(plan_file.OVERRIDABLE), *declared(FolderSettings)])
-        settings = plan_file.read_plan(file, given, baseline_model)
-        words = ["signoff", str(file), *_as_flags(given, groups)]
-        words += [f"--baseline-model={baseline_model}"] if baseline_model else []
-        return _on_ranks(settings, ranks, words, folders.of_run(settings.shared, ranks), dry_run)
+    file = values.path(plan, "The plan")
+    return _start("signoff", [str(file)], flags, plan_file.FLAGS, partial(plan_file.read_plan, file), ranks, dry_run)
 
 
 def compare(baseline: Place, candidate: Place, *, out: Place | Sequence[Place] = (), **flags: Any) -> Compared:
@@ -148,12 +122,8 @@ def load(folder: Place) -> Summary:
     return standing.overall(standing.standing(values.path(folder, "The folder")))
 
 
-def work_of(settings: Work, dry_run: bool = False) -> Callable[[Session], Any]:
-    """What a session must do for these settings. The command line brings a session of its own."""
-    return partial(_work, settings, dry_run)
-
-
-def _work(settings: Work, dry_run: bool, session: Session) -> Any:
+def perform(settings: folders.Work, dry_run: bool, session: Session) -> Any:
+    """Does the job that these settings ask for. The command line brings a session of its own."""
     # The jobs are imported only now, so that --help and the commands that only read start quickly.
     from benchrunner.jobs import audit, check, explain, previews, run, search
     from benchrunner.jobs.signoff import signoff
@@ -173,32 +143,34 @@ def _work(settings: Work, dry_run: bool, session: Session) -> Any:
             return previews.of_signoff(settings, session) if dry_run else signoff.Signoff(settings, session).run()
 
 
-def _on_ranks(settings: Work, ranks: int, words: list[str], folder: Path | None, dry_run: bool = False) -> Any:
-    work = work_of(settings, dry_run)
-    try:
-        if ranks > 1:
-            return launched(work, ranks, words)
-        with local_session(words) as session:
-            return work(session)
-    except (RunError, OSError) as error:  # the ranks died before they could say so
-        if dry_run:
-            raise UsageError(f"The run cannot be planned: {error}") from error
-        invalid = dict(conclude([Finding(Verdict.INVALID, scrub(str(error)))]))
-        return Summary(format=FORMAT, **invalid, folder=folder.absolute()) if folder else CheckSummary(**invalid)
-
-
-@contextmanager
-def _command(
-    kind: Kind | None, names: Sequence[str], flags: Given, groups: Sequence[Any], ranks: int, dry_run: bool = False
-) -> Iterator[Given]:
-    """Reads the keywords. The old verdict leaves the folder of this `kind` first, whatever then ends the call."""
+def _start(
+    command: str,
+    names: Sequence[str],
+    flags: Given,
+    groups: Sequence[Any],
+    read_settings: Callable[[Given], folders.Work],
+    ranks: int,
+    dry_run: bool = False,
+) -> Any:
+    """Runs a command that starts an engine. The old verdict leaves its folder first, whatever then ends the call."""
     given = _given(flags, groups)
-    if kind and not values.switch(dry_run, "dry_run"):
-        for folder in folders.intended(kind, names, given, ranks):
-            retire_verdict(folder)
+    if not values.switch(dry_run, "dry_run"):
+        for path in folders.intended(command, names, given, ranks):
+            retire_verdict(path)
     with _checked(given, groups):
         values.whole(1)(ranks, "ranks")
-        yield given
+        settings, words = read_settings(given), [command, *names, *_as_flags(given, groups)]
+        folder = folders.of_work(settings, ranks)
+        try:
+            if ranks > 1:
+                return launched(partial(perform, settings, dry_run), ranks, words)
+            with local_session(words) as session:
+                return perform(settings, dry_run, session)
+        except (RunError, OSError) as error:  # the ranks died before they could say so
+            if dry_run:
+                raise UsageError(f"The run cannot be planned: {error}") from error
+            invalid = conclude([Finding(Verdict.INVALID, scrub(str(error)))])
+            return invalid.as_summary(folder=folder.absolute()) if folder else CheckSummary(**dict(invalid))
 
 
 def _given(flags: Given, groups: Sequence[Any]) -> dict[str, Any]:

@@ -12,9 +12,7 @@ from benchrunner.cli import app
 from benchrunner.errors import UsageError
 from benchrunner.files import secrets
 from benchrunner.jobs import folders as naming
-from benchrunner.store.stored import Kind
 
-KINDS = {"run": Kind.RUN, "search": Kind.SEARCH, "audit": Kind.AUDIT, "signoff": Kind.SIGNOFF}
 WRITE_NOTHING = {"-h", "--help", "--version", "--dry-run"}
 
 
@@ -26,11 +24,11 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
         return _of_batch_job(rest)
     if command == app.DROP_IN:
         return _of_drop_in(rest, ranks)
-    if command not in KINDS:
+    if command not in naming.WRITE_A_VERDICT:
         return []
     with suppress(UsageError):  # it is raised again when the command is read
         rest = secrets.filled_from_environment(rest)
-    return naming.intended(KINDS[command], *app.parse_leniently(command, rest), ranks)
+    return naming.intended(command, *app.parse_leniently(command, rest), ranks)
 
 
 def reports(words: Sequence[str]) -> list[Path]:

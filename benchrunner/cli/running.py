@@ -1,6 +1,5 @@
 """The commands that start an engine."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,12 +9,13 @@ import typer
 from benchrunner import api, log
 from benchrunner.cli.flags import Action, Command, GroupedCommands, GroupedFlags, Json, example, with_flags
 from benchrunner.jobs import request
+from benchrunner.jobs.folders import Work
 from benchrunner.jobs.signoff import plan_file
 from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings
-from benchrunner.settings.checks import CHECKS, ENGINE_AND_REFERENCE, CheckSettings, GoldenSettings, check_settings
+from benchrunner.settings.checks import CHECKS, check_settings, groups_of
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared
-from benchrunner.settings.run import FolderSettings, SearchSettings
+from benchrunner.settings.run import SearchSettings
 
 DryRunFlag = Annotated[
     bool, typer.Option("--dry-run", help="Show the plan and its cost. Loads no weights and writes nothing.")
@@ -35,8 +35,7 @@ def run(
 
     The word `run` may be left out.
     """
-    settings = request.run_settings(names, given)
-    return Action(api.work_of(settings, dry_run), as_json, [settings], takes_tp=True)
+    return _action(request.run_settings(names, given), as_json, dry_run)
 
 
 @with_flags(*request.RUN_SETTINGS, SearchSettings, without=request.NOT_IN_A_SEARCH)
@@ -46,7 +45,7 @@ def search(name: Annotated[str, typer.Argument(metavar="TASK")], given: Given, a
     --lengths is the range to search: by default, 512,max.
     """
     settings = request.search_settings(name, given)
-    return Action(api.work_of(settings), as_json, [settings.run], takes_tp=True)
+    return Action(partial(api.perform, settings, False), as_json, [settings.run], takes_tp=True)
 
 
 @with_flags(*AUDIT_SETTINGS)
@@ -57,24 +56,19 @@ def audit(
     as_json: Json = False,
 ) -> Action:
     """Probe an engine, then replay its own tokens on a reference. It needs no baseline."""
-    settings = audit_settings(stored, given)
-    return Action(api.work_of(settings, dry_run), as_json, [settings], takes_tp=True)
+    return _action(audit_settings(stored, given), as_json, dry_run)
 
 
 @with_flags(*AUDIT_SETTINGS, without=declared(*AUDIT_SETTINGS).keys() - OF_A_REPLAY | {"max_kl", "fresh"})
 def explain(stored: Annotated[Path, typer.Argument(metavar="RUN")], given: Given, as_json: Json = False) -> Action:
     """Say where a failed audit or comparison goes wrong, and name the fault if it is of a known kind."""
-    settings = replace(audit_settings(stored, given), explain=True)
-    return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
+    return _action(audit_settings(stored, given, explain=True), as_json)
 
 
-@with_flags(EngineSettings, FolderSettings, without=declared(EngineSettings).keys() - plan_file.OVERRIDABLE)
+@with_flags(*plan_file.FLAGS, without=declared(EngineSettings).keys() - plan_file.OVERRIDABLE)
 def signoff(
     file: Annotated[Path, typer.Argument(metavar="PLAN.toml")],
     given: Given,
-    baseline_model: Annotated[
-        str | None, typer.Option(metavar="NAME|DIR", help="Run the plan on it first, and compare.")
-    ] = None,
     dry_run: DryRunFlag = False,
     as_json: Json = False,
 ) -> Action:
@@ -82,8 +76,8 @@ def signoff(
 
     These flags override the plan.
     """
-    plan = plan_file.read_plan(file, given, baseline_model)
-    return Action(api.work_of(plan, dry_run), as_json, plan.started)
+    plan = plan_file.read_plan(file, given)
+    return Action(partial(api.perform, plan, dry_run), as_json, plan.started)
 
 
 def eval_long_context(ctx: typer.Context) -> Action:
@@ -99,23 +93,23 @@ def eval_long_context(ctx: typer.Context) -> Action:
     return Action(partial(evaluate, args, translation), starts=[translation.settings])
 
 
-def _check(settings: CheckSettings, as_json: bool) -> Action:
-    return Action(api.work_of(settings), as_json, [settings], takes_tp=True)
+def _action(settings: Work, as_json: bool, dry_run: bool = False) -> Action:
+    return Action(partial(api.perform, settings, dry_run), as_json, [settings], takes_tp=True)
 
 
 def check_command(name: str) -> Command:
-    @with_flags(*([CHECKS[name]] if name in CHECKS else []), *ENGINE_AND_REFERENCE)
+    @with_flags(*groups_of(name))
     def command(given: Given, as_json: Json = False) -> Action:
-        return _check(check_settings(name, given), as_json)
+        return _action(check_settings(name, given), as_json)
 
     return command
 
 
-@with_flags(GoldenSettings, *ENGINE_AND_REFERENCE, without=("file",))
+@with_flags(*groups_of("golden"), without=("file",))
 def golden(
     given: Given, file: Annotated[Path | None, typer.Argument(help="The file to replay.")] = None, as_json: Json = False
 ) -> Action:
-    return _check(check_settings("golden", {**given, "file": file} if file else given), as_json)
+    return _action(check_settings("golden", {**given, "file": file} if file else given), as_json)
 
 
 CHECK_EXAMPLES = {

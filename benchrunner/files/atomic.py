@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import jsonlines
+
+Row = TypeVar("Row")
 
 
 @contextmanager
@@ -64,3 +66,14 @@ def append_rows(path: Path, rows: Iterable[Any]) -> None:
         json_lines(file).write_all(rows)
         file.flush()
         os.fsync(file.fileno())
+
+
+def read_rows(path: Path, parse: Callable[[bytes], Row]) -> tuple[list[Row], list[str]]:
+    """The rows that were written or appended, if any, and the lines that `parse` refuses, such as a torn one."""
+    rows, damaged = [], []
+    for line in filter(bytes.strip, path.read_bytes().splitlines() if path.exists() else []):
+        try:
+            rows.append(parse(line))
+        except (ValueError, RecursionError):
+            damaged.append(repr(line))
+    return rows, damaged

@@ -12,7 +12,7 @@ from benchrunner.gates.findings import conclude
 from benchrunner.gates.summary import summarize
 from benchrunner.store import audit, comparisons, failures
 from benchrunner.store.stored import MANIFEST, Kind, StoredRun, kind_of, read_summary
-from benchrunner.store.summary import Compared, Summary
+from benchrunner.store.summary import Compared, Comparison, Summary
 from benchrunner.types import Finding, Verdict
 
 REPLAY = "audit"  # the folder in which `audit RUN` judges a run
@@ -59,7 +59,7 @@ def _with_others(summary: Summary, newer: Collection[StoredRun]) -> tuple[Summar
         for result in _comparisons(run, newer):
             others += result.findings_under(f"against {result.baseline}")
             if not summary.comparison or result.verdict == Verdict.FAIL:
-                summary = summary.changed(comparison=result.without_verdict())
+                summary = summary.changed(comparison=Comparison.of(result))
         others += _replayed(run)
     summary = summary.changed(runs=parts) if parts else summary
     return (with_findings(summary, others) if others else summary), others

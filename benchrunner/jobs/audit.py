@@ -10,6 +10,7 @@ from benchrunner.audits.replaying import Replayer
 from benchrunner.errors import UsageError
 from benchrunner.files.atomic import write_rows
 from benchrunner.gates.audit import audit_accounting, audit_summary
+from benchrunner.gates.findings import conclude
 from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.reports import audits as printed
@@ -81,7 +82,7 @@ class Audit(StoredJob):
 
     def describe(self) -> str:
         results = printed.results(self.summary, self.already_said)
-        return "\n".join([results, f"Run folder: {self.path}", "" if self.ending else self.advice()]).rstrip()
+        return "\n".join([results, f"Run folder: {self.path}", "" if self.endings else self.advice()]).rstrip()
 
     def advice(self) -> str:
         folder = shlex.quote(str(self.path))
@@ -95,7 +96,7 @@ class Audit(StoredJob):
         if self.stored:
             summary = audit_summary.summarize(self.stored, self.endings, self.settings.record_only)
         else:  # it ended before it had a plan
-            summary = self.summary_of(self.endings)
+            summary = conclude(self.endings).as_summary()
         return summary.changed(examples=Examples(generated=self.generated, resumed=self.resumed))
 
     def save(self) -> None:

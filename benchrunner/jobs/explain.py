@@ -47,7 +47,7 @@ class Explain(Audit):
         return super().summarize().changed(cause=cause, explanation=explanation)
 
     def save(self) -> None:
-        if self.ending:  # the stored verdict stays
+        if self.endings:  # the stored verdict stays
             self.stamp_summary()
         else:
             super().save()

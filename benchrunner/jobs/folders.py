@@ -14,12 +14,28 @@ from benchrunner.gates.standing import REPLAY
 from benchrunner.jobs import request
 from benchrunner.jobs.signoff import plan_file
 from benchrunner.settings.audit import AuditSettings, ProbeSettings, audit_settings
+from benchrunner.settings.checks import CheckSettings
 from benchrunner.settings.engine import EngineSettings, Parallelism
 from benchrunner.settings.fields import Given, changed_fields, declared
-from benchrunner.settings.run import RunSettings
+from benchrunner.settings.run import RunSettings, SearchSettings
 from benchrunner.store.stored import MANIFEST, SUMMARY, Kind, kind_of
 
 RESULTS = Path("results")
+WRITE_A_VERDICT = ("run", "search", "audit", "signoff")  # `explain` adds to one, and `check` has no folder
+Work = RunSettings | CheckSettings | AuditSettings | SearchSettings | plan_file.SignoffPlan
+
+
+def of_work(settings: Work, ranks: int) -> Path | None:
+    match settings:
+        case RunSettings():
+            return of_run(settings, ranks)
+        case SearchSettings():
+            return of_search(settings.run, ranks)
+        case AuditSettings():
+            return of_audit(settings, ranks)
+        case plan_file.SignoffPlan():
+            return of_run(settings.shared, ranks)
+    return None
 
 
 def of_run(settings: RunSettings, ranks: int) -> Path:
@@ -61,22 +77,24 @@ def of_audit(settings: AuditSettings, ranks: int) -> Path:
     raise UsageError(f"{source} is not the folder of an audit or a run: it has no {MANIFEST}.{cure}")
 
 
-def intended(kind: Kind, names: Sequence[str], given: Given, ranks: int) -> list[Path]:
+def intended(command: str, names: Sequence[str], given: Given, ranks: int) -> list[Path]:
     """Where a command would write, even if settings that play no part in that are wrong. `names` are its arguments.
 
     A command that is refused must still take the old verdict out of its folder.
     """
+    if command not in WRITE_A_VERDICT:
+        return []
     with suppress(UsageError, TypeError):
-        if kind == Kind.AUDIT:
+        if command == "audit":
             stored = Path(names[0]) if names else None
             naming = {"out"} if stored or "out" in given else set(declared(EngineSettings, Parallelism, ProbeSettings))
             return [of_audit(audit_settings(stored, _only(naming, given)), ranks)]
         if "out" in given:
             return [Path(given["out"])]
-        if kind == Kind.SIGNOFF:
+        if command == "signoff":
             return [folder for name in names[:1] for folder in _of_plan(Path(name), given, ranks)]
         chosen = _only(declared(*request.ANSWER_SETTINGS).keys() - {"concurrency", "gpu_memory"}, given)
-        if kind == Kind.SEARCH:
+        if command == "search":
             return [of_search(request.search_settings("".join(names), chosen).run, ranks)]
         return [of_run(request.run_settings(names, chosen), ranks)]
     return []

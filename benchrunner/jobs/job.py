@@ -9,12 +9,10 @@ from typing import Generic, TypeVar
 from benchrunner import log
 from benchrunner.errors import Interrupted, RunError, UsageError, about_a_file, explain
 from benchrunner.files.secrets import scrub
-from benchrunner.gates.findings import conclude
 from benchrunner.gates.standing import beside_failures
 from benchrunner.reports import files
 from benchrunner.runtime.session import Session
 from benchrunner.store.folder import Folder
-from benchrunner.store.manifest import FORMAT
 from benchrunner.store.summary import CheckSummary, Summary
 from benchrunner.types import Finding, Verdict
 
@@ -29,7 +27,7 @@ class Job(ABC, Generic[Result]):
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.ending: Finding | None = None  # the fault or signal that cut the job short
+        self.endings: list[Finding] = []  # the fault or signal that cut the job short, if one did
 
     @abstractmethod
     def prepare(self) -> None:
@@ -41,7 +39,7 @@ class Job(ABC, Generic[Result]):
 
     @abstractmethod
     def summarize(self) -> Result:
-        """Judges what there is so far, which may be nothing. The `ending` must be among the findings."""
+        """Judges what there is so far, which may be nothing. The `endings` must be among the findings."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -74,8 +72,8 @@ class Job(ABC, Generic[Result]):
         except UsageError:
             raise
         except (Exception, KeyboardInterrupt) as caught:
-            self.ending = self._as_finding(caught)
-            log.warn(f"benchrunner: {self.ending.reason}")
+            self.endings = [self._as_finding(caught)]
+            log.warn(f"benchrunner: {self.endings[0].reason}")
             self.wind_down()
             self.summary = self.summarize()
             with suppress(OSError, RunError):  # the first fault is the one to report
@@ -84,13 +82,9 @@ class Job(ABC, Generic[Result]):
         return self.summary
 
     @property
-    def endings(self) -> list[Finding]:
-        return [self.ending] if self.ending else []
-
-    @property
-    def already_said(self) -> str | None:
+    def already_said(self) -> list[str]:
         """The ending is printed as it happens, so the verdict need not repeat it."""
-        return self.ending.reason if self.ending else None
+        return [ending.reason for ending in self.endings]
 
     def _as_finding(self, caught: BaseException) -> Finding:
         if isinstance(caught, KeyboardInterrupt):
@@ -126,9 +120,6 @@ class StoredJob(Job[Summary]):
         """Holds the folder of another job, such as a sign-off's run, for as long as this one runs."""
         self._open_folders.enter_context(part.folder)
         return part
-
-    def summary_of(self, findings: list[Finding]) -> Summary:
-        return Summary(format=FORMAT, **dict(conclude(findings)))
 
     def save(self) -> None:
         self.save_summary()

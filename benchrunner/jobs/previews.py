@@ -18,7 +18,7 @@ from benchrunner.gates import judging
 from benchrunner.gates.baseline import Baseline
 from benchrunner.gates.findings import conclude
 from benchrunner.jobs import folders
-from benchrunner.jobs.check import Suite
+from benchrunner.jobs.check import Checks
 from benchrunner.jobs.running import manifest
 from benchrunner.jobs.signoff.plan_file import BASELINE, SignoffPlan
 from benchrunner.models import configs
@@ -171,7 +171,7 @@ def open_candidate(plan: SignoffPlan, session: Session, is_dry: bool = False) ->
     shared = plan.shared
     session.open(shared, is_dry)
     reuses = session.facts.prefix_reuse
-    if plan.checks:
+    if plan.checking.checks:
         session.open(shared.with_engine(scoring=True), is_dry)
     if reuses != session.facts.prefix_reuse:
         session.open(shared, is_dry)
@@ -196,10 +196,10 @@ def of_signoff(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryR
     for name, run in plan.runs.items():
         if run.gates.baseline and not plan.is_paired(name):
             Baseline(run.gates)
-    suite = Suite(session)
-    suite.prepare(plan.checks, plan.reference, strict=True)
+    suite = Checks(plan.checking, session)
+    suite.plan()
     lengths = [*(part.longest for part in parts.values()), *(check.longest for check in suite.checks.values())]
-    if plan.checks:
+    if suite.checks:
         log.say(f"Checks: {', '.join(suite.checks)}")
     if plan.audit:
         lengths += (audited := probes.lengths_of(plan.audit.probing, session.facts.max_length, smoke=False))

@@ -24,6 +24,8 @@ NOT_IN_A_SEARCH = {"data", "start", "stop", "truncate", "max_input_length", *dec
 
 
 def run_settings(names: Sequence[str], given: Given) -> RunSettings:
+    if not names:
+        raise UsageError('Name a task, as in run("passkey").')
     if "data" not in given and reads_published_files(names):
         if given.keys() & {"lengths", "depths", "depth_steps", "samples"}:
             raise UsageError("This suite reads its published files. To generate examples, name its tasks one by one.")

@@ -87,11 +87,9 @@ def resumable(folder: Folder, manifest: Manifest, plans: Sequence[TaskPlan], set
     )
     if why := next(filter(None, mismatches), None) or accounting.foreign(StoredRun(folder.path, stored, records)):
         raise refusal(folder.path, why)
-    last = Attempt(**{name: getattr(stored, name) for name in Attempt.model_fields})
     manifest.run_id = stored.origin
-    manifest.earlier = [
-        attempt.changed(command=secrets.hidden_in_command(attempt.command)) for attempt in (*stored.earlier, last)
-    ]
+    attempts = [*stored.earlier, Attempt.of(stored)]
+    manifest.earlier = [attempt.changed(command=secrets.hidden_in_command(attempt.command)) for attempt in attempts]
     return True
 
 

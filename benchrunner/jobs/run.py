@@ -9,6 +9,7 @@ from pathlib import Path
 from benchrunner import log
 from benchrunner.errors import RunError, UsageError
 from benchrunner.gates.baseline import Baseline
+from benchrunner.gates.findings import conclude
 from benchrunner.gates.judging import certain_failures
 from benchrunner.gates.logprobs import drift
 from benchrunner.gates.summary import summarize
@@ -105,15 +106,15 @@ class Run(StoredJob):
         if self.resumed:
             log.say(f"Resuming: {self.resumed} examples are done and {len(self.loop.items)} remain.")
         self._load()
-        progress, judge_from, could_fail = self.loop.progress, 0.0, False
+        judge_from, could_fail = 0.0, False
         for records in self.loop.run():
             if self.on_records:
                 self.on_records(self.stored)
             self._check_comparable(start, records)
             has_miss = any(record.score < 1 for batch in records.values() for record in batch)
             could_fail = could_fail or has_miss or self.settings.gates.same
-            if could_fail and progress.done >= judge_from:
-                judge_from, could_fail = progress.done + progress.total / MOST_JUDGEMENTS, False
+            if could_fail and self.loop.done >= judge_from:
+                judge_from, could_fail = self.loop.done + len(self.loop.items) / MOST_JUDGEMENTS, False
                 if self._failure_is_certain():
                     return
 
@@ -124,10 +125,10 @@ class Run(StoredJob):
 
     def summarize(self) -> Summary:
         if self.loop:
-            summary, progress = summarize(self.stored, self.baseline, self.endings), self.loop.progress
-            done, ready, elapsed = progress.done, progress.started or time.time(), progress.elapsed
+            summary = summarize(self.stored, self.baseline, self.endings)
+            done, ready, elapsed = self.loop.done, self.loop.started or time.time(), self.loop.elapsed
         else:  # it ended before it had a plan
-            summary = self.summary_of(self.endings).changed(layout=None, tasks={}, suites={})
+            summary = conclude(self.endings).as_summary(layout=None, tasks={}, suites={})
             summary = summary.changed(smoke=self.settings.smoke, rules=LATEST)
             done, ready, elapsed = 0, time.time(), 0.0
         return summary.changed(
@@ -136,13 +137,13 @@ class Run(StoredJob):
         )
 
     def describe(self) -> str:
-        if self.ending:
+        if self.endings:
             return f"{terminal.verdict(self.summary, self.already_said)}\nRun folder: {self.path}"
         return f"{terminal.results(self.summary, self.stored)}\nRun folder: {self.path}"
 
     def save(self) -> None:
         if self.loop:
-            if not self.ending:
+            if not self.endings:
                 self.folder.tidy()
             self._note_prompts()
             self.folder.write_manifest(self.manifest)

@@ -14,7 +14,7 @@ from benchrunner.gates.findings import conclude, narrowings
 from benchrunner.gates.standing import beside_failures
 from benchrunner.settings.fields import key_of
 from benchrunner.settings.run import Gates, ScoreSettings
-from benchrunner.store.manifest import FORMAT, CountedGates, PlannedTask
+from benchrunner.store.manifest import CountedGates, PlannedTask
 from benchrunner.store.records import path_in
 from benchrunner.store.stored import MANIFEST, StoredRun, read_summary
 from benchrunner.store.summary import Summary
@@ -121,7 +121,7 @@ def _of_files(groups: Mapping[str, Sequence[PredictionFile]], asked: ScoreSettin
         results[name] = summary.scores(planned, records).changed(files=paths, **_per_example(records))
     # Only RULER's own files are known to hold replies to its prompts.
     suites = summary.suites({name: results[name] for name, files in groups.items() if _is_rulers(name, files)})
-    return Summary(format=FORMAT, **dict(conclude(findings)), rules=asked.rules, tasks=results, suites=suites)
+    return conclude(findings).as_summary(rules=asked.rules, tasks=results, suites=suites)
 
 
 def _is_rulers(name: str, files: Sequence[PredictionFile]) -> bool:

@@ -6,6 +6,7 @@ from benchrunner import log
 from benchrunner.errors import UsageError
 from benchrunner.gates import accounting, judging
 from benchrunner.gates.accuracy.diagnosis import RULER_BAR
+from benchrunner.gates.findings import conclude
 from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.run import Run
@@ -99,7 +100,7 @@ class Search(StoredJob):
         decided = {length: run.summary for length, run in sorted(self.decided.items())}
         doubts = self.endings or self.doubts
         resumed = sum(run.resumed for run in self.runs.values())
-        return self.summary_of(doubts or list(judging.judge_search(result, recoveries))).changed(
+        return conclude(doubts or judging.judge_search(result, recoveries)).as_summary(
             smoke=self.asked.smoke,
             layout=self.session.layout,
             effective_length=None if doubts else low,

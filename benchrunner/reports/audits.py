@@ -1,6 +1,7 @@
 """An audit in words and tables, which the terminal and the reports share."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from benchrunner.engines.protocol import EngineSettings
 from benchrunner.reports import terminal
@@ -56,7 +57,7 @@ def note(result: AuditResult) -> str:
     return "\n".join(lines)
 
 
-def results(summary: Summary, already_said: str | None = None) -> str:
+def results(summary: Summary, already_said: Collection[str]) -> str:
     blocks = []
     if summary.audit and summary.audit.by_length:
         blocks.append(f"{terminal.table(rows(summary.audit), left=1)}\n{note(summary.audit)}")

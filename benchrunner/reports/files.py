@@ -13,9 +13,8 @@ from benchrunner.reports import exports, html
 from benchrunner.reports.cells import Shown
 from benchrunner.store import audit, comparisons
 from benchrunner.store.folder import REPORT
-from benchrunner.store.manifest import FORMAT
 from benchrunner.store.stored import Kind, StoredRun, kind_of, read_summary
-from benchrunner.store.summary import Compared, Subject, Summary
+from benchrunner.store.summary import Compared, Comparison, Subject, Summary
 from benchrunner.types import Finding, Verdict
 
 WRITERS = {
@@ -67,7 +66,7 @@ def compared(result: Compared, parts: Mapping[str, Compared]) -> Shown:
     findings = [*result.findings, Finding(Verdict.MEASURED, remark, "own verdict")]
     summary = shown.summary.changed(**dict(conclude(findings)), plan=None)
     if not parts:
-        return replace(shown, summary=summary.changed(comparison=result.without_verdict()), is_comparison=True)
+        return replace(shown, summary=summary.changed(comparison=Comparison.of(result)), is_comparison=True)
     judged, against = shown.subject.judged, {"Baseline": f"the sign-off {result.baseline}"}
     against["Baseline"] += f": {noted}" if (noted := next(iter(parts.values())).described) else ""
     summary = summary.changed(checks={}, subject=Subject(judged=judged, against=against))
@@ -96,8 +95,7 @@ def _standing_or_invalid(folder: Path) -> Summary:
     except UsageError as error:
         if not folder.is_dir():
             raise
-        conclusion = conclude([Finding(Verdict.INVALID, str(error))])
-        return Summary(format=FORMAT, **dict(conclusion), folder=folder.absolute())
+        return conclude([Finding(Verdict.INVALID, str(error))]).as_summary(folder=folder.absolute())
 
 
 def _read(summary: Summary) -> Shown:

@@ -1,7 +1,7 @@
 """What a run prints."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -108,10 +108,8 @@ def comparison(result: Comparison, candidate: Path) -> str:
     return "\n".join(lines)
 
 
-def verdict(result: Conclusion, already_said: str | None = None, brief: bool = False) -> str:
-    """`brief` leaves out the gates that passed, where a table has shown them."""
-    passed = [gate.reason for gate in result.gates if brief and gate.verdict == "pass"]
-    unsaid = [reason for reason in result.reasons if reason not in (already_said, *passed)]
+def verdict(result: Conclusion, already_said: Collection[str] = ()) -> str:
+    unsaid = [reason for reason in result.reasons if reason not in already_said]
     return "\n  ".join([f"Verdict: {headline(result)}", *unsaid])
 
 
@@ -166,7 +164,7 @@ def search_rows(result: SearchResult) -> list[list[str]]:
     ]
 
 
-def search_results(summary: Summary, already_said: str | None) -> str:
+def search_results(summary: Summary, already_said: Collection[str]) -> str:
     blocks = []
     if summary.search and summary.search.by_length:
         spent = f"The search spent {summary.search.prompt_tokens:,} prompt tokens."

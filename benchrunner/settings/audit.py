@@ -63,7 +63,7 @@ OF_A_REPLAY = {
 }
 
 
-def audit_settings(stored: Path | None, given: Given) -> AuditSettings:
+def audit_settings(stored: Path | None, given: Given, explain: bool = False) -> AuditSettings:
     if stored and (idle := given.keys() - OF_A_REPLAY):
         raise UsageError(f"{flag_of(min(idle))} has no effect on {stored}, which has already been recorded.")
     engine = read(EngineSettings, given)
@@ -72,6 +72,7 @@ def audit_settings(stored: Path | None, given: Given) -> AuditSettings:
         AuditSettings,
         given,
         stored=stored,
+        explain=explain,
         smoke="model" not in given,
         width=max(engine.concurrency, engine.batch_size or 1) if is_sized else None,
         engine=engine,

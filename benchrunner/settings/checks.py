@@ -98,11 +98,14 @@ class CheckSettings(JobSettings):
     reference: ReferenceModelSettings = field(default_factory=ReferenceModelSettings)
 
 
-ENGINE_AND_REFERENCE = (EngineSettings, Parallelism, ReferenceModelSettings, JobSettings)
+def groups_of(name: str) -> list[type]:
+    """The settings that a check takes. "all" has none of its own."""
+    shared = [EngineSettings, Parallelism, ReferenceModelSettings, JobSettings]
+    return shared if name == "all" else [CHECKS[name], *shared]
 
 
 def check_settings(name: str, given: Given) -> CheckSettings:
-    """The name "all" gives an empty `checks`, which the suite reads as every check that needs no file."""
+    """The name "all" gives an empty `checks`, which the job reads as every check that needs no file."""
     return read(
         CheckSettings,
         given,

@@ -1,18 +1,19 @@
 """An audit's folder: what was asked, what the candidate replied, and what the reference makes of those tokens."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import product
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from pydantic import FiniteFloat
 
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
+from benchrunner.files.atomic import read_rows
 from benchrunner.settings.audit import ReplaySettings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.manifest import Attempt, Limits, Stored
@@ -25,7 +26,6 @@ FILES = (REPLIES, REPLAYS, CONTEXTS, DISTRIBUTIONS, REQUEST)
 SHORT = 0  # the length under which all short prompts are filed
 EXACT = "float32"
 LONG_REPLY = 256
-Row = TypeVar("Row", bound=Stored)
 
 
 class Role(StrEnum):
@@ -187,9 +187,11 @@ class StoredAudit:
     def read(cls, path: Path, manifest: AuditManifest | None = None) -> Self:
         manifest = manifest or read_manifest(path)
         planned = {probe.id: manifest.sha256_of(probe) for probe in manifest.probes}
-        replies = {row.id: row for row in _rows(path / REPLIES, Reply) if planned.get(row.id) == row.probe_sha256}
+        all_replies, _ = read_rows(path / REPLIES, Reply.model_validate_json)
+        all_replays, _ = read_rows(path / REPLAYS, Replay.model_validate_json)
+        replies = {row.id: row for row in all_replies if planned.get(row.id) == row.probe_sha256}
         due = {(number, reply.sha256, (manifest.reference or {}).get("sha256")) for number, reply in replies.items()}
-        replays = [row for row in _rows(path / REPLAYS, Replay) if (row.id, row.reply_sha256, row.reference) in due]
+        replays = [row for row in all_replays if (row.id, row.reply_sha256, row.reference) in due]
         return cls(path, manifest, replies, {(row.dtype, row.id): row for row in replays})
 
     @property
@@ -253,10 +255,3 @@ def read_manifest(folder: Path) -> AuditManifest:
     if kind_of(folder) == Kind.RUN:
         raise UsageError(f"{folder / MANIFEST} is damaged or is not an audit's. Use --fresh, or another --out.")
     return read_manifest_as(AuditManifest, folder)
-
-
-def _rows(path: Path, kind: type[Row]) -> Iterator[Row]:
-    lines = path.read_bytes().splitlines() if path.exists() else []
-    for line in lines:
-        with suppress(ValueError):
-            yield kind.model_validate_json(line)

@@ -16,12 +16,14 @@ FOLDER = "failures"
 
 def keep(folder: Path, summary: Summary | None) -> None:
     """Stores a failed summary that is about to be replaced. Of a sign-off only the checks: its runs have folders."""
-    if summary and summary.checks:
+    if summary is None or summary.verdict != Verdict.FAIL:
+        return
+    if summary.checks:
         checks = [gate for gate in summary.gates if gate.gate.removeprefix("check ") in summary.checks]
         summary = summary.changed(gates=checks, runs={})
-    elif summary and not (summary.tasks or summary.audit or summary.search):
+    elif not (summary.tasks or summary.audit or summary.search):
         return
-    if summary and summary.verdict == Verdict.FAIL and (failed := _questions(summary, Verdict.FAIL)):
+    if failed := _questions(summary, Verdict.FAIL):
         with suppress(OSError):  # a folder that cannot be written cannot get another verdict either
             (folder / FOLDER).mkdir(exist_ok=True)
             write_json(folder / FOLDER / f"{digests.of_value(sorted(failed))[:8]}.json", summary.as_json())

@@ -21,6 +21,11 @@ class Stored(BaseModel):
 
     model_config = ConfigDict(extra="allow", defer_build=True, protected_namespaces=())
 
+    @classmethod
+    def of(cls, whole: Any) -> Self:
+        """The part of a larger object that has this class's fields."""
+        return cls(**{name: getattr(whole, name) for name in cls.model_fields})
+
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_unset=True)
 
@@ -82,10 +87,6 @@ class Limits(Stored):
             return f"up to the server's window of {self.max_length} tokens, where the model has {self.model_length}"
         return None
 
-    @classmethod
-    def of(cls, facts: Any) -> Self:
-        return cls(**{name: getattr(facts, name) for name in cls.model_fields})
-
 
 class NotedRun(Stored):
     """Where a baseline or a noise floor was, and what it held."""
@@ -129,10 +130,8 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     def shown(value: Any) -> str:
         return "none" if value is None else re.sub(r"\b([0-9a-f]{12})[0-9a-f]{52}\b", r"\1", str(value))
 
-    before, now = (
-        _flat(stored_identity(before)),
-        _flat(stored_identity(now)),
-    )  # an earlier release knew fewer kinds of secret
+    # Secrets are hidden again, since an earlier release knew fewer kinds of them.
+    before, now = _flat(stored_identity(before)), _flat(stored_identity(now))
     return [
         f"{name} ({shown(before.get(name))} -> {shown(now.get(name))})"
         for name in {**now, **before}

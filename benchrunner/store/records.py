@@ -9,11 +9,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import jsonlines
 from pydantic import TypeAdapter
 
 from benchrunner.files import digests
-from benchrunner.files.atomic import append_rows, write_rows
+from benchrunner.files.atomic import append_rows, read_rows, write_rows
 from benchrunner.types import Record
 
 ANSWERED = "answered.jsonl"
@@ -27,21 +26,8 @@ def path_in(folder: Path, task: str) -> Path:
 
 def read(path: Path) -> tuple[list[Record], list[str]]:
     """Every record, in id order, and the lines that are not records, such as one that a kill tore."""
-    records: list[Record] = []
-    damaged: list[str] = []
-    with jsonlines.Reader(path.read_bytes().splitlines() if path.exists() else [], loads=json.loads) as reader:
-        while True:
-            try:
-                row = reader.read(skip_empty=True)
-                records.append(_record(row))
-            except EOFError:
-                return sorted(records, key=lambda record: record.id), damaged
-            except jsonlines.InvalidLineError as error:
-                damaged.append(repr(error.line))
-            except RecursionError:
-                damaged.append("a line that is nested too deeply")
-            except ValueError:
-                damaged.append(repr(row))
+    records, damaged = read_rows(path, _record)
+    return sorted(records, key=lambda record: record.id), damaged
 
 
 def reply_hash(record: Record) -> str:
@@ -67,8 +53,8 @@ def _adapter() -> TypeAdapter[Record]:
     return TypeAdapter(Record)
 
 
-def _record(row: Any) -> Record:
-    record = _adapter().validate_python(row)
+def _record(line: bytes) -> Record:
+    record = _adapter().validate_python(json.loads(line))
     if not (0 <= record.score <= 1 and all(map(math.isfinite, record.output_logprobs or ()))):
         raise ValueError("no record has such numbers")
     return record

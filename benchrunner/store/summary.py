@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from benchrunner.settings.engine import Layout
-from benchrunner.store.manifest import Stamp, Stored
+from benchrunner.store.manifest import FORMAT, Stamp, Stored
 from benchrunner.types import Answer, Finding, Verdict
 
 
@@ -21,6 +21,9 @@ class Conclusion(Stored):
     @property
     def findings(self) -> list[Finding]:
         return [*self.gates, *(Finding(Verdict.MEASURED, line) for line in self.scope)]
+
+    def as_summary(self, **fields: Any) -> "Summary":
+        return Summary(format=FORMAT, **dict(self), **fields)
 
     def findings_under(self, part: str) -> list[Finding]:
         """As findings of the whole that this part belongs to."""
@@ -137,9 +140,6 @@ class Comparison(Stored):
 
 class Compared(Comparison, Conclusion):
     candidate: str
-
-    def without_verdict(self) -> Comparison:
-        return Comparison(**{name: getattr(self, name) for name in Comparison.model_fields})
 
 
 class CheckResult(Conclusion):

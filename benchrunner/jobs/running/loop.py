@@ -37,11 +37,16 @@ class Loop:
             for plan in longest_first
         ]
         self.items = [item for _, items in self.todo for item in items]
-        self.progress = RunProgress(len(self.items), sum(map(self._cost, self.items)))
+        self.done = self._right = 0
+        self.started: float | None = None
+        self.elapsed = 0.0  # from the start to the latest record
+        self._origin = self._printed = 0.0
+        self._total_cost, self._spent = sum(map(self._cost, self.items)), 0.0
 
     def run(self, only: Collection[int] | None = None) -> Iterator[dict[str, list[Record]]]:
         """Yields each batch's records once they are safe. `only` names the examples to run now."""
-        self.progress.start()
+        if self.started is None:
+            self.started, self._origin = time.time(), time.monotonic()
         for finished in self.ranks.map(self._calls(only), self._note_running):
             yield self._record(finished)
 
@@ -88,10 +93,10 @@ class Loop:
             grading.to_record(plan, *example, self.session.settings.sampling.stop_strings)
             for example in zip(items, prompts, completions, strict=True)
         ]
-        self.progress.spend(sum(map(self._cost, items)))
+        self._spent += sum(map(self._cost, items))  # before the records: the time so far paid for all of them
         for record in records:
             self.folder.append(plan.task.name, record)
-            self.progress.advance(plan.task.name, record)
+            self._count(plan.task.name, record)
         if failed := next((record for record in records if record.error), None):
             raise RunError(f"rank {finished.ranks[0]}, {plan.task.name} example {failed.id}: {failed.error}")
         return {plan.task.name: records}
@@ -108,33 +113,17 @@ class Loop:
             for rank in work.ranks
         )
 
-
-class RunProgress:
-    def __init__(self, total: int, cost: float) -> None:
-        self.total, self.cost = total, cost
-        self.done, self.right, self.spent = 0, 0, 0.0
-        self.started: float | None = None
-        self.elapsed = 0.0  # from the start to the latest record
-        self._origin = self._printed = 0.0
-
-    def start(self) -> None:
-        if self.started is None:
-            self.started, self._origin = time.time(), time.monotonic()
-
-    def spend(self, cost: float) -> None:
-        """A whole batch's, before its records: the time so far paid for all of them."""
-        self.spent += cost
-
-    def advance(self, task: str, record: Record) -> None:
-        self.done, self.right = self.done + 1, self.right + (record.score >= 1)
-        self.elapsed = time.monotonic() - self._origin
-        due = self.done % math.ceil(self.total / LINES) == 0 or self.elapsed - self._printed > QUIET_S
-        if not (due or self.done in (1, self.total)):
+    def _count(self, task: str, record: Record) -> None:
+        """Notes one more record, and prints its line if one is due."""
+        self.done, self._right = self.done + 1, self._right + (record.score >= 1)
+        self.elapsed, total = time.monotonic() - self._origin, len(self.items)
+        due = self.done % math.ceil(total / LINES) == 0 or self.elapsed - self._printed > QUIET_S
+        if not (due or self.done in (1, total)):
             return
         self._printed = self.elapsed
-        left = self.elapsed * max(self.cost - self.spent, 0) / self.spent
+        left = self.elapsed * max(self._total_cost - self._spent, 0) / self._spent
         depth = "" if record.depth is None else f", depth {record.depth:3.0f}%"
         log.say(
-            f"[{self.done:{len(str(self.total))}}/{self.total}] {task} at {record.length:5}{depth}: "
-            f"{record.outcome:<7}  ({self.right} right, {clock(self.elapsed)} elapsed, about {clock(left)} left)"
+            f"[{self.done:{len(str(total))}}/{total}] {task} at {record.length:5}{depth}: "
+            f"{record.outcome:<7}  ({self._right} right, {clock(self.elapsed)} elapsed, about {clock(left)} left)"
         )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
@@ -15,8 +15,8 @@ from benchrunner.files.text import parsed, read_text
 from benchrunner.jobs import request
 from benchrunner.settings import values
 from benchrunner.settings.audit import AuditSettings, ProbeSettings, ReplaySettings, audit_settings
-from benchrunner.settings.checks import CHECKS, OneCheck, ReferenceModelSettings
-from benchrunner.settings.engine import EngineSettings, Parallelism, Sampling
+from benchrunner.settings.checks import CHECKS, CheckSettings, OneCheck, ReferenceModelSettings
+from benchrunner.settings.engine import EngineSettings, Parallelism, Sampling, folder_or_name
 from benchrunner.settings.fields import Given, declared, key_of, read, refuse_unknown
 from benchrunner.settings.run import ComparisonSettings, DataSettings, FolderSettings, Gates, RunSettings
 from benchrunner.store.summary import PlanFile
@@ -42,12 +42,20 @@ BELONGS_TO = {
 
 
 @dataclass(frozen=True)
+class BaselineFlag:
+    title: ClassVar[str] = "Model"
+    baseline_model: str | None = folder_or_name(None, values.filled, "Run the plan on it first, and compare.")
+
+
+FLAGS = (EngineSettings, FolderSettings, BaselineFlag)
+
+
+@dataclass(frozen=True)
 class SignoffPlan:
     file: PlanFile
     shared: RunSettings  # the engine and the folder, with the plan's own name as its task
     runs: dict[str, RunSettings]
-    checks: list[OneCheck]
-    reference: ReferenceModelSettings
+    checking: CheckSettings  # its checks run on the `shared` engine
     audit: AuditSettings | None
     baseline: RunSettings | None  # an engine that first makes the runs that have BASELINE as theirs
 
@@ -55,13 +63,7 @@ class SignoffPlan:
     def started(self) -> list[Any]:
         """All that starts an engine, the candidate first."""
         others = [self.audit, self.baseline and replace(self.baseline, tasks=())]
-        return [
-            replace(self.shared, tasks=()),
-            *self.runs.values(),
-            *self.checks,
-            self.reference,
-            *filter(None, others),
-        ]
+        return [replace(self.shared, tasks=()), *self.runs.values(), self.checking, *filter(None, others)]
 
     def is_paired(self, name: str) -> bool:
         return self.baseline is not None and self.runs[name].gates.baseline == _placeholder(name)
@@ -78,12 +80,12 @@ def path_hash(path: Path) -> str:
     return digests.of_value(str(path.resolve()))[:4]
 
 
-def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> SignoffPlan:
+def read_plan(path: Path, flags: Given) -> SignoffPlan:
     """`flags` are the command line's, which go before the plan's own."""
+    refuse_unknown(flags, [*sorted(OVERRIDABLE), *declared(FolderSettings, BaselineFlag)])
     content, text = parsed(path, tomllib.loads), read_text(path)
     folder = read(FolderSettings, flags)
-    if baseline_model is not None:
-        baseline_model = values.filled(baseline_model, "--baseline-model")
+    baseline_model = read(BaselineFlag, flags).baseline_model
     with _in(str(path)):
         top = _table(content, path.parent, TABLES[TOP], ["format", "run", "check", BASELINE, AUDIT])
         if isinstance(top.get(BASELINE), str):
@@ -110,7 +112,7 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
             read(ComparisonSettings, paired | {BASELINE: BASELINE})
     reserved = [name for name, table in ((BASELINE, baseline), (AUDIT, audit_table)) if table is not None]
     runs = _runs(path, [entries] if isinstance(entries, dict) else entries or [], top, paired, reserved)
-    checks, audit = list(_checks(path, check_tables or {})), None
+    checks, audit = tuple(_checks(path, check_tables or {})), None
     if audit_table is not None:
         with _in(f"{path}, audit"):
             audit = audit_settings(None, top | _table(audit_table, path.parent, TABLES["in [audit]"], ()))
@@ -119,8 +121,8 @@ def read_plan(path: Path, flags: Given, baseline_model: str | None = None) -> Si
     with _in(str(path)):
         secrets.hidden_in(content)  # so that `scrub` knows them
         file = PlanFile(path=str(path), text=secrets.scrub(text), sha256=hashlib.sha256(path.read_bytes()).hexdigest())
-        reference = read(ReferenceModelSettings, top)
-        plan = SignoffPlan(file, _engine(path, top, folder), runs, checks, reference, audit, baseline)
+        checking = CheckSettings(checks, read(ReferenceModelSettings, top))
+        plan = SignoffPlan(file, _engine(path, top, folder), runs, checking, audit, baseline)
         if baseline and not any(map(plan.is_paired, runs)):
             raise UsageError("its baseline has no [[run]] to serve.")
         return plan

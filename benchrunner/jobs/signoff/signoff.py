@@ -10,9 +10,10 @@ from pathlib import Path
 from benchrunner import log
 from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import write_json
+from benchrunner.gates.findings import conclude
 from benchrunner.jobs import folders, resuming
 from benchrunner.jobs.audit import Audit
-from benchrunner.jobs.check import Suite
+from benchrunner.jobs.check import Checks
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.previews import of_signoff, open_candidate
 from benchrunner.jobs.run import Run, refuse_own_baseline
@@ -21,14 +22,14 @@ from benchrunner.models import hub
 from benchrunner.reports import terminal
 from benchrunner.reports.cells import Shown
 from benchrunner.runtime.session import Session
-from benchrunner.settings.checks import GoldenSettings, PerplexitySettings
+from benchrunner.settings.checks import CheckSettings, GoldenSettings, PerplexitySettings
 from benchrunner.settings.engine import Layout
 from benchrunner.settings.run import RunSettings
 from benchrunner.store import subjects
 from benchrunner.store.folder import REPORT, Folder
 from benchrunner.store.stored import Kind
 from benchrunner.store.summary import CheckResult, Subject, Summary
-from benchrunner.types import Finding
+from benchrunner.types import Finding, Verdict
 
 CHECKS = "checks.json"
 
@@ -38,7 +39,7 @@ class Signoff(StoredJob):
         super().__init__(session, Folder(folders.of_run(plan.shared, session.ranks.world.size), Kind.SIGNOFF))
         for settings in plan.runs.values():
             refuse_own_baseline(settings, [self.path / name for name in plan.runs])
-        self.plan, self.suite = plan, Suite(session)
+        self.plan, self.suite = plan, Checks(plan.checking, session)
         self.runs = {name: self._run(name, self._paired(name)) for name in plan.runs}
         self.audit = Audit(replace(plan.audit, out=self.path / AUDIT), session) if plan.audit else None
         self.done: dict[str, Shown] = {}
@@ -63,7 +64,7 @@ class Signoff(StoredJob):
         self._run_checks()  # they are quick, so they go first
         for name, run in self.runs.items():
             self.done[name] = Shown(run.conclude(run.execute), run.stored)
-            if run.ending or run.failed_fast:
+            if run.endings or run.failed_fast:
                 return
         if audit := self.audit:  # last, since its reference takes the candidate's place on the ranks
             summary = audit.conclude(audit.execute)
@@ -71,7 +72,7 @@ class Signoff(StoredJob):
 
     def summarize(self) -> Summary:
         findings = [finding for name, shown in self.done.items() for finding in shown.summary.findings_under(name)]
-        return self.summary_of([*self.of_baseline, *self.suite.findings, *findings, *self.endings]).changed(
+        return conclude([*self.of_baseline, *self.suite.findings, *findings, *self.endings]).as_summary(
             smoke=False,
             layout=self.layout,
             subject=self._subject(),
@@ -83,7 +84,8 @@ class Signoff(StoredJob):
     def describe(self) -> str:
         shown = Shown(self.summary)
         table = [terminal.table(shown.gate_rows, left=4)] if shown.gates else []
-        verdict = terminal.verdict(self.summary, self.already_said, brief=True)
+        passed = [gate.reason for gate in shown.gates if gate.verdict == Verdict.PASS]  # the table has shown them
+        verdict = terminal.verdict(self.summary, [*self.already_said, *passed])
         return "\n".join(["\nSign-off", *table, verdict, f"Report: {self.path / REPORT}"])
 
     def _begin_candidate(self) -> None:
@@ -91,7 +93,7 @@ class Signoff(StoredJob):
         session = self.session
         open_candidate(self.plan, session)
         self.layout = session.layout
-        self.suite.prepare(self.plan.checks, self.plan.reference, strict=True)
+        self.suite.plan()
         _plan(self.runs.values())
         if self.audit:
             self.audit.plan()
@@ -100,13 +102,13 @@ class Signoff(StoredJob):
         self.judged = subjects.judged(session.settings, session.identity, session.stamp.started)
 
     def _run_checks(self) -> None:
-        keys = _check_keys(self.plan, self.session)
+        keys = _check_keys(self.plan.checking, self.session)
         if self.plan.shared.fresh:
             self.folder.move_failures_aside(self.plan.runs)
         else:
             _recall(self.suite, self.path / CHECKS, keys)
         with self.session.scoring():
-            for _ in self.suite.run():
+            for _ in self.suite.one_by_one():
                 results = self.suite.results.items()
                 write_json(self.path / CHECKS, {keys[name]: done.as_json() for name, done in results if name in keys})
 
@@ -141,20 +143,20 @@ class Signoff(StoredJob):
         return replace(settings, gates=replace(settings.gates, baseline=self.path / BASELINE / name))
 
     def _subject(self) -> Subject:
-        plan, lines = self.plan, defaultdict(list)
+        plan, reference, lines = self.plan, self.plan.checking.reference, defaultdict(list)
         for name, shown in self.done.items():
             for label, line in shown.subject.against.items():
                 is_ours = label == "Baseline" and name in plan.runs and plan.is_paired(name)
                 comparison = shown.summary.comparison
                 lines[label].append(comparison.described if is_ours and comparison else line)
-        for check in plan.checks:
+        for check in plan.checking.checks:
             if isinstance(check, GoldenSettings):
                 lines["Golden file"].append(subjects.place(check.file or ""))
             elif published := getattr(check, "reference_ppl", None):
                 lines["Reference perplexity"].append(f"{published:g}")
             else:
-                model = subjects.place(plan.reference.model or plan.shared.engine.model)
-                lines["Reference model"].append(f"{model}, on plain transformers in {plan.reference.dtype}")
+                model = subjects.place(reference.model or plan.shared.engine.model)
+                lines["Reference model"].append(f"{model}, on plain transformers in {reference.dtype}")
             if isinstance(check, PerplexitySettings):
                 lines["Corpus"].append(subjects.place(check.text or check.wikitext or "WikiText-2"))
         judged = self.judged or {"Model": subjects.place(plan.shared.engine.model), "Engine": plan.shared.engine.name}
@@ -171,20 +173,20 @@ def _plan(runs: Collection[Run]) -> None:
         run.manifest.gates = replace(run.manifest.gates, tests=tests)
 
 
-def _check_keys(plan: SignoffPlan, session: Session) -> dict[str, str]:
+def _check_keys(asked: CheckSettings, session: Session) -> dict[str, str]:
     """For each check, a hash of all that its result depends on. There is none if the weights cannot be identified."""
-    if not (plan.checks and "weights" in session.identity):
+    if not (asked.checks and "weights" in session.identity):
         return {}
-    model = plan.reference.model
-    shared = [session.identity, plan.reference.dtype, model and hub.identity(hub.locate(model, weights=True))]
+    model = asked.reference.model
+    shared = [session.identity, asked.reference.dtype, model and hub.identity(hub.locate(model, weights=True))]
     keys = {}
-    for check in plan.checks:
+    for check in asked.checks:
         files = [value for value in vars(check).values() if isinstance(value, Path) and value.is_file()]
         keys[check.name] = digests.of_value([*shared, repr(check), list(map(digests.of_file, files))])
     return keys
 
 
-def _recall(suite: Suite, path: Path, keys: dict[str, str]) -> None:
+def _recall(suite: Checks, path: Path, keys: dict[str, str]) -> None:
     with suppress(OSError, ValueError, TypeError, KeyError):  # a check that cannot be recalled runs again
         stored = json.loads(path.read_bytes())
         for name in [name for name, key in keys.items() if key in stored]:
