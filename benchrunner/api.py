@@ -29,6 +29,7 @@ from benchrunner.store.summary import CheckSummary, Compared, DryRun, Summary
 from benchrunner.types import Finding, Verdict
 
 Place = str | os.PathLike[str]
+Work = folders.StoredWork | CheckSettings
 
 
 @overload
@@ -122,7 +123,7 @@ def load(folder: Place) -> Summary:
     return standing.overall(standing.standing(values.path(folder, "The folder")))
 
 
-def perform(settings: folders.Work, dry_run: bool, session: Session) -> Any:
+def perform(settings: Work, dry_run: bool, session: Session) -> Any:
     """Does the job that these settings ask for. The command line brings a session of its own."""
     # The jobs are imported only now, so that --help and the commands that only read start quickly.
     from benchrunner.jobs import audit, check, explain, previews, run, search
@@ -148,7 +149,7 @@ def _start(
     names: Sequence[str],
     flags: Given,
     groups: Sequence[Any],
-    read_settings: Callable[[Given], folders.Work],
+    read_settings: Callable[[Given], Work],
     ranks: int,
     dry_run: bool = False,
 ) -> Any:
@@ -160,7 +161,7 @@ def _start(
     with _checked(given, groups):
         values.whole(1)(ranks, "ranks")
         settings, words = read_settings(given), [command, *names, *_as_flags(given, groups)]
-        folder = folders.of_work(settings, ranks)
+        folder = None if isinstance(settings, CheckSettings) else folders.of_work(settings, ranks)
         try:
             if ranks > 1:
                 return launched(partial(perform, settings, dry_run), ranks, words)

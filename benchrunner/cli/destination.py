@@ -11,12 +11,23 @@ from benchrunner import log
 from benchrunner.cli import app
 from benchrunner.errors import UsageError
 from benchrunner.files import secrets
-from benchrunner.jobs import folders as naming
+from benchrunner.jobs import folders
+from benchrunner.store.folder import retire_verdict
 
 WRITE_NOTHING = {"-h", "--help", "--version", "--dry-run"}
 
 
-def folders(words: Sequence[str], ranks: int) -> list[Path]:
+def retire_verdicts(words: Sequence[str], ranks: int) -> None:
+    for folder in _folders(words, ranks):
+        retire_verdict(folder)
+    if words and words[0] in ("compare", "report") and not WRITE_NOTHING & set(words):
+        from benchrunner.reports import files
+
+        _, given = app.parse_leniently(words[0], words[1:])
+        files.retire(list(map(Path, given.get("out", ()))))
+
+
+def _folders(words: Sequence[str], ranks: int) -> list[Path]:
     if not words or WRITE_NOTHING & set(words):
         return []
     command, *rest = app.with_command(words)
@@ -24,18 +35,11 @@ def folders(words: Sequence[str], ranks: int) -> list[Path]:
         return _of_batch_job(rest)
     if command == app.DROP_IN:
         return _of_drop_in(rest, ranks)
-    if command not in naming.WRITE_A_VERDICT:
+    if command not in folders.WRITE_A_VERDICT:
         return []
     with suppress(UsageError):  # it is raised again when the command is read
         rest = secrets.filled_from_environment(rest)
-    return naming.intended(command, *app.parse_leniently(command, rest), ranks)
-
-
-def reports(words: Sequence[str]) -> list[Path]:
-    if not words or words[0] not in ("compare", "report") or WRITE_NOTHING & set(words):
-        return []
-    _, given = app.parse_leniently(words[0], words[1:])
-    return list(map(Path, given.get("out", ())))
+    return folders.intended(command, *app.parse_leniently(command, rest), ranks)
 
 
 def _of_batch_job(words: list[str]) -> list[Path]:
@@ -47,7 +51,7 @@ def _of_batch_job(words: list[str]) -> list[Path]:
         return []
     nodes, tasks = given.get("nodes", "1"), given.get("ntasks_per_node") or given.get("gpus_per_node", "1")
     ranks = int(nodes) * int(tasks) if nodes.isdecimal() and tasks.isdecimal() else 1
-    return folders(job[1:] if job[:1] == ["benchrunner"] else job, ranks or 1)
+    return _folders(job[1:] if job[:1] == ["benchrunner"] else job, ranks or 1)
 
 
 def _of_drop_in(words: Sequence[str], ranks: int) -> list[Path]:
@@ -59,7 +63,7 @@ def _of_drop_in(words: Sequence[str], ranks: int) -> list[Path]:
     if not args.output_dir:
         with suppress(UsageError), log.muted():  # its warnings come when it runs
             settings = app.parse([app.DROP_IN, *secrets.filled_from_environment(words)]).starts[0]
-            return [naming.of_run(settings, ranks)]
+            return [folders.of_run(settings, ranks)]
         return []
     model = "*"
     with suppress(OSError, ValueError, LookupError, TypeError):

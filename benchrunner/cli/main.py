@@ -7,19 +7,13 @@ from typing import NoReturn
 from benchrunner.cli import process
 from benchrunner.files import secrets
 from benchrunner.runtime.ranks import Ranks
-from benchrunner.store.folder import retire_verdict
 
 
 def main(argv: Sequence[str]) -> int:
     def retire_verdicts(ranks: int) -> None:
         from benchrunner.cli import destination
 
-        for folder in destination.folders(argv, ranks):
-            retire_verdict(folder)
-        if reports := destination.reports(argv):
-            from benchrunner.reports import files
-
-            files.retire(reports)
+        destination.retire_verdicts(argv, ranks)
 
     def command(ranks: Ranks) -> int:
         from benchrunner.cli import app

@@ -9,7 +9,6 @@ import typer
 from benchrunner import api, log
 from benchrunner.cli.flags import Action, Command, GroupedCommands, GroupedFlags, Json, example, with_flags
 from benchrunner.jobs import request
-from benchrunner.jobs.folders import Work
 from benchrunner.jobs.signoff import plan_file
 from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings
 from benchrunner.settings.checks import CHECKS, check_settings, groups_of
@@ -93,7 +92,7 @@ def eval_long_context(ctx: typer.Context) -> Action:
     return Action(partial(evaluate, args, translation), starts=[translation.settings])
 
 
-def _action(settings: Work, as_json: bool, dry_run: bool = False) -> Action:
+def _action(settings: api.Work, as_json: bool, dry_run: bool = False) -> Action:
     return Action(partial(api.perform, settings, dry_run), as_json, [settings], takes_tp=True)
 
 

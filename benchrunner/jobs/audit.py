@@ -1,6 +1,7 @@
 """One attempt at an audit: record the candidate, replay its tokens on the reference, judge."""
 
 import shlex
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,15 +12,13 @@ from benchrunner.errors import UsageError
 from benchrunner.files.atomic import write_rows
 from benchrunner.gates.audit import audit_accounting, audit_summary
 from benchrunner.gates.findings import conclude
-from benchrunner.jobs import folders, resuming
+from benchrunner.jobs import resuming
 from benchrunner.jobs.job import StoredJob
-from benchrunner.reports import audits as printed
-from benchrunner.reports import files
+from benchrunner.reports import files, sections, terminal
 from benchrunner.runtime.session import Session
 from benchrunner.settings.audit import AuditSettings
 from benchrunner.store import audit as stored
-from benchrunner.store.audit import REPLAYS, REPLIES, AuditManifest, Probe, Reply, StoredAudit
-from benchrunner.store.folder import Folder
+from benchrunner.store.audit import REPLAYS, REPLIES, SHORT, AuditManifest, Probe, Reply, StoredAudit
 from benchrunner.store.stored import MANIFEST, Kind, StoredRun, kind_of
 from benchrunner.store.summary import Examples, Summary
 from benchrunner.types import Verdict
@@ -29,8 +28,7 @@ MOST_ROUNDS = 3  # of sending outliers again. A further round is for replies tha
 
 class Audit(StoredJob):
     def __init__(self, settings: AuditSettings, session: Session) -> None:
-        path = folders.of_audit(settings, session.ranks.world.size)
-        super().__init__(session, Folder(path, Kind.AUDIT, keeps_verdict=settings.explain))
+        super().__init__(settings, session, Kind.AUDIT, keeps_verdict=settings.explain)
         self.settings = settings
         self.stored: StoredAudit | None = None
         self.resumed = self.generated = 0
@@ -56,7 +54,7 @@ class Audit(StoredJob):
         for name, ids in self._contexts.items():
             recording.write_context(self.path, name, ids)
         self._begin(self._planned)
-        log.say(printed.plan(self.settings.smoke, self.session.settings, self._planned))
+        log.say(terminal.plan(self.settings.smoke, self.session.settings, (), _plan_rows(self._planned)))
         self.session.reserve(self._planned.longest)
 
     def execute(self) -> None:
@@ -81,8 +79,12 @@ class Audit(StoredJob):
             self._replay()
 
     def describe(self) -> str:
-        results = printed.results(self.summary, self.already_said)
-        return "\n".join([results, f"Run folder: {self.path}", "" if self.endings else self.advice()]).rstrip()
+        lines = [""]
+        if self.summary.audit and self.summary.audit.by_length:
+            section = sections.of_audit(self.summary.audit)
+            lines += [terminal.table(section.tables[0], left=1), *section.notes, ""]
+        lines += [terminal.verdict(self.summary, self.already_said), f"Run folder: {self.path}"]
+        return "\n".join([*lines, "" if self.endings else self.advice()]).rstrip()
 
     def advice(self) -> str:
         folder = shlex.quote(str(self.path))
@@ -192,6 +194,16 @@ class Audit(StoredJob):
         manifest.contexts, manifest.probes = before.manifest.contexts, before.manifest.probes
         manifest.reference = before.manifest.reference
         return True
+
+
+def _plan_rows(manifest: AuditManifest) -> list[tuple[str, str]]:
+    counts = Counter(probe.length for probe in manifest.probes if probe.repeats is None)
+    short = counts.pop(SHORT, 0)
+    long = ", ".join(f"{count} at {length} tokens" for length, count in sorted(counts.items()))
+    rows = [("Requests", f"{long}, and up to {short} short ones")]
+    if reference := manifest.reference:
+        rows.append(("Reference", f"{reference['model']}, in {' and '.join(manifest.dtypes)}"))
+    return rows
 
 
 def _planned(manifest: AuditManifest) -> list[tuple[int, str]]:

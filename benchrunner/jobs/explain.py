@@ -8,7 +8,7 @@ from benchrunner.audits.explain.residuals import Residuals
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.atomic import write_json
 from benchrunner.jobs.audit import Audit
-from benchrunner.reports import audits as printed
+from benchrunner.reports import sections, terminal
 from benchrunner.store.audit import REQUEST
 from benchrunner.store.summary import Cause, Explanation, Summary
 from benchrunner.types import Verdict
@@ -27,7 +27,7 @@ class Explain(Audit):
     def execute(self) -> None:
         super().execute()
         assert self.stored
-        (self.folder.path / REQUEST).unlink(missing_ok=True)
+        (self.path / REQUEST).unlink(missing_ok=True)
         self.summary = super().summarize()
         self.save()  # the replay's verdict stands if the search for a cause is stopped
         verdict = self.summary.verdict
@@ -37,7 +37,7 @@ class Explain(Audit):
             self.named = NamedCause(UNKNOWN, "The audit is undecided, so there is no fault to explain yet.")
         elif verdict == Verdict.FAIL:
             residuals = Residuals(self.stored)
-            write_json(path := self.folder.path / REQUEST, smallest_request(self.stored, residuals))
+            write_json(path := self.path / REQUEST, smallest_request(self.stored, residuals))
             self.explanation = Explanation(sentence="", where=list(locating.describe(residuals)), request=str(path))
             self.named = locating.confined(residuals) or self._imitated(residuals)
 
@@ -53,7 +53,14 @@ class Explain(Audit):
             super().save()
 
     def advice(self) -> str:
-        return printed.explanation(self.summary)
+        found, lines = self.explanation, []
+        if found.where:
+            lines += ["Where", *(f"  {line}" for line in found.where)]
+        for title, table in sections.cause_tables(found).items():
+            lines += [title, terminal.table(table, left=1)]
+        if found.request:
+            lines.append(f"The smallest request that shows it is in {found.request}")
+        return "\n".join(["", *lines, "", self.named.sentence])
 
     def _imitated(self, residuals: Residuals) -> NamedCause:
         if not len(residuals.of(residuals.requests)):

@@ -14,7 +14,6 @@ from benchrunner.gates.standing import REPLAY
 from benchrunner.jobs import request
 from benchrunner.jobs.signoff import plan_file
 from benchrunner.settings.audit import AuditSettings, ProbeSettings, audit_settings
-from benchrunner.settings.checks import CheckSettings
 from benchrunner.settings.engine import EngineSettings, Parallelism
 from benchrunner.settings.fields import Given, changed_fields, declared
 from benchrunner.settings.run import RunSettings, SearchSettings
@@ -22,20 +21,19 @@ from benchrunner.store.stored import MANIFEST, SUMMARY, Kind, kind_of
 
 RESULTS = Path("results")
 WRITE_A_VERDICT = ("run", "search", "audit", "signoff")  # `explain` adds to one, and `check` has no folder
-Work = RunSettings | CheckSettings | AuditSettings | SearchSettings | plan_file.SignoffPlan
+StoredWork = RunSettings | AuditSettings | SearchSettings | plan_file.SignoffPlan
 
 
-def of_work(settings: Work, ranks: int) -> Path | None:
+def of_work(settings: StoredWork, ranks: int) -> Path:
     match settings:
         case RunSettings():
             return of_run(settings, ranks)
         case SearchSettings():
-            return of_search(settings.run, ranks)
+            return of_run(replace(settings.run, tasks=("search", *settings.run.tasks)), ranks)
         case AuditSettings():
             return of_audit(settings, ranks)
         case plan_file.SignoffPlan():
             return of_run(settings.shared, ranks)
-    return None
 
 
 def of_run(settings: RunSettings, ranks: int) -> Path:
@@ -50,10 +48,6 @@ def of_run(settings: RunSettings, ranks: int) -> Path:
     chosen = [sorted(names), settings.smoke, secrets.hidden_in(engine), tp, asked.pp, asked.cp]
     work = "+".join(Path(task).stem[:40] for task in names) if len(names) <= 3 else f"{len(names)}-tasks"
     return _default(settings.engine.model, work, [*chosen, changed_fields(settings.data)])
-
-
-def of_search(settings: RunSettings, ranks: int) -> Path:
-    return of_run(replace(settings, tasks=("search", *settings.tasks)), ranks)
 
 
 def of_audit(settings: AuditSettings, ranks: int) -> Path:
@@ -95,7 +89,7 @@ def intended(command: str, names: Sequence[str], given: Given, ranks: int) -> li
             return [folder for name in names[:1] for folder in _of_plan(Path(name), given, ranks)]
         chosen = _only(declared(*request.ANSWER_SETTINGS).keys() - {"concurrency", "gpu_memory"}, given)
         if command == "search":
-            return [of_search(request.search_settings("".join(names), chosen).run, ranks)]
+            return [of_work(request.search_settings("".join(names), chosen), ranks)]
         return [of_run(request.run_settings(names, chosen), ranks)]
     return []
 

@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from benchrunner import log
 from benchrunner.errors import Interrupted, RunError, UsageError, about_a_file, explain
 from benchrunner.files.secrets import scrub
 from benchrunner.gates.standing import beside_failures
+from benchrunner.jobs import folders
 from benchrunner.reports import files
 from benchrunner.runtime.session import Session
 from benchrunner.store.folder import Folder
+from benchrunner.store.stored import Kind
 from benchrunner.store.summary import CheckSummary, Summary
 from benchrunner.types import Finding, Verdict
 
@@ -103,14 +104,11 @@ class Job(ABC, Generic[Result]):
 class StoredJob(Job[Summary]):
     """A job that holds a folder's lock while it runs, and leaves its summary and its report there."""
 
-    def __init__(self, session: Session, folder: Folder) -> None:
+    def __init__(self, settings: folders.StoredWork, session: Session, kind: Kind, keeps_verdict: bool = False) -> None:
         super().__init__(session)
-        self.folder = folder
+        self.path = folders.of_work(settings, session.ranks.world.size)
+        self.folder = Folder(self.path, kind, keeps_verdict)
         self._open_folders = ExitStack()
-
-    @property
-    def path(self) -> Path:
-        return self.folder.path
 
     def run(self) -> Summary:
         with self.folder, self._open_folders:

@@ -13,7 +13,7 @@ from benchrunner.gates.findings import conclude
 from benchrunner.gates.judging import certain_failures
 from benchrunner.gates.logprobs import drift
 from benchrunner.gates.summary import summarize
-from benchrunner.jobs import folders, resuming
+from benchrunner.jobs import resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.running import manifest
 from benchrunner.jobs.running.loop import Loop
@@ -21,7 +21,6 @@ from benchrunner.reports import terminal
 from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import LATEST, RunSettings
-from benchrunner.store.folder import Folder
 from benchrunner.store.manifest import Manifest
 from benchrunner.store.stored import MANIFEST, Kind, StoredRun
 from benchrunner.store.summary import Examples, Summary, Timing
@@ -42,10 +41,10 @@ def refuse_own_baseline(settings: RunSettings, written: Sequence[Path]) -> None:
 
 class Run(StoredJob):
     manifest: Manifest  # once it is planned
-    on_records: Callable[[StoredRun], None] | None = None  # called whenever more are safe
+    on_records: Callable[[], object] | None = None  # called whenever more are safe
 
     def __init__(self, settings: RunSettings, session: Session) -> None:
-        super().__init__(session, Folder(folders.of_run(settings, session.ranks.world.size), Kind.RUN))
+        super().__init__(settings, session, Kind.RUN)
         refuse_own_baseline(settings, [self.path])
         self.settings = settings
         self.loop: Loop | None = None
@@ -109,7 +108,7 @@ class Run(StoredJob):
         judge_from, could_fail = 0.0, False
         for records in self.loop.run():
             if self.on_records:
-                self.on_records(self.stored)
+                self.on_records()
             self._check_comparable(start, records)
             has_miss = any(record.score < 1 for batch in records.values() for record in batch)
             could_fail = could_fail or has_miss or self.settings.gates.same

@@ -7,7 +7,7 @@ from benchrunner.errors import UsageError
 from benchrunner.gates import accounting, judging
 from benchrunner.gates.accuracy.diagnosis import RULER_BAR
 from benchrunner.gates.findings import conclude
-from benchrunner.jobs import folders, resuming
+from benchrunner.jobs import resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.run import Run
 from benchrunner.reports import terminal
@@ -30,7 +30,7 @@ CONFIRMED_AT_ONCE = 5  # examples for each replica. After each such wave, a leng
 
 class Search(StoredJob):
     def __init__(self, settings: SearchSettings, session: Session) -> None:
-        super().__init__(session, Folder(folders.of_search(settings.run, session.ranks.world.size), Kind.SEARCH))
+        super().__init__(settings, session, Kind.SEARCH)
         self.asked, self.precision = settings.run, settings.precision / 100
         self.task = catalog.load(self.asked.tasks[0])
         self.threshold = self.asked.gates.threshold_for(self.task.threshold or RULER_BAR) or 0
@@ -110,7 +110,12 @@ class Search(StoredJob):
         )
 
     def describe(self) -> str:
-        return f"\n{terminal.search_results(self.summary, self.already_said)}\nRun folder: {self.path}"
+        summary, lines = self.summary, [""]
+        if summary.search and summary.search.by_length:
+            spent = f"The search spent {summary.search.prompt_tokens:,} prompt tokens."
+            effective = f"Effective length: {summary.effective_length} tokens. " if summary.effective_length else ""
+            lines += [terminal.table(terminal.search_rows(summary.search), left=4), effective + spent, ""]
+        return "\n".join([*lines, terminal.verdict(summary, self.already_said), f"Run folder: {self.path}"])
 
     def needs_resume_flag(self) -> bool:
         return any(run.needs_resume_flag() for run in self.runs.values())

@@ -1,13 +1,13 @@
-"""Checks, audits and searches as notes, tables and charts, which HTML and Markdown both show."""
+"""Checks, audits and searches as notes, tables and charts, which the terminal, HTML and Markdown share."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from benchrunner.reports import audits, terminal
+from benchrunner.reports import terminal
 from benchrunner.settings.fields import flag_of
-from benchrunner.store.summary import AuditResult, CheckResult, Errors, Summary
+from benchrunner.store.summary import AuditResult, CheckResult, Errors, Estimate, Explanation, Fidelity, Summary
 
 LEFT, RIGHT, TOP, BOTTOM = 80, 600, 14, 174  # of the plot area
 MARGIN, MOST_LABELS = 36, 7
@@ -16,6 +16,16 @@ PARITY = {"where": "tokens", "n": "count", "mean": "mean error", "max": "largest
 OUTLIERS = {"path": "path", "position": "position", "text": "token", "engine": "logprob", "reference": "reference"}
 PERPLEXITY = {"positions": "positions", "n": "tokens", "loss": "loss", "reference_loss": "the reference's loss"}
 SAMPLER = {"tokens": "tokens allowed", "outside": "draws outside them", "worst_bin": "worst bin", "p_value": "p"}
+KL_MEANING = (
+    "KL is how much more surprised the engine is than the reference by each of the reference's tokens, and 0 is the "
+    "same model.",
+    "Top-1 is how often both find the same token likeliest.",
+)
+KL_METHODS = {
+    "exact": "KL is over the whole vocabulary.",
+    "sampled": "KL is estimated without bias, from tokens that the engine sampled.",
+    "lower bound": "KL is over the tokens that the engine reports, with the rest as one, so it is a lower bound.",
+}
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,9 @@ class Section:
 
 def of(summary: Summary) -> Iterator[Section]:
     if cause := summary.explanation:
-        yield Section("Cause", [cause.sentence, *cause.where], list(audits.cause_tables(cause).values()))
+        yield Section("Cause", [cause.sentence, *cause.where], list(cause_tables(cause).values()))
     if summary.audit and summary.audit.by_length:
-        yield _audit(summary.audit)
+        yield of_audit(summary.audit)
     if summary.search and summary.search.by_length:
         spent = f"It spent {summary.search.prompt_tokens:,} prompt tokens."
         yield Section("Search", [spent], [terminal.search_rows(summary.search)])
@@ -95,7 +105,22 @@ def of(summary: Summary) -> Iterator[Section]:
         yield of_check(name, check)
 
 
-def _audit(result: AuditResult) -> Section:
+def cause_tables(cause: Explanation) -> dict[str, list[list[str]]]:
+    """The tables that have any rows, by title."""
+    tables = {}
+    if cause.suspects:
+        tables["Suspects"] = [["suspect", "at its best", "cosine", "error left"]] + [
+            [suspect.kind, suspect.setting, f"{suspect.cosine:.2f}", f"{suspect.left:.0%}"]
+            for suspect in cause.suspects
+        ]
+    if cause.tensors:
+        tables["Tensors that differ most"] = [["tensor", "relative difference"]] + [
+            [name, "stored in another form" if size is None else f"{size:.2g}"] for name, size in cause.tensors.items()
+        ]
+    return tables
+
+
+def of_audit(result: AuditResult) -> Section:
     def chart(x_title: str, by_label: Mapping[str, Errors]) -> Chart:
         labels, points = list(by_label), by_label.values()
         if not any(errors.drift for errors in points):
@@ -113,7 +138,42 @@ def _audit(result: AuditResult) -> Section:
         for length, depths in result.by_depth.items()
         if depths
     ]
-    return Section("Against the reference", audits.note(result).splitlines(), [audits.rows(result)], charts)
+    return Section("Against the reference", _audit_notes(result), [_audit_rows(result)], charts)
+
+
+def _audit_rows(result: AuditResult) -> list[list[str]]:
+    parts: dict[str, Fidelity] = {"short": result.short} if result.short else {}
+    parts |= {str(length): part for length, part in result.by_length.items()}
+    header = ["length", "tokens compared", "drift", "rounding", "top-1 % (95%)", "KL in nats (95%)", "computed"]
+    return [header] + [
+        [
+            name,
+            str(part.steps),
+            terminal.figure(part.drift, ".2g"),
+            f"{part.noise:.2g}",
+            _estimate(part.top1, ".1f"),
+            _estimate(part.kl, ".2g"),
+            terminal.figure(part.tokens.computed, ","),
+        ]
+        for name, part in parts.items()
+    ]
+
+
+def _audit_notes(result: AuditResult) -> list[str]:
+    lines = [f"Rounding is the drift of {result.reference} itself in {result.dtype}, or less if the engine is quieter."]
+    lengths = list(result.by_length)
+    if kl := next((part.kl for part in result.by_length.values() if part.kl), None):
+        lines += [*KL_MEANING, KL_METHODS[kl.method]]
+    if result.grows_with_length:
+        lines.append(f"The damage grows with length, from {lengths[0]} tokens to {lengths[-1]}.")
+    return lines
+
+
+def _estimate(estimate: Estimate | None, form: str) -> str:
+    if estimate is None:
+        return "-"
+    low, high = estimate.interval
+    return f"{estimate.value:{form}} ({low:{form}} to {high:{form}})"
 
 
 def of_check(name: str, check: CheckResult) -> Section:

@@ -162,12 +162,3 @@ def search_rows(result: SearchResult) -> list[list[str]]:
         ]
         for length, tried in result.by_length.items()
     ]
-
-
-def search_results(summary: Summary, already_said: Collection[str]) -> str:
-    blocks = []
-    if summary.search and summary.search.by_length:
-        spent = f"The search spent {summary.search.prompt_tokens:,} prompt tokens."
-        effective = f"Effective length: {summary.effective_length} tokens. " if summary.effective_length else ""
-        blocks.append(f"{table(search_rows(summary.search), left=4)}\n{effective}{spent}")
-    return "\n\n".join([*blocks, verdict(summary, already_said)])

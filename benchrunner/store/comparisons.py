@@ -21,10 +21,7 @@ def keep(run: StoredRun, result: Compared, baseline: StoredRun, asked: Compariso
     limits = [asked.margin, asked.tolerance, asked.confidence, floor]
     name = f"{'same' if asked.same else 'margin'}-{digests.of_value([baseline.manifest.origin, *limits])[:8]}.json"
     path = run.path / FOLDER / name
-    bound = {
-        "candidate_sha256": run.sha256,
-        "candidate_origin": run.manifest.origin,
-    }
+    bound = {"candidate_sha256": run.sha256, "candidate_origin": run.manifest.origin}
     try:
         path.parent.mkdir(exist_ok=True)
         write_json(path, result.as_json() | bound)

@@ -27,11 +27,10 @@ def place(name: str | Path) -> str:
 
 def judged(engine: EngineSettings, identity: Mapping[str, Any], started: str | None) -> dict[str, str]:
     known = [value for value in (engine.dtype, engine.device) if value != "auto"]
+    weights = identity.get("weights")
     lines = {
         "Model": place(engine.model) + (f" at {engine.revision[:12]}" if engine.revision else ""),
-        "Weights": f"SHA-256 {identity['weights'][:16]}"
-        if identity.get("weights")
-        else "not identified by this engine",
+        "Weights": f"SHA-256 {weights[:16]}" if weights else "not identified by this engine",
         "Tokenizer": engine.tokenizer and place(engine.tokenizer),
         "Adapter": engine.lora and place(engine.lora),
         "Config overrides": ", ".join(f"{name}={value}" for name, value in engine.config.items()),
@@ -41,9 +40,8 @@ def judged(engine: EngineSettings, identity: Mapping[str, Any], started: str | N
         "Date": started and started.replace("T", " ").replace("+00:00", " UTC"),
     }
     if server := identity.get("server"):  # what it says that it runs comes before what it was taken for
-        lines = {**server, "Taken for": lines.pop("Model")} | {
-            label: lines[label] for label in lines if label not in server
-        }
+        stated = {**server, "Taken for": lines.pop("Model")}
+        lines = stated | {label: line for label, line in lines.items() if label not in server}
     return {label: line for label, line in lines.items() if line}
 
 

@@ -16,8 +16,6 @@ from benchrunner.jobs import folders
 from benchrunner.jobs.dropin.translate import BUDGETS, Translation, in_its_spelling
 from benchrunner.jobs.run import Run
 from benchrunner.runtime.session import Session
-from benchrunner.store import records
-from benchrunner.store.stored import StoredRun
 from benchrunner.store.summary import Summary
 from benchrunner.tasks import catalog
 from benchrunner.tasks.readers import rows, sources
@@ -37,18 +35,18 @@ def evaluate(args: Namespace, translation: Translation, session: Session) -> Sum
         parent = Path(args.output_dir) / re.sub(r"[^\w-]", "_", translation.model_name)
         settings, exported = replace(settings, out=parent / f"run_{name}"), parent / f"preds_{name}.jsonl"
 
-    def export(stored: StoredRun) -> None:
+    def export() -> list[Record]:
+        """Writes the records so far as the original's predictions, and returns them."""
+        done = [record for record in run.stored.records[args.task] if not record.error] if run.loop else []
         if exported:
-            write_predictions(exported, [record for record in stored.records[args.task] if not record.error])
+            write_rows(exported, ({name: getattr(record, name) for name in FIELDS} for record in done))
+        return done
 
     with in_its_spelling():
         run = Run(replace(settings, out=folders.of_run(settings, session.ranks.world.size)), session)
         run.on_records = export
         summary = run.run()
-    stored = records.read(records.path_in(Path(summary), args.task))[0] if summary.tasks else []
-    done = [record for record in stored if not record.error]
-    if exported:
-        write_predictions(exported, done)
+    done = export()
     if len(done) == (args.stop_idx or total) - args.start_idx:
         for path, summed in ((args.output_log_probs_npy, False), (args.output_cum_log_probs_npy, True)):
             if path:
@@ -56,10 +54,6 @@ def evaluate(args: Namespace, translation: Translation, session: Session) -> Sum
         accuracy = 100 * math.fsum(record.score for record in done) / len(done)
         log.say(f"{args.task} accuracy: {accuracy:.2f} ({len(done)})")
     return summary
-
-
-def write_predictions(path: Path, records: Sequence[Record]) -> None:
-    write_rows(path, ({name: getattr(record, name) for name in FIELDS} for record in records))
 
 
 def write_logprobs(path: Path, records: Sequence[Record], budget: int, *, summed: bool) -> None:

@@ -11,7 +11,7 @@ from benchrunner import log
 from benchrunner.files import digests, secrets
 from benchrunner.files.atomic import write_json
 from benchrunner.gates.findings import conclude
-from benchrunner.jobs import folders, resuming
+from benchrunner.jobs import resuming
 from benchrunner.jobs.audit import Audit
 from benchrunner.jobs.check import Checks
 from benchrunner.jobs.job import StoredJob
@@ -26,7 +26,7 @@ from benchrunner.settings.checks import CheckSettings, GoldenSettings, Perplexit
 from benchrunner.settings.engine import Layout
 from benchrunner.settings.run import RunSettings
 from benchrunner.store import subjects
-from benchrunner.store.folder import REPORT, Folder
+from benchrunner.store.folder import REPORT
 from benchrunner.store.stored import Kind
 from benchrunner.store.summary import CheckResult, Subject, Summary
 from benchrunner.types import Finding, Verdict
@@ -36,7 +36,7 @@ CHECKS = "checks.json"
 
 class Signoff(StoredJob):
     def __init__(self, plan: SignoffPlan, session: Session) -> None:
-        super().__init__(session, Folder(folders.of_run(plan.shared, session.ranks.world.size), Kind.SIGNOFF))
+        super().__init__(plan, session, Kind.SIGNOFF)
         for settings in plan.runs.values():
             refuse_own_baseline(settings, [self.path / name for name in plan.runs])
         self.plan, self.suite = plan, Checks(plan.checking, session)
