@@ -72,7 +72,9 @@ def test_compare_score_and_load_take_results_or_folders(run):
     assert benchrunner.score(second, threshold=None).tasks["passkey"].scores == [1] * 20
     write_rows(Path("b/preds_passkey.jsonl"), rows("b")[1:])
     assert benchrunner.load(second).verdict == "invalid"
-    assert benchrunner.load(ROOT / "tests/fixtures/format-1").as_json() == summary(ROOT / "tests/fixtures/format-1")
+    stored = summary(ROOT / "tests/fixtures/format-1")
+    stored["gates"] = [{"value": "", "limit": ""} | gate for gate in stored["gates"]]  # its gates had no figures
+    assert benchrunner.load(ROOT / "tests/fixtures/format-1").as_json() == stored
     with pytest.raises(benchrunner.UsageError, match="not a run folder"):
         benchrunner.load("nowhere")
 

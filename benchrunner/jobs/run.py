@@ -9,10 +9,11 @@ from pathlib import Path
 from benchrunner import log
 from benchrunner.errors import RunError, UsageError
 from benchrunner.gates.baseline import Baseline
+from benchrunner.gates.findings import conclude
 from benchrunner.gates.judging import certain_failures
 from benchrunner.gates.logprobs import drift
 from benchrunner.gates.summary import summarize
-from benchrunner.jobs import folders, resuming
+from benchrunner.jobs import resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.running import manifest
 from benchrunner.jobs.running.loop import Loop
@@ -20,7 +21,6 @@ from benchrunner.reports import terminal
 from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import LATEST, RunSettings
-from benchrunner.store.folder import Folder
 from benchrunner.store.manifest import Manifest
 from benchrunner.store.stored import MANIFEST, Kind, StoredRun
 from benchrunner.store.summary import Examples, Summary, Timing
@@ -41,10 +41,10 @@ def refuse_own_baseline(settings: RunSettings, written: Sequence[Path]) -> None:
 
 class Run(StoredJob):
     manifest: Manifest  # once it is planned
-    on_records: Callable[[StoredRun], None] | None = None  # called whenever more are safe
+    on_records: Callable[[], object] | None = None  # called whenever more are safe
 
     def __init__(self, settings: RunSettings, session: Session) -> None:
-        super().__init__(session, Folder(folders.of_run(settings, session.ranks.world.size), Kind.RUN))
+        super().__init__(settings, session, Kind.RUN)
         refuse_own_baseline(settings, [self.path])
         self.settings = settings
         self.loop: Loop | None = None
@@ -105,15 +105,15 @@ class Run(StoredJob):
         if self.resumed:
             log.say(f"Resuming: {self.resumed} examples are done and {len(self.loop.items)} remain.")
         self._load()
-        progress, judge_from, could_fail = self.loop.progress, 0.0, False
+        judge_from, could_fail = 0.0, False
         for records in self.loop.run():
             if self.on_records:
-                self.on_records(self.stored)
+                self.on_records()
             self._check_comparable(start, records)
             has_miss = any(record.score < 1 for batch in records.values() for record in batch)
             could_fail = could_fail or has_miss or self.settings.gates.same
-            if could_fail and progress.done >= judge_from:
-                judge_from, could_fail = progress.done + progress.total / MOST_JUDGEMENTS, False
+            if could_fail and self.loop.done >= judge_from:
+                judge_from, could_fail = self.loop.done + len(self.loop.items) / MOST_JUDGEMENTS, False
                 if self._failure_is_certain():
                     return
 
@@ -124,10 +124,10 @@ class Run(StoredJob):
 
     def summarize(self) -> Summary:
         if self.loop:
-            summary, progress = summarize(self.stored, self.baseline, self.endings), self.loop.progress
-            done, ready, elapsed = progress.done, progress.started or time.time(), progress.elapsed
+            summary = summarize(self.stored, self.baseline, self.endings)
+            done, ready, elapsed = self.loop.done, self.loop.started or time.time(), self.loop.elapsed
         else:  # it ended before it had a plan
-            summary = self.summary_of(self.endings).changed(layout=None, tasks={}, suites={})
+            summary = conclude(self.endings).as_summary(layout=None, tasks={}, suites={})
             summary = summary.changed(smoke=self.settings.smoke, rules=LATEST)
             done, ready, elapsed = 0, time.time(), 0.0
         return summary.changed(
@@ -136,13 +136,13 @@ class Run(StoredJob):
         )
 
     def describe(self) -> str:
-        if self.ending:
+        if self.endings:
             return f"{terminal.verdict(self.summary, self.already_said)}\nRun folder: {self.path}"
         return f"{terminal.results(self.summary, self.stored)}\nRun folder: {self.path}"
 
     def save(self) -> None:
         if self.loop:
-            if not self.ending:
+            if not self.endings:
                 self.folder.tidy()
             self._note_prompts()
             self.folder.write_manifest(self.manifest)

@@ -1,7 +1,7 @@
 """What a run prints."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -108,10 +108,8 @@ def comparison(result: Comparison, candidate: Path) -> str:
     return "\n".join(lines)
 
 
-def verdict(result: Conclusion, already_said: str | None = None, brief: bool = False) -> str:
-    """`brief` leaves out the gates that passed, where a table has shown them."""
-    passed = [gate.reason for gate in result.gates if brief and gate.verdict == "pass"]
-    unsaid = [reason for reason in result.reasons if reason not in (already_said, *passed)]
+def verdict(result: Conclusion, already_said: Collection[str] = ()) -> str:
+    unsaid = [reason for reason in result.reasons if reason not in already_said]
     return "\n  ".join([f"Verdict: {headline(result)}", *unsaid])
 
 
@@ -164,12 +162,3 @@ def search_rows(result: SearchResult) -> list[list[str]]:
         ]
         for length, tried in result.by_length.items()
     ]
-
-
-def search_results(summary: Summary, already_said: str | None) -> str:
-    blocks = []
-    if summary.search and summary.search.by_length:
-        spent = f"The search spent {summary.search.prompt_tokens:,} prompt tokens."
-        effective = f"Effective length: {summary.effective_length} tokens. " if summary.effective_length else ""
-        blocks.append(f"{table(search_rows(summary.search), left=4)}\n{effective}{spent}")
-    return "\n\n".join([*blocks, verdict(summary, already_said)])
