@@ -125,13 +125,17 @@ def load(folder: Place) -> Summary:
 
 def perform(settings: Work, dry_run: bool, session: Session) -> Any:
     """Does the job that these settings ask for. The command line brings a session of its own."""
-    # The jobs are imported only now, so that --help and the commands that only read start quickly.
-    from benchrunner.jobs import audit, check, explain, previews, run, search
+    # The other jobs import transformers' model code, which takes seconds, and which a run on a server does without.
+    if isinstance(settings, RunSettings) and not dry_run:
+        from benchrunner.jobs.run import Run
+
+        return Run(settings, session).run()
+    from benchrunner.jobs import audit, check, explain, previews, search
     from benchrunner.jobs.signoff import signoff
 
     match settings:
         case RunSettings():
-            return previews.of_run(settings, session) if dry_run else run.Run(settings, session).run()
+            return previews.of_run(settings, session)
         case SearchSettings():
             return search.Search(settings, session).run()
         case AuditSettings(explain=True):

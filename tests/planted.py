@@ -18,7 +18,7 @@ def on_positions(engine, change):
 
 
 def decoding(work):
-    return all(count == 1 for _, count in work.parts)
+    return all(new.stop - new.start == 1 for new in work.rows.values())
 
 
 def dropped_all_reduce(engine):

@@ -120,6 +120,7 @@ def test_a_keyboard_interrupt_is_passed_on_once_the_summary_is_written(tiny_mode
         job.kill()
 
 
+@pytest.mark.system
 @pytest.mark.timeout(200)
 def test_ranks_are_launched_and_their_faults_are_results(run, monkeypatch):
     result = run(ranks=2, tp=1, engine_arg={"api_key": "SECRET"})

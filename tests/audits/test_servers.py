@@ -24,7 +24,7 @@ EXPERTS = {"num_hidden_layers": 3, "num_experts": 8, "num_local_experts": 8}
 @pytest.fixture
 def few_requests(monkeypatch):
     """The sweep of prompt lengths is most of an audit's time, and plays no part in these tests."""
-    monkeypatch.setattr(probes, "PERIOD", 24)
+    monkeypatch.setattr(probes, "PERIOD", 8)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_a_fault_of_batches_fails_by_default_and_a_narrowed_pass_says_so(tiny_mo
     assert (narrowed.verdict, narrowed.scope) == ("pass", ["one request at a time, so batches are untested"])
 
 
-@pytest.mark.parametrize("gives", ["text", "pieces"])
+@pytest.mark.parametrize("gives", ["text", pytest.param("pieces", marks=pytest.mark.system)])
 @pytest.mark.parametrize("model", ["bytes_model", "tiny_model"])
 def test_the_reference_finds_the_very_tokens_behind_a_text(request, few_requests, model, gives):
     server, chosen = PlainServer(request.getfixturevalue(model), gives=gives), {}

@@ -2,7 +2,7 @@ import json
 import math
 import random
 import sys
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -21,34 +21,36 @@ WIDTHS = (1, 2, 3, 4)
 SAMPLING = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.3}
 
 
+def case(model, prompts, tp, sampling=None, dtype="float32", **args):
+    options = {"tp": tp, "args": {"prefill_chunk": 32} | args, "sampling": sampling or {}, "dtype": dtype}
+    return {"model": str(model), "prompts": prompts, "new": 10, **options}
+
+
+def on_four_ranks(folder, cases):
+    """What each rank reports for each case. They share one launch, since its imports take longer than a case."""
+    (folder / "cases.json").write_text(json.dumps(cases))
+    driver = [*mpirun(4), sys.executable, ROOT / "tests/engines/sharded_driver.py", "cases.json"]
+    result = Launched(driver, folder).wait(540)
+    assert result.code == 0, result.err
+    ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(4)]
+    return {name: [rank[name] for rank in ranks if name in rank] for name in cases}
+
+
 @pytest.fixture(scope="module")
-def sharded(tmp_path_factory, smol, tokenizers):
+def sharded(tmp_path_factory):
     """(what plain transformers generates for each model, what each rank reports for each case)"""
     folder, rng = tmp_path_factory.mktemp("sharded"), random.Random(0)
     prompts = [[rng.randrange(6, tiny.VOCABULARY) for _ in range(size)] for size in (90, 1, 33)]
     prompts.append(prompts[0][:50] + prompts[2])
-    models = {name: (tiny.save_model(folder / name, name, shard="100KB"), prompts) for name in tiny.FAMILIES}
-    example = haystack(catalog.load("passkey"), 0, Cell(256, 50, 0)).example(6)
-    models["default"] = (smol, [Builder(tokenizers["smol"], True, 10).build(example).ids.tolist()])
-
-    def case(name, tp, sampling=None, dtype="float32", **args):
-        args["prefill_chunk"] = 128 if name == "default" else 32
-        model, ids = models[name]
-        options = {"tp": tp, "args": args, "sampling": sampling or {}, "dtype": dtype}
-        return {"model": str(model), "prompts": ids, "new": 10, **options}
-
-    cases = {f"{name} {tp}": case(name, tp) for name in models for tp in WIDTHS}
-    cases |= {f"sampled {tp}": case("llama", tp, SAMPLING) for tp in (1, 4)}
-    cases |= {f"{name} {axis}": case(name, 2) | {axis: 2} for name in tiny.FAMILIES for axis in ("pp", "cp")}
-    cases |= {"gloo": case("qwen2", 3, collectives="gloo"), "bfloat16": case("llama", 2, dtype="bfloat16")}
-    (folder / "cases.json").write_text(json.dumps(cases))
-    result = Launched(
-        [*mpirun(4), sys.executable, ROOT / "tests/engines/sharded_driver.py", "cases.json"], folder
-    ).wait(540)
-    assert result.code == 0, result.err
-    ranks = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(4)]
-    expected = {name: tiny.plain_generate(*model, 10) for name, model in models.items()}
-    return expected, {name: [rank[name] for rank in ranks if name in rank] for name in cases}
+    models = {name: tiny.save_model(folder / name, name, shard="100KB") for name in tiny.FAMILIES}
+    cases = {f"{name} {tp}": case(model, prompts, tp) for name, model in models.items() for tp in WIDTHS}
+    cases |= {f"sampled {tp}": case(models["llama"], prompts, tp, SAMPLING) for tp in (1, 4)}
+    for axis in ("pp", "cp"):
+        cases |= {f"{name} {axis}": case(model, prompts, 2) | {axis: 2} for name, model in models.items()}
+    cases["gloo"] = case(models["qwen2"], prompts, 3, collectives="gloo")
+    cases["bfloat16"] = case(models["llama"], prompts, 2, dtype="bfloat16")
+    expected = {name: tiny.plain_generate(model, prompts, 10) for name, model in models.items()}
+    return expected, on_four_ranks(folder, cases)
 
 
 def assert_same(rank, expected):
@@ -58,7 +60,7 @@ def assert_same(rank, expected):
 
 
 @pytest.mark.parametrize("tp", WIDTHS)
-@pytest.mark.parametrize("name", [*tiny.FAMILIES, "default"])
+@pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_every_rank_generates_what_plain_transformers_does(sharded, name, tp):
     expected, cases = sharded
     assert len(cases[f"{name} {tp}"]) == tp
@@ -66,16 +68,31 @@ def test_every_rank_generates_what_plain_transformers_does(sharded, name, tp):
         assert_same(rank, expected[name])
 
 
-@pytest.mark.parametrize("name", [*tiny.FAMILIES, "default"])
-def test_each_ranks_weights_and_cache_shrink_with_tp(sharded, name):
-    ranks = [sharded[1][f"{name} {tp}"] for tp in WIDTHS]
+def assert_shrinks(ranks, kv_heads):
+    """`ranks` has the ranks' reports at each of WIDTHS."""
     weights = [max(rank["weight_bytes"] for rank in group) for group in ranks]
     cache = [max(rank["kv_bytes_per_token"] for rank in group) for group in ranks]
     assert all(wider < narrower for narrower, wider in pairwise(weights))
     assert all(size < 1.3 * weights[0] / tp for size, tp in zip(weights, WIDTHS, strict=True))
     # A key-value head is the smallest unit, so the fullest rank holds the rounded-up share of them.
-    kv_heads = tiny.FAMILIES.get(name, {"num_key_value_heads": 3})["num_key_value_heads"]
     assert cache == [cache[0] // kv_heads * math.ceil(kv_heads / tp) for tp in WIDTHS]
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_each_ranks_weights_and_cache_shrink_with_tp(sharded, name):
+    assert_shrinks([sharded[1][f"{name} {tp}"] for tp in WIDTHS], tiny.FAMILIES[name]["num_key_value_heads"])
+
+
+@pytest.mark.system
+def test_the_default_model_splits_exactly_at_every_width(smol, tokenizers, tmp_path):
+    example = haystack(catalog.load("passkey"), 0, Cell(256, 50, 0)).example(6)
+    prompts = [Builder(tokenizers["smol"], True, 10).build(example).ids.tolist()]
+    reports = on_four_ranks(tmp_path, {str(tp): case(smol, prompts, tp, prefill_chunk=128) for tp in WIDTHS})
+    assert tuple(map(len, reports.values())) == WIDTHS
+    expected = tiny.plain_generate(smol, prompts, 10)
+    for rank in chain.from_iterable(reports.values()):
+        assert_same(rank, expected)
+    assert_shrinks(list(reports.values()), kv_heads=3)
 
 
 @pytest.mark.parametrize("axis", ["pp", "cp"])

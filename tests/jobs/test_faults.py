@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -16,6 +17,7 @@ from benchrunner.store import records
 from tests.support import mpirun, rows, summary, until
 
 GRID = ("passkey", "--lengths", 256, "--out", "run")
+slow = partial(pytest.param, marks=pytest.mark.system)
 
 
 def events():
@@ -36,10 +38,10 @@ def job(launch, script_flags):
     ("fault", "tp", "cause"),
     [
         ("raise 2 2", 4, "ValueError: planted fault"),
-        ("exit 0 2", 2, "SystemExit"),
-        ("memory 3 2", 1, "out of memory"),
+        slow("exit 0 2", 2, "SystemExit"),
+        slow("memory 3 2", 1, "out of memory"),
         ("hang 2 2", 4, "rank 2 is in fail"),
-        ("freeze 1 2", 2, "rank 1 does not answer"),
+        slow("freeze 1 2", 2, "rank 1 does not answer"),
     ],
 )
 def test_a_fault_on_one_rank_ends_the_job_with_one_cause(job, fault, tp, cause):
@@ -88,7 +90,7 @@ def test_a_killed_run_resumes_on_other_replicas_but_not_at_another_tp(job, scrip
     assert rows("run") == rows("unbroken")
 
 
-@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGUSR1, 2), (signal.SIGINT, 1)])
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), slow(signal.SIGUSR1, 2), slow(signal.SIGINT, 1)])
 def test_a_signal_interrupts_and_keeps_the_running_example(job, number, ranks):
     running = job(ranks, seconds="0.5")
     until(lambda: len(rows("run")) >= 2, 100, "two records")
@@ -124,11 +126,11 @@ def test_a_full_disk_is_invalid_and_keeps_what_was_written(scripted, monkeypatch
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("slow", [0, 2])
-def test_a_slow_replica_takes_less_and_holds_up_no_other(job, slow):
-    assert job(3, "--tp", 1, seconds=f"0.02 {slow}:4").wait().code == 0
+@pytest.mark.parametrize("straggler", [0, 2])
+def test_a_slow_replica_takes_less_and_holds_up_no_other(job, straggler):
+    assert job(3, "--tp", 1, seconds=f"0.02 {straggler}:4").wait().code == 0
     taken = Counter(int(event[0]) for event in events() if event[2] == "generate")
-    assert taken[slow] == 1 and taken.total() == 20
+    assert taken[straggler] == 1 and taken.total() == 20
 
 
 @pytest.mark.system
