@@ -2,8 +2,8 @@
 
     .venv/bin/python -m scripts.audits faults clean servers models experts cost     # -> results/audits.json
 
-`servers` needs llama.cpp on the PATH, and BENCHRUNNER_VLLM as scripts/test-engines sets it. Limits are tuned with
---seed 101 and up, which writes no results.
+With --explain, each failed audit is also explained, which takes minutes. `servers` needs llama.cpp on the PATH, and
+BENCHRUNNER_VLLM as scripts/test-engines sets it. Limits are tuned with --seed 101 and up, which writes no results.
 """
 
 import argparse
@@ -59,21 +59,17 @@ class QuickServer(PlainServer):
 
 def audited(name: str, folder: Path, seed: int, **flags: Any) -> Row:
     flags = {"model": SMOL, "lengths": [LENGTH], "seed": seed, "out": folder / f"{name}-{seed}", "resume": True} | flags
-    return row_of(name, benchrunner.audit(**flags))
+    return row_of(name, benchrunner.audit(**flags)) | {"folder": flags["out"]}
 
 
 def row_of(name: str, summary: Summary) -> Row:
     assert summary.audit and summary.audit.short, summary.reasons
     row: Row = {"name": name, "verdict": summary.verdict}
-    for length, own in {"short": summary.audit.short, **summary.audit.by_length}.items():
-        assert own.kl
-        figures = {"drift": own.drift, "rounding": own.noise, "top1": own.top1.value, "kl": own.kl.value}
+    for length, group in {"short": summary.audit.short, **summary.audit.by_length}.items():
+        assert group.kl
+        figures = {"drift": group.drift, "rounding": group.noise, "top1": group.top1.value, "kl": group.kl.value}
         row[str(length)] = {key: float(f"{value:.3g}") for key, value in figures.items()}
-        row[str(length)] |= {"kl_method": own.kl.method, "computed": own.tokens.computed}
-    if summary.verdict == "fail" and not summary.audit.max_kl:
-        explained = benchrunner.explain(summary)
-        assert explained.cause
-        row["cause"] = explained.cause.as_json()
+        row[str(length)] |= {"kl_method": group.kl.method, "computed": group.tokens.computed}
     return row
 
 
@@ -102,9 +98,9 @@ def broken_checkpoint(folder: Path) -> Path:
 
 
 def clean(folder: Path, seed: int, only: str) -> Iterator[Row]:
-    for own in range(seed, seed + CLEAN_SEEDS):
-        if re.search(only, f"seed {own}"):
-            yield audited(f"seed {own}", folder, own, dtype="bfloat16")
+    for each in range(seed, seed + CLEAN_SEEDS):
+        if re.search(only, f"seed {each}"):
+            yield audited(f"seed {each}", folder, each, dtype="bfloat16")
 
 
 def servers(folder: Path, seed: int, only: str) -> Iterator[Row]:
@@ -168,11 +164,16 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="A pattern for the names of faults, seeds or servers.")
     parser.add_argument("--keep", type=Path, help="A folder for the audits, from which a later call resumes.")
+    parser.add_argument("--explain", action="store_true", help="Add the cause of each failed audit.")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
         for part in args.parts:
             for row in PARTS[part](folder, args.seed, args.only):
+                audit_folder = row.pop("folder")
+                if args.explain and row["verdict"] == "fail":
+                    cause = benchrunner.explain(audit_folder).cause
+                    row["cause"] = cause and cause.as_json()
                 print(json.dumps(row), flush=True)
                 if args.seed == 0:
                     results = json.loads(RESULTS.read_bytes()) if RESULTS.exists() else {}
