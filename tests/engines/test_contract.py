@@ -59,6 +59,7 @@ def one_vllm(model):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(vllm, "LLM", shared)
+        patch.setattr("benchrunner.engines.vllm.VllmEngine.close", lambda engine: None)
         yield
 
 
