@@ -121,3 +121,15 @@ def test_an_adapter_above_the_default_rank_is_applied(same_as_ours, tmp_path):
     weights = load_file(merged)
     save_file(weights | {f"{name}.weight": weights[f"{name}.weight"] + up @ down}, merged, {"format": "pt"})
     same_as_ours("--lora", tmp_path / "adapter", ours=merged.parent)
+
+
+def test_a_sign_off_starts_it_again_on_the_same_ranks(inside, model, tmp_path):
+    Path("plan.toml").write_text(
+        f'model = "{model}"\nengine = "vllm"\ndtype = "float32"\n'
+        'engine_arg = ["enforce_eager=true", "kv_cache_memory_bytes=67108864"]\n'
+        "[baseline]\ntp = 1\nsame = true\n"
+        '[[run]]\ntasks = ["passkey"]\nlengths = [200]\ndepth_steps = 6\nsamples = 1\nthreshold = "none"\n'
+    )
+    command = [*inside, "mpirun", "-n", 2, "python", "-m", "benchrunner", "signoff", "plan.toml", "--out", "run"]
+    result = Launched(command, tmp_path).wait(500)
+    assert result.code == 0 and "same model" in result.out, result.out + result.err[-3000:]
