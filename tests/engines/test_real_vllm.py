@@ -87,24 +87,20 @@ def test_the_server_gives_token_ids_and_our_numbers(inside, cli, model, tmp_path
         assert not any(line.startswith(("model", "weights")) for line in result.json["comparison"]["settings_changed"])
 
 
+@pytest.mark.timeout(1200)  # on a CPU its sampler runs in Triton's interpreter, at ten tokens a second
 def test_a_server_with_default_flags_passes_its_audit_twice_and_can_be_sampled(
     inside, cli, model, tmp_path, monkeypatch
 ):
-    options = [
-        "--enforce-eager",
-        "--kv-cache-memory-bytes",
-        1 << 26,
-    ]  # without them it takes minutes, and most of the memory
-    with serving(
-        [*inside, "vllm", "serve", model, *options, "--enable-prompt-tokens-details"], tmp_path, timeout=400
-    ) as url:
+    # Without the first two, it takes minutes and most of the memory.
+    options = ["--enforce-eager", f"--kv-cache-memory-bytes={1 << 26}", "--enable-prompt-tokens-details"]
+    with serving([*inside, "vllm", "serve", model, *options], tmp_path, timeout=400) as url:
         audit = ("audit", "--engine", "openai", "--base-url", url, "--model", model, "--json")
         result = cli(*audit, "--out", "run")
         assert result.code == 0, result.err
         assert manifest("run")["abilities"]["room"] > 1024
-        # Its cache now holds the same contexts, and the cold requests must miss it.
+        # Its cache now holds the same short prompts, and the cold requests must miss it.
         monkeypatch.setattr("benchrunner.audits.probes.PERIOD", 8)
-        again = cli(*audit, "--max-kl", 0.01, "--out", "again")
+        again = cli(*audit, "--max-kl", 0.01, "--lengths", 256, "--probes", 4, "--out", "again")
         assert (again.code, again.json["audit"]["short"]["kl"]["method"]) == (0, "sampled"), again.err
 
 
