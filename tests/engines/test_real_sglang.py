@@ -53,10 +53,11 @@ def test_chat_input_is_counted_as_we_count_it_and_cached_tokens_are_reported(ser
 
 
 def test_a_seed_repeats_a_sample(server, cli):
-    for name, temperature in (("first", 1), ("second", 1), ("greedy", 0)):
+    for name, temperature in (("first", 1.2), ("second", 1.2), ("plain", 1), ("greedy", 0)):
         assert cli(*GRID, "--lengths", 200, *server, "--temperature", temperature, "--out", name).code == 0
     assert column("first", "prediction") == column("second", "prediction") != column("greedy", "prediction")
     assert not any("output_logprobs" in row for row in rows("first")), "they come after the temperature"
+    assert all(column("plain", "output_logprobs")), "a temperature of 1 leaves them as they are"
 
 
 def test_parity(server, cli):
