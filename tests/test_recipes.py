@@ -35,4 +35,8 @@ def test_its_commands_reach_their_verdicts_on_a_tiny_model(title, tiny_model, tm
     commands = RECIPES[title].replace("\\\n", "").splitlines()
     for command, (code, line) in zip(commands, EXPECTED[title], strict=True):
         result = Launched(["bash", "-c", command], tmp_path, env).wait(280)
-        assert result.code == code and re.search(line, result.out), (command, result.out[-1500:], result.err)
+        assert result.code == code and re.search(line, result.out + result.err), (
+            command,
+            result.out[-1500:],
+            result.err,
+        )

@@ -1,4 +1,4 @@
-"""Faster linear layers on a CPU. `python -m scripts.kernels` measures each against torch's.
+"""Faster linear layers on a CPU. `python -m scripts.gemm` measures each against torch's.
 
 torch gives float32 to MKL, which on AMD's processors has half of oneDNN's speed.
 """

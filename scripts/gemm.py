@@ -1,6 +1,6 @@
 """How many times faster than torch.nn.Linear the layers of engines/builtin/gemm.py run on this CPU.
 
-python -m scripts.kernels
+python -m scripts.gemm
 
 It measures CPU time on one thread, and the two take turns, so other work on the machine hardly moves the ratios.
 """
