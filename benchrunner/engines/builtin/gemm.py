@@ -1,7 +1,4 @@
-"""Faster linear layers on a CPU. `python -m scripts.gemm` measures each against torch's.
-
-torch gives float32 to MKL, which on AMD's processors has half of oneDNN's speed.
-"""
+"""Faster linear layers on a CPU. `python -m scripts.gemm` measures each against torch's."""
 
 from typing import Any
 
@@ -17,13 +14,8 @@ def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None =
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
-class DnnLinear(torch.nn.Linear):
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        return linear(rows, self.weight, self.bias) if rows.numel() else super().forward(rows)
-
-
 class PackedLinear(torch.nn.Linear):
-    """The first call replaces the weight by a copy in oneDNN's layout, which nothing else can read."""
+    """Faster on a batch. The first call puts the weight in oneDNN's layout, which nothing else can read."""
 
     weight: torch.nn.Parameter
 
@@ -46,6 +38,8 @@ class WidenedLinear(torch.nn.Linear):
 
 def speed_up(model: Any, packs: bool) -> None:
     """`packs` says that the model reads its layers' weights only by calling them."""
+    can_pack = packs and _INSTRUCTIONS.startswith("AVX")
+    head = model.get_output_embeddings()  # which may share its weight with the embedding
     for module in model.modules():
         if type(module) is not torch.nn.Linear or type(module.weight) is not torch.nn.Parameter:
             continue
@@ -53,6 +47,5 @@ def speed_up(model: Any, packs: bool) -> None:
         is_native = weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
         if weight.is_cpu and weight.itemsize == 2 and not is_native:
             module.__class__ = WidenedLinear
-        elif weight.is_cpu and _INSTRUCTIONS.startswith("AVX") and weight.numel() >= SMALLEST_WEIGHT:
-            # The head may share its weight with the embedding.
-            module.__class__ = PackedLinear if packs and module is not model.get_output_embeddings() else DnnLinear
+        elif can_pack and weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT and module is not head:
+            module.__class__ = PackedLinear
