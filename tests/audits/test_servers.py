@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import benchrunner
 from benchrunner.audits import probes
-from benchrunner.store.audit import StoredAudit
+from benchrunner.store.audit import SHORT, StoredAudit
 from tests import gguf_file, tiny, zoo
 from tests.plain_server import PlainServer
 from tests.servers import serving
@@ -104,7 +104,21 @@ def test_replies_that_are_cut_short_without_a_count_are_no_pass(tiny_model, few_
     assert audit(server).verdict in ("fail", "inconclusive")
 
 
-def test_the_kl_of_a_server_that_samples_is_that_of_the_engine_that_gives_its_logits(tiny_model, few_requests):
+@torch.no_grad()
+def true_kl_of_short_prompts(folder, reference, build):
+    """Over the whole vocabulary, by plain transformers, on the audit's own tokens: its samples, if it took any."""
+    stored = StoredAudit.read(Path(folder))
+    models = [AutoModelForCausalLM.from_pretrained(each) for each in (reference, build)]
+    short = [probe for probe in stored.answered if probe.length == SHORT]
+    steps = []
+    for probe in [probe for probe in short if probe.sampled] or short:
+        ids = torch.tensor([stored.prompt(probe) + stored.tokens(probe)])
+        right, found = (model(ids).logits[0, probe.size - 1 : -1].log_softmax(-1) for model in models)
+        steps.append((right.exp() * (right - found)).sum(-1))
+    return torch.cat(steps).mean().item()
+
+
+def test_the_kl_from_logits_and_from_samples_is_the_true_one(tiny_model, few_requests):
     weights = shutil.copytree(tiny_model, Path("build")) / "model.safetensors"
     rounded = {name: value.to(torch.float8_e5m2).float() for name, value in load_file(weights).items()}
     save_file(rounded, weights, {"format": "pt"})
@@ -114,7 +128,10 @@ def test_the_kl_of_a_server_that_samples_is_that_of_the_engine_that_gives_its_lo
     assert (exact.verdict, sampled.verdict) == ("pass", "pass")
     found = [result.audit.short.kl for result in (exact, sampled)]
     assert [kl.method for kl in found] == ["exact", "sampled"]
-    assert found[1].value == pytest.approx(found[0].value, rel=0.25)
+    assert found[0].value == pytest.approx(true_kl_of_short_prompts("exact", tiny_model, "build"), rel=0.01)
+    # One rare sample can move the estimate far, and its interval must then widen to match.
+    low, high = found[1].interval
+    assert low < true_kl_of_short_prompts("run", tiny_model, "build") < high
     assert audit(PlainServer(Path("build"), samples=False), **gate).verdict == "inconclusive"
 
 
