@@ -54,7 +54,7 @@ ARGMAX_SLACK = 0.01  # a greedy token and its alternatives come from one softmax
 
 # From a noise floor to a tolerance.
 
-HEADROOM = 1.75  # an engine may be this much noisier than the reference. Sound ones have reached 1.25
+HEADROOM = 1.75  # an engine may be this much noisier than the reference. Sound ones have reached 1.46
 FLOOR_RUN_HEADROOM = 2.0  # the same for a run beside its --noise-floor, with room for the chance of a few examples
 SPIKE_HEADROOM = 2.0  # a stretch may drift this much more than the noise floor's worst of its size
 LONGEST_STRETCH = 16  # neighbouring tokens share their errors, so a longer stretch gets no tighter limit

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 import benchrunner
 from benchrunner.models.tokenizer import Tokenizer
@@ -280,3 +281,23 @@ def test_a_thought_whose_marks_a_chat_server_dropped_earns_nothing(served, reply
     assert (
         served(["<unk>" + reply.replace("</think>", "<|system|>")], source=special, takes="chat", ids=False).code == 3
     )
+
+
+@pytest.mark.parametrize(("hidden", "code"), [(None, 3), (2, 3), (0, 0)])
+def test_marks_that_only_tokenizer_json_calls_special_may_be_dropped_too(cli, stub, smol, hidden, code):
+    model = shutil.copytree(smol, Path("model"), ignore=shutil.ignore_patterns("*.safetensors"))
+    (model / "chat_template.jinja").write_text(template(with_thought("<think>", "</think>"), ""))
+    backend = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+    backend.add_special_tokens(["<think>", "</think>"])
+    backend.save(str(model / "tokenizer.json"))
+    tokenizer = Tokenizer.load("model")
+
+    def write(response):
+        (choice,) = response["choices"]
+        text = f"Maybe {choice['message']['content'].strip(' .')}? No.It is 0."
+        choice |= {"message": {"content": text}, "token_ids": None, "logprobs": None, "finish_reason": "stop"}
+        response["usage"]["completion_tokens"] = None if hidden is None else tokenizer.count(text) + 1 + hidden
+
+    server = stub(tokenizer, takes=["chat"], always=write, window=1024)
+    engine = ["--engine", "openai", "--base-url", server.url, "--model", "model"]
+    assert cli("passkey", *engine, "--lengths", 300, "--depth-steps", 3, "--max-new-tokens", 40).code == code
