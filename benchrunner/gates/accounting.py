@@ -45,7 +45,7 @@ def unanswered(records: Sequence[Record]) -> str | None:
 def collapsed(records: Sequence[Record]) -> str | None:
     """A reply that earns its score and then repeats one token is the usual sign of logits that are not numbers."""
     if ids := [record.id for record in records if record.score and outcomes.collapses(record)]:
-        return f"{len(ids)} of {len(records)} replies collapse into one token after their answer (example {_some(ids)})"
+        return f"{len(ids)} of {len(records)} replies repeat one token after their answer (example {_some(ids)})"
     return None
 
 
