@@ -2,7 +2,7 @@
 
 python -m scripts.gemm
 
-It measures CPU time, and the two take turns, so other work on the machine hardly moves the ratios.
+It measures CPU time on one thread, and the two take turns, so other work on the machine hardly moves the ratios.
 """
 
 import copy
@@ -17,7 +17,7 @@ from benchrunner.engines.builtin import gemm
 SHAPES = [(576, 576), (576, 192), (576, 192), (576, 576), (576, 1536), (576, 1536), (1536, 576)]
 # Tokens in a pass, and the layers that it goes through. Decoding needs enough of them to overflow the CPU's cache.
 PASSES = {"decode": (1, 10), "batch of 8": (8, 10), "prefill": (512, 1)}
-KERNELS = {gemm.WidenedLinear: torch.bfloat16, gemm.PackedLinear: torch.float32}
+KERNELS = {gemm.WidenedLinear: torch.bfloat16, gemm.DnnLinear: torch.float32, gemm.PackedLinear: torch.float32}
 ROUNDS = 9
 
 
@@ -40,6 +40,7 @@ def speedup(kernel: type, dtype: torch.dtype, tokens: int, layers: int) -> float
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     print(f"torch {torch.__version__}, {torch.backends.cpu.get_cpu_capability()}")
     for kernel, dtype in KERNELS.items():

@@ -1,4 +1,7 @@
-"""Faster linear layers on a CPU. `python -m scripts.gemm` measures each against torch's."""
+"""Faster linear layers on a CPU. `python -m scripts.gemm` measures each against torch's.
+
+torch gives float32 to MKL, which is slower than oneDNN on AMD's processors with AVX-512.
+"""
 
 from typing import Any
 
@@ -14,8 +17,13 @@ def linear(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None =
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
+class DnnLinear(torch.nn.Linear):
+    def forward(self, rows: torch.Tensor) -> torch.Tensor:
+        return linear(rows, self.weight, self.bias) if rows.numel() else super().forward(rows)
+
+
 class PackedLinear(torch.nn.Linear):
-    """Faster on a batch. The first call puts the weight in oneDNN's layout, which nothing else can read."""
+    """The first call replaces the weight by a copy in oneDNN's layout, which nothing else can read."""
 
     weight: torch.nn.Parameter
 
@@ -38,8 +46,6 @@ class WidenedLinear(torch.nn.Linear):
 
 def speed_up(model: Any, packs: bool) -> None:
     """`packs` says that the model reads its layers' weights only by calling them."""
-    can_pack = packs and _INSTRUCTIONS.startswith("AVX")
-    head = model.get_output_embeddings()  # which may share its weight with the embedding
     for module in model.modules():
         if type(module) is not torch.nn.Linear or type(module.weight) is not torch.nn.Parameter:
             continue
@@ -47,5 +53,6 @@ def speed_up(model: Any, packs: bool) -> None:
         is_native = weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
         if weight.is_cpu and weight.itemsize == 2 and not is_native:
             module.__class__ = WidenedLinear
-        elif can_pack and weight.is_cpu and weight.numel() >= SMALLEST_WEIGHT and module is not head:
-            module.__class__ = PackedLinear
+        elif weight.is_cpu and _INSTRUCTIONS.startswith("AVX") and weight.numel() >= SMALLEST_WEIGHT:
+            # The head may share its weight with the embedding.
+            module.__class__ = PackedLinear if packs and module is not model.get_output_embeddings() else DnnLinear
