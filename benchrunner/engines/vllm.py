@@ -9,7 +9,7 @@ from benchrunner.engines.checkpoint import SAMPLING, LlmEngine, completion, libr
 from benchrunner.engines.group import Group
 from benchrunner.engines.protocol import EngineSettings, Facts, Launch, Loaded
 from benchrunner.errors import UsageError
-from benchrunner.models import configs
+from benchrunner.models import configs, hub
 from benchrunner.settings.fields import changed_fields, flag_of
 from benchrunner.types import Completion, Passage, Request
 
@@ -128,7 +128,7 @@ class VllmEngine(LlmEngine):
 
 
 def _lora_rank(adapter: Path) -> int:
-    rank = configs.read_json(adapter / "adapter_config.json").get("r", 0)
+    rank = hub.read_json(adapter / "adapter_config.json").get("r", 0)
     return next((limit for limit in LORA_RANKS if limit >= rank), rank)
 
 

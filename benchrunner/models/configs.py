@@ -1,7 +1,6 @@
 """A Hugging Face checkpoint's tokenizer and config, and what they say of its window, end tokens and quantization."""
 
 import copy
-import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -43,7 +42,7 @@ def load_config(folder: Path, settings: EngineSettings) -> Any:
 
     _check_rope_is_read(folder, config.get_text_config())
     if settings.config:
-        overrides.apply(config, nested(settings.config), read_json(folder / "config.json"))
+        overrides.apply(config, nested(settings.config), hub.read_json(folder / "config.json"))
     if settings.dequantize and (stated := getattr(config, "quantization_config", None)):
         config.quantization_config = stated | {"dequantize": True}
     return config
@@ -134,12 +133,13 @@ def stated_window(settings: EngineSettings) -> int | None:
 
 def end_tokens(folder: Path, config: Any = None) -> frozenset[int]:
     """Every token that the config, the generation config or the tokenizer calls the end."""
-    stated = [read_json(folder / "generation_config.json").get("eos_token_id")]  # each is an id, a list of ids or None
+    # Each is an id, a list of ids or None.
+    stated = [hub.read_json(folder / "generation_config.json").get("eos_token_id")]
     if config:
         stated += [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
-    token = read_json(folder / "tokenizer_config.json").get("eos_token")
+    token = hub.read_json(folder / "tokenizer_config.json").get("eos_token")
     token = token.get("content") if isinstance(token, dict) else token
-    added_tokens = read_json(folder / "tokenizer.json").get("added_tokens", ())
+    added_tokens = hub.read_json(folder / "tokenizer.json").get("added_tokens", ())
     ends = {added["id"] for added in added_tokens if added["content"] == token}
     for ids in stated:
         if ids is not None:
@@ -147,13 +147,9 @@ def end_tokens(folder: Path, config: Any = None) -> frozenset[int]:
     return frozenset(ends)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
-
-
 def quantization(folder: Path, config: Any) -> dict[str, Any]:
     """A checkpoint's quantization config. NVIDIA's checkpoints keep it in a separate file."""
-    of_nvidia = read_json(folder / "hf_quant_config.json").get("quantization")
+    of_nvidia = hub.read_json(folder / "hf_quant_config.json").get("quantization")
     return getattr(config, "quantization_config", None) or of_nvidia or {}
 
 

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from benchrunner.errors import UsageError
 from benchrunner.files import digests
@@ -51,6 +52,10 @@ def dataset_file(repo: str, name: str, cure: str) -> Path:
         return Path(cached if isinstance(cached, str) else hf_hub_download(repo, name, repo_type="dataset"))
     except Exception as error:
         raise UsageError(f"Cannot download {name} from {repo} ({type(error).__name__}). {cure}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def identity(folder: Path) -> str:

@@ -144,8 +144,7 @@ class Tokenizer:
     def _special_tokens(self) -> list[str]:
         """Some servers read tokenizer.json itself, of whose added tokens transformers may have left some out."""
         known = [token.content for token in self.backend.added_tokens_decoder.values() if token.special]
-        file = Path(self.backend.name_or_path) / CONVERTED
-        listed = json.loads(file.read_bytes()).get("added_tokens", []) if file.is_file() else []
+        listed = hub.read_json(Path(self.backend.name_or_path) / CONVERTED).get("added_tokens", [])
         return list(dict.fromkeys(known + [token["content"] for token in listed if token.get("special")]))
 
     def chat(self, messages: list[Message], variables: Mapping[str, Any] = NO_THINKING, finished: bool = False) -> str:
