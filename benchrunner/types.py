@@ -88,6 +88,7 @@ class Request:
     # For an engine whose cache outlives a job. Only requests with one salt share cached tokens, and a cold one none.
     cache_salt: str | None = None
     cold: bool = False
+    wait_s: float = 0.0  # for a server: how long after the start of its batch to send it
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,23 @@
-"""The candidate's half of an audit: planning its probes, or taking a stored run's, and keeping its replies."""
+"""An audit's manifest: its probes are planned, or taken from a stored run."""
 
-import random
-import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pydantic import TypeAdapter
 
-from benchrunner import log
-from benchrunner.audits import probes, texts
-from benchrunner.audits.reading import TOP_LOGPROBS, Reader
-from benchrunner.audits.replaying import vocabulary_fingerprint
+from benchrunner.audits import abilities
+from benchrunner.audits.probes import schedule
+from benchrunner.audits.probes.planner import Planner
+from benchrunner.audits.reading import Reader
+from benchrunner.audits.replaying import FINGERPRINT_TOKENS, vocabulary_fingerprint
 from benchrunner.engines import registry
-from benchrunner.engines.protocol import Facts, Launch
+from benchrunner.engines.protocol import Launch
 from benchrunner.errors import UsageError
 from benchrunner.files import digests, secrets
-from benchrunner.files.atomic import replacing, write_rows
+from benchrunner.files.atomic import write_rows
 from benchrunner.gates import accounting, limits
 from benchrunner.gates.baseline import Baseline
 from benchrunner.gates.logprobs import drift
@@ -30,24 +28,19 @@ from benchrunner.settings.engine import EngineSettings, Sampling
 from benchrunner.store import comparisons
 from benchrunner.store.audit import (
     FORMAT,
-    Abilities,
     AuditManifest,
     Probe,
     Reply,
     Role,
     StoredAudit,
     context_path,
-    distributions_path,
 )
 from benchrunner.store.manifest import Attempt, Limits
 from benchrunner.store.stored import MANIFEST, StoredRun
 from benchrunner.tasks.planning.planner import planned_again, rebuilt
-from benchrunner.types import Completion, Record, Request, Verdict
+from benchrunner.types import Completion, Record, Verdict
 
-WIDTH = 8  # of a batch, unless the user gives one
-TRIAL_TOKENS = 300
-DECODE_COST = 16  # a generated token takes about as long as this many of a prompt
-SAMPLED = Sampling(temperature=1.0)
+HELD_TURNS = 4  # of a conversation, before an outlier that is sent again
 
 
 def candidate(asked: AuditSettings) -> AuditSettings:
@@ -56,17 +49,18 @@ def candidate(asked: AuditSettings) -> AuditSettings:
     if engine.launch == Launch.SERVER:
         return asked.with_engine(dtype="auto", device="auto", gpu_memory=None, config={})
     if widest := getattr(engine, "widest_batch", None):
-        return asked.with_engine(batch_size=asked.engine.batch_size or min(WIDTH, widest))
+        return asked.with_engine(batch_size=asked.engine.batch_size or min(abilities.WIDTH, widest))
     return asked
 
 
 def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict[str, list[int]]]:
     """The manifest, and the contexts that its probes refer to."""
     facts, asked = session.facts, settings.engine
-    lengths = probes.lengths_of(settings.probing, facts.max_length, settings.smoke)
-    abilities = _abilities(settings, session)
-    planner = probes.Planner(session.tokenizer, settings.probing, abilities)
-    planner.plan(lengths)
+    lengths = schedule.lengths_of(settings.probing, facts.max_length, settings.smoke)
+    engine = abilities.tried(candidate(settings), session, lengths[0])
+    planner = schedule.plan(Planner(session.tokenizer, settings.probing, engine), lengths)
+    # The first context stands for the vocabulary, so it must be a long one.
+    contexts = dict(sorted(planner.contexts.items(), key=lambda item: len(item[1]) < FINGERPRINT_TOKENS))
     manifest = AuditManifest(
         kind="audit",
         format=FORMAT,
@@ -76,37 +70,60 @@ def plan(settings: AuditSettings, session: Session) -> tuple[AuditManifest, dict
         identity=session.identity | {"seed": settings.probing.seed, "lengths": lengths},
         **_precision(facts.dtype, asked.dtype, facts.precision),
         limits=Limits.of(facts),
-        abilities=abilities,
+        abilities=engine,
+        opening=planner.opening,
+        quick=settings.probing.quick,
         greedy=True,
-        spelling=vocabulary_fingerprint(session.tokenizer, next(iter(planner.contexts.values()))),
-        contexts={name: digests.of_value(ids) for name, ids in planner.contexts.items()},
+        spelling=vocabulary_fingerprint(session.tokenizer, next(iter(contexts.values()))),
+        contexts={name: digests.of_value(ids) for name, ids in contexts.items()},
         probes=planner.probes,
         replay=findable(settings.replay),
         recorded_replay=findable(settings.replay),
     )
-    return manifest, planner.contexts
+    return manifest, contexts
 
 
 def plan_resends(audit: StoredAudit, outliers: list[Probe], tokenizer: Tokenizer, asked: ProbeSettings) -> None:
-    """Adds each outlier's batch to the manifest again, with other texts, after those that made its contexts warm."""
+    """Adds each outlier's batch to the manifest again, with other texts, after the requests that it depends on."""
     manifest = audit.manifest
     assert manifest.abilities
-    with_outlier = {probe.turn for probe in outliers}
-    original = [probe for probe in manifest.probes if probe.repeats is None]
-    first_batch = {probe.context: probe.turn for probe in reversed(original)}
-    batches = with_outlier | {first_batch[probe.context] for probe in original if probe.turn in with_outlier}
+    needed = {other.id for probe in outliers for other in with_history(audit, probe, HELD_TURNS)}
     first_variant = 1 + max(probe.variant for probe in manifest.probes)
-    new_batches = count(manifest.probes[-1].turn + 1)
     for variant in range(first_variant, first_variant + limits.RESENDS):
-        planner = probes.Planner(tokenizer, asked, manifest.abilities, variant)
-        planner.plan(manifest.identity["lengths"])
-        renumbered = {batch: next(new_batches) for batch in sorted(batches)}
-        for probe in (probe for probe in planner.probes if probe.turn in batches):
+        planner = schedule.plan(Planner(tokenizer, asked, manifest.abilities, variant), manifest.identity["lengths"])
+        add_copies(audit, [probe for probe in planner.probes if probe.id in needed], planner.contexts, variant)
+
+
+def with_history(audit: StoredAudit, probe: Probe, turns: int) -> list[Probe]:
+    """Its batch, after the first request on each of their contexts, their last `turns`, and a fill if they had one."""
+    earlier = [other for other in audit.answered if other.repeats is None and other.turn <= probe.turn]
+    batch = [other for other in earlier if other.turn == probe.turn]
+    first_batch = {other.context: other.turn for other in reversed(earlier)}
+    before = [other for other in earlier if other.filled is not None] if probe.filled is not None else []
+    before += [other for member in batch for other in audit.history(member)[-turns:]]
+    batches = {other.turn for other in before + batch} | {first_batch[other.context] for other in before + batch}
+    return [other for other in earlier if other.turn in batches]
+
+
+def add_copies(
+    audit: StoredAudit, probes: Sequence[Probe], contexts: Mapping[str, list[int]], variant: int
+) -> list[Probe]:
+    """Adds the probes to the manifest, on contexts of their own. A turn holds only the replies that are among them."""
+    manifest = audit.manifest
+    copies: dict[int, Probe] = {}
+    new_batches = count(manifest.probes[-1].turn + 1)
+    for _, members in groupby(probes, lambda probe: probe.turn):
+        batch, turn, seen = list(members), next(new_batches), {copy.context for copy in copies.values()}
+        for probe in batch:
             name = f"{probe.context}-variant-{variant}"
             if name not in manifest.contexts:
-                manifest.contexts[name] = write_context(audit.path, name, planner.contexts[probe.context])
-            again = {"turn": renumbered[probe.turn], "context": name, "repeats": probe.id, "variant": variant}
-            manifest.probes.append(probe.changed(id=len(manifest.probes), **again))
+                manifest.contexts[name] = write_context(audit.path, name, contexts[probe.context])
+            before = None if probe.continues is None else copies.get(probe.continues)
+            copy = probe.changed(id=len(manifest.probes), turn=turn, context=name, repeats=probe.id, variant=variant)
+            copy = copy.changed(warm=name in seen, together=len(batch) > 1, continues=before and before.id)
+            manifest.probes.append(copy)
+            copies[probe.id] = copy
+    return manifest.probes[len(manifest.probes) - len(probes) :]
 
 
 def _precision(*stated: str | None) -> dict[str, Any]:
@@ -115,105 +132,11 @@ def _precision(*stated: str | None) -> dict[str, Any]:
     return {"dtype": dtype, "floor_dtype": "bfloat16" if dtype == "float16" else None}
 
 
-def stated_abilities(settings: AuditSettings, facts: Facts) -> Abilities:
-    is_server, wants_kl = "concurrency" in facts.supports, settings.replay.max_kl is not None
-    distributions = wants_kl and "distributions" in facts.supports
-    return Abilities(
-        caches=facts.prefix_reuse,
-        width=1 if facts.serial else settings.width or WIDTH,
-        # Any server holds one window.
-        room=facts.cache_tokens or (facts.max_length if is_server else None),
-        takes_chat=facts.takes_chat,
-        samples=wants_kl and not distributions and "temperature" in facts.supports,
-        distributions=distributions,
-    )
-
-
-def _abilities(settings: AuditSettings, session: Session) -> Abilities:
-    """A server is tried, since it may have been started in any way."""
-    stated = stated_abilities(settings, session.facts)
-    if "concurrency" not in session.facts.supports:
-        return stated
-    return replace(
-        stated, caches=stated.caches and _server_caches(session), samples=stated.samples and _server_samples(session)
-    )
-
-
-def _trial(session: Session, tokens: int) -> Request:
-    tokenizer = session.tokenizer
-    ids, _ = texts.write(tokenizer, random.Random(0), tokens)
-    return Request(tokenizer.leading_ids + texts.settled(tokenizer, ids, len(ids)), 1)
-
-
-def _server_caches(session: Session) -> bool:
-    """A server that does not count its cached tokens is taken to have its kind's default."""
-    facts = session.facts
-    tokens = max(TRIAL_TOKENS, (facts.block_tokens or 0) + TRIAL_TOKENS // 2)  # a hybrid model's blocks are long
-    if facts.takes_chat or (facts.max_length and tokens >= facts.max_length):
-        return True
-    request = _trial(session, tokens)
-    session.generate([[request]])
-    (again,) = session.generate([[request]])
-    return facts.likely_caches if again.computed_tokens is None else again.computed_tokens != len(request.ids)
-
-
-def _server_samples(session: Session) -> bool:
-    """Whether it gives the log-probability of a sampled token."""
-    if session.facts.takes_chat:
-        return False
-    request = replace(_trial(session, TRIAL_TOKENS // 10), sampling=SAMPLED, top_logprobs=1)
-    (done,) = session.call("generate", [([request],)])[0][0]
-    return bool(done.logprobs)
-
-
 def write_context(folder: Path, name: str, ids: list[int]) -> str:
     """Returns the hash under which the manifest lists it."""
     context_path(folder, name).parent.mkdir(exist_ok=True)
     write_rows(context_path(folder, name), [ids])
     return digests.of_value(ids)
-
-
-def record(audit: StoredAudit, session: Session, keep: Callable[[list[Reply]], None]) -> None:
-    """Gives `keep` the replies that the audit lacks, a batch at a time. All go to replica 0, which has the cache."""
-    reader, manifest, salt = Reader(session.tokenizer, session.settings), audit.manifest, uuid.uuid4().hex
-    caches = bool(manifest.abilities and manifest.abilities.caches)
-
-    def cost(batch: Iterable[Probe]) -> int:
-        return sum(probes.uncached_tokens(probe, caches) + DECODE_COST * probe.budget for probe in batch)
-
-    def request(probe: Probe) -> Request:
-        return Request(
-            audit.prompt(probe),
-            probe.budget,
-            SAMPLED if probe.sampled else Sampling(),
-            seed=random.Random(f"{manifest.identity['seed']} {probe.id}").getrandbits(31),
-            top_logprobs=TOP_LOGPROBS,
-            distributions=bool(manifest.abilities and manifest.abilities.distributions),
-            cache_salt=salt,
-            cold=not probe.warm,
-        )
-
-    def send(batch: list[Probe]) -> list[Reply]:
-        session.doing, replies = f"audit request {batch[0].id}", []
-        for probe, done in zip(batch, session.generate([list(map(request, batch))]), strict=True):
-            replies.append(reader.reply(probe.id, manifest.sha256_of(probe), done, probe.budget))
-            if done.distributions is not None:
-                (path := distributions_path(audit.path, probe)).parent.mkdir(exist_ok=True)
-                with replacing(path) as file:
-                    np.save(file.buffer, done.distributions)
-        return replies
-
-    expected = {probe.id: probe for probe in probes.without_spares(audit.unanswered)}
-    if not expected:
-        return
-    session.load()  # before the clock starts, so that the pace is that of the requests
-    with log.Countdown("recording the audit", cost(expected.values())) as countdown:
-        for _, members in groupby(manifest.probes, lambda probe: probe.turn):
-            batch = list(members)
-            if any(map(audit.lacks, batch)):
-                countdown.total += cost(probe for probe in batch if probe.id not in expected)  # such as a spare
-                keep(send(batch))
-                countdown.advance(cost(batch))
 
 
 def of_run(

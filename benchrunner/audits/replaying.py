@@ -95,9 +95,9 @@ class Replayer:
         else:
             self.reference.load(manifest.floor_dtype or manifest.dtype, manifest.longest, manifest.in_fp8, **checkpoint)
 
-    def replay(self, precision: str, folder: Folder) -> None:
-        """Adds the replays that the audit lacks, a context at a time. Those in float32 must come first."""
-        missing = [probe for probe in self.audit.answered if (precision, probe.id) not in self.audit.replays]
+    def replay(self, precision: str, probes: Sequence[Probe], folder: Folder | None) -> None:
+        """Adds the replays that these lack, a context at a time. Those in float32 must come first."""
+        missing = [probe for probe in probes if (precision, probe.id) not in self.audit.replays]
         if not missing:
             return
         self.load(precision)
@@ -106,7 +106,8 @@ class Replayer:
                 readings = self._read_texts(probes) if precision == EXACT else {}
                 scores = self._score(probes, readings, with_kl=precision == EXACT)
                 rows = [self._row(precision, probe, scores[probe.id], readings.get(probe.id)) for probe in probes]
-                folder.append_rows(REPLAYS, rows)
+                if folder:
+                    folder.append_rows(REPLAYS, rows)
                 self.audit.replays |= {(precision, row.id): row for row in rows}
                 countdown.advance(self._cost(probes))
 
@@ -138,7 +139,7 @@ class Replayer:
             path = distributions_path(self.audit.path, probe)
             # Without the engine's whole distributions the audit has only a bound on the KL, and says so.
             distributions = np.load(path, allow_pickle=False) if with_kl and path.exists() else None
-            reply = Continuation(probe.shared, probe.tail, asked, distributions)
+            reply = Continuation(*self.audit.as_sent(probe), asked, distributions)
             # Requests that were sent twice and had one reply are replayed once.
             keys[probe.id] = repr(reply) if distributions is None else probe.id
             if asked:
@@ -154,7 +155,12 @@ class Replayer:
             if (reply := self.audit.replies[probe.id]).from_text:
                 text = self._tokenizer.decode(reply.ids, special=True) if reply.text is None else reply.text
                 transcripts[probe.id] = Transcript(
-                    probe.shared, probe.tail, text, probe.budget, reply.stopped, reply.end_unseen, reply.logprobs or ()
+                    *self.audit.as_sent(probe),
+                    text,
+                    probe.budget,
+                    reply.stopped,
+                    reply.end_unseen,
+                    reply.logprobs or (),
                 )
         if not transcripts:
             return {}

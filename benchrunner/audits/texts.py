@@ -1,7 +1,9 @@
 """Varied text, made offline. Each line opens with different words, so a quote of them has one continuation."""
 
 import random
+import re
 from collections.abc import Iterator
+from functools import lru_cache
 from string import Formatter
 
 from benchrunner.models.tokenizer import Tokenizer
@@ -40,12 +42,29 @@ def settled(tokenizer: Tokenizer, ids: list[int], at: int) -> list[int]:
     for count in range(4):
         trial = ids[: at - count] + [word] * count + ids[at:]
         seam = trial[max(at - SEAM_TOKENS, 0) : at + SEAM_TOKENS]
-        text, kept = tokenizer.decode(seam, special=True), len(seam) - SEAM_TOKENS // 2
         # A chat template may trim the message.
         ends_in_space = tokenizer.decode(trial[at - 1 : at]).isspace()
-        if tokenizer.encode(text).ids.tolist()[-kept:] == seam[-kept:] and not ends_in_space:
+        if splits_alike(tokenizer, seam, skipped=SEAM_TOKENS // 2) and not ends_in_space:
             return trial
     return ids
+
+
+@lru_cache(maxsize=1)
+def plain_words(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """Tokens that are one word each: those that can open a text, and those that follow a space."""
+    words = [*word_list("nouns")[:200], *VERBS, *re.findall(r"\b[a-z]+\b", " ".join(FORMS))]
+    alone = [tokenizer.encode(word.capitalize()).ids[0] for word in words]
+    pieces = sorted({token for word in words for token in tokenizer.encode(f"a {word}").ids[1:2]})
+    spaced = [token for token in pieces if re.fullmatch(" [a-z]+", tokenizer.spelling(token))]
+    others = [token for token in spaced if splits_alike(tokenizer, [alone[0], token, token])] or spaced or alone
+    openers = sorted({token for token in alone if splits_alike(tokenizer, [token, others[0]])})
+    return openers or alone, others
+
+
+def splits_alike(tokenizer: Tokenizer, ids: list[int], skipped: int = 0) -> bool:
+    """Whether a server that takes their text would find the same tokens. Where a text was cut, some are `skipped`."""
+    kept = len(ids) - skipped
+    return tokenizer.encode(tokenizer.decode(ids, special=True)).ids.tolist()[-kept:] == ids[-kept:]
 
 
 def _lines(rng: random.Random) -> Iterator[str]:

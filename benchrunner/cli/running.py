@@ -10,7 +10,7 @@ from benchrunner import api, log
 from benchrunner.cli.flags import Action, Command, GroupedCommands, GroupedFlags, Json, example, with_flags
 from benchrunner.jobs import request
 from benchrunner.jobs.signoff import plan_file
-from benchrunner.settings.audit import AUDIT_SETTINGS, OF_A_REPLAY, audit_settings
+from benchrunner.settings.audit import AUDIT_SETTINGS, OF_EXPLAIN, audit_settings
 from benchrunner.settings.checks import CHECKS, check_settings, groups_of
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.fields import Given, declared
@@ -47,7 +47,7 @@ def search(name: Annotated[str, typer.Argument(metavar="TASK")], given: Given, a
     return Action(partial(api.perform, settings, False), as_json, [settings.run], takes_tp=True)
 
 
-@with_flags(*AUDIT_SETTINGS)
+@with_flags(*AUDIT_SETTINGS, without=("suspect",))
 def audit(
     given: Given,
     stored: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="A recorded audit, or any stored run.")] = None,
@@ -58,9 +58,12 @@ def audit(
     return _action(audit_settings(stored, given), as_json, dry_run)
 
 
-@with_flags(*AUDIT_SETTINGS, without=declared(*AUDIT_SETTINGS).keys() - OF_A_REPLAY | {"max_kl", "fresh"})
+@with_flags(*AUDIT_SETTINGS, without=declared(*AUDIT_SETTINGS).keys() - OF_EXPLAIN | {"max_kl", "fresh"})
 def explain(stored: Annotated[Path, typer.Argument(metavar="RUN")], given: Given, as_json: Json = False) -> Action:
-    """Say where a failed audit or comparison goes wrong, and name the fault if it is of a known kind."""
+    """Say where a failed audit or comparison goes wrong, and name the fault if it is of a known kind.
+
+    With the engine at hand, as --base-url or --engine, it also shrinks the failure and writes RUN/reproduce.py.
+    """
     return _action(audit_settings(stored, given, explain=True), as_json)
 
 

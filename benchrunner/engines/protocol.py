@@ -44,6 +44,9 @@ class Facts:
     likely_caches: bool = True  # what to assume of a server that does not count its cached tokens
     cache_tokens: int | None = None  # what its cache holds, for all running requests together
     block_tokens: int | None = None  # its cache reuses whole blocks of this size
+    chunk_tokens: int | None = None  # it prefills this many at a time
+    queues: bool = False  # it queues or preempts the requests that its cache has no room for, and does not fail them
+    takes_ids: bool = True  # or else it splits a prompt's text into tokens itself
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Loaded:
     weight_bytes: int | None = None
     kv_bytes_per_token: int | None = None
     backend: str | None = None  # where the library chooses among several
+    cache_tokens: int | None = None  # as in Facts, for an engine that lists "cache_size" there
+    block_tokens: int | None = None
 
 
 class Engine(Protocol):
@@ -64,7 +69,8 @@ class Engine(Protocol):
     # Optional members:
     # `built_for`, the only Layout that the engine can run in;
     # `default_parallelism(ranks)`, for when the user names no layout;
-    # `widest_batch`, the limit on `batch_size`, for an engine that runs no more than `batch_size` requests at once.
+    # `widest_batch`, the limit on `batch_size`, for an engine that runs no more than `batch_size` requests at once;
+    # `preemptions()`, how many requests it has preempted so far, if its facts list "preemptions".
 
     def facts(self) -> Facts:
         """Raises UsageError for a setting that it cannot honour."""

@@ -35,7 +35,8 @@ class VllmEngine(LlmEngine):
         return self._with_checkpoint_facts(
             library,
             window_arg="max_model_len",
-            supports=SAMPLING | {"beams", "lora", "config", "pp", "logprobs"},
+            supports=SAMPLING | {"beams", "lora", "config", "pp", "logprobs", "cache_size"},
+            queues=True,
             precision="float16" if self._takes_float16 else None,
             prefix_reuse=self.settings.prefix_reuse,
             batch_tokens=0 if self.settings.batch_size else BATCH_TOKENS,
@@ -79,7 +80,11 @@ class VllmEngine(LlmEngine):
 
         self.llm = LLM(str(self.with_weights()), **options | dict(settings.args))
         self.lora = LoRARequest("adapter", 1, settings.lora) if settings.lora else None
-        return Loaded(max_length=self.llm.llm_engine.model_config.max_model_len)
+        config = self.llm.llm_engine.vllm_config
+        cache = config.cache_config
+        # Only later releases count in tokens, which allows for layers that keep a window or a state.
+        tokens = getattr(cache, "kv_cache_size_tokens", None) or (cache.num_gpu_blocks or 0) * cache.block_size
+        return Loaded(config.model_config.max_model_len, cache_tokens=tokens or None, block_tokens=cache.block_size)
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         if requests[0].sampling.beams > 1:

@@ -7,7 +7,7 @@ has the measurements, and tests/audits/test_error_rates.py simulates noise that 
 
 from dataclasses import dataclass
 
-VERSION = 2  # stored in every summary. Raise it with any change here, and stored audits that passed are judged again
+VERSION = 2  # stored in every summary. Raise it if a stored pass could now fail, and such audits are judged again
 
 # Error rates: how often a sound engine fails one test.
 
@@ -73,6 +73,8 @@ RESENDS, REPEATS = 3, 2  # an outlier is sent again this often, and is a fault i
 BEYOND_DOUBT = 2.0  # so many times its limit is a fault at once. Real noise has a long tail, but not this long
 BEYOND_ROUTING = 12.0  # the same in nats, with experts. The largest reported effect of another choice of experts is 4.4
 
+PLAIN = 2.0  # if most of the first cold requests drift by so many tolerances, the audit fails without the others
+
 # How much evidence a gate needs.
 
 FEWEST_EXAMPLES = 5  # for `--same`
@@ -96,6 +98,7 @@ FEWEST_FOR_A_MEDIAN = 6
 # `explain`. These decide a fault's name and never a verdict.
 
 PATTERN_RATE = 0.01  # that faults which strike at random would fall into a pattern
+FEWEST_TO_SHOW = 8  # tokens, for their mean to show a fault again
 CLEAN, RAISED, CLEAR, OFF = 1.6, 2.5, 3.0, 4.0  # residuals in noise floors: sound, suspect, enough to fit on, faulty
 # What a suspect may leave: in noise floors, in floors over the root of its tokens, and as a share of the residual.
 LEFT_FLOORS, LEFT_BY_CHANCE, LEFT_UNFITTED = 1.4, 4.0, 0.1

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from benchrunner import log
 from benchrunner.audits import recording
+from benchrunner.audits.recorder import Recorder
 from benchrunner.audits.replaying import Replayer
 from benchrunner.errors import UsageError
 from benchrunner.files.atomic import write_rows
-from benchrunner.gates.audit import audit_summary
+from benchrunner.gates.audit import audit_summary, plain_failure
 from benchrunner.gates.findings import conclude
 from benchrunner.jobs import resuming
 from benchrunner.jobs.job import StoredJob
@@ -18,7 +19,7 @@ from benchrunner.reports import files, sections, terminal
 from benchrunner.runtime.session import Session
 from benchrunner.settings.audit import AuditSettings
 from benchrunner.store import audit as stored
-from benchrunner.store.audit import REPLAYS, REPLIES, SHORT, AuditManifest, Probe, Reply, StoredAudit
+from benchrunner.store.audit import EXACT, REPLAYS, REPLIES, SHORT, AuditManifest, Probe, Reply, StoredAudit
 from benchrunner.store.stored import MANIFEST, Kind, StoredRun, kind_of
 from benchrunner.store.summary import Examples, Summary
 from benchrunner.types import Verdict
@@ -58,31 +59,46 @@ class Audit(StoredJob):
         self.session.reserve(self._planned.longest)
 
     def execute(self) -> None:
-        assert self.stored
+        audit = self.stored
+        assert audit
         if self.settings.stored:
             self._replay()
             return
         if self.resumed:
             log.say(f"Resuming: {self.resumed} requests have their replies.")
-        recording.record(self.stored, self.session, self._keep_replies)
+        recorder = Recorder(audit, self.session, self._keep_replies)
+        # An engine in the process would have to be loaded again, so it gets all of its requests at once.
+        if audit.manifest.engine.name == "openai" and audit.unanswered and (opening := self._opening()):
+            recorder.record(opening)
+            if self._fails_plainly():
+                return
+            self.open_candidate(recording.candidate(self.settings))
+        recorder.record(audit.manifest.probes)
         self._replay()
         for _ in range(MOST_ROUNDS):
             if not (outliers := self._outliers()):
                 return
             log.say(f"Sending {len(outliers)} request(s) with an outlier again, with other texts")
-            self.replayer.reference.close()
-            self.session.open(recording.candidate(self.settings))
-            self.session.reserve(self.stored.manifest.longest)
-            recording.plan_resends(self.stored, outliers, self.session.tokenizer, self.settings.probing)
-            self.folder.write_manifest(self.stored.manifest)
-            recording.record(self.stored, self.session, self._keep_replies)
+            self.open_candidate(recording.candidate(self.settings))
+            recording.plan_resends(audit, outliers, self.session.tokenizer, self.settings.probing)
+            self.folder.write_manifest(audit.manifest)
+            recorder.record(audit.manifest.probes)
             self._replay()
+
+    def open_candidate(self, settings: AuditSettings) -> None:
+        """It takes the reference's place on the ranks."""
+        assert self.stored
+        self.replayer.reference.close()
+        self.session.open(settings)
+        self.session.reserve(self.stored.manifest.longest)
 
     def describe(self) -> str:
         lines = [""]
         if self.summary.audit and self.summary.audit.by_length:
             section = sections.of_audit(self.summary.audit)
             lines += [terminal.table(section.tables[0], left=1), *section.notes, ""]
+        if self.summary.audit and self.summary.audit.coverage and not self.settings.explain:
+            lines += [terminal.table(sections.of_coverage(self.summary.audit).tables[0], left=3), ""]
         lines += [terminal.verdict(self.summary, self.already_said), f"Run folder: {self.path}"]
         return "\n".join([*lines, "" if self.endings else self.advice()]).rstrip()
 
@@ -135,13 +151,28 @@ class Audit(StoredJob):
                 manifest.replay = recording.with_baseline(run, manifest.replay)
         return manifest
 
+    def _opening(self) -> list[Probe]:
+        assert self.stored
+        return [] if self.settings.record_only or self.settings.keep_going else plain_failure.opening(self.stored)
+
+    def _fails_plainly(self) -> bool:
+        audit, opening = self.stored, self._opening()
+        assert audit
+        if not opening or any(map(audit.lacks, opening)):
+            return False
+        self.replayer.replay(EXACT, opening, self.folder)
+        if not plain_failure.is_likely(audit):
+            return False
+        self.replayer.replay(audit.manifest.floor, opening, self.folder)
+        return audit_summary.judged(audit) is not None
+
     def _replay(self) -> None:
         assert self.stored
-        if self.settings.record_only or audit_summary.first_gap(self.stored, record_only=True):
-            return
         self.stored.forget_unfollowed()
+        if self.settings.record_only or self._fails_plainly() or audit_summary.first_gap(self.stored, record_only=True):
+            return
         for dtype in self.stored.manifest.dtypes:
-            self.replayer.replay(dtype, self.folder)
+            self.replayer.replay(dtype, self.stored.answered, self.folder)
 
     def _keep_replies(self, replies: list[Reply]) -> None:
         assert self.stored
@@ -152,7 +183,8 @@ class Audit(StoredJob):
     def _outliers(self) -> list[Probe]:
         """The requests to send again. There are none until the audit has its replays."""
         assert self.stored
-        return [] if audit_summary.first_gap(self.stored) else audit_summary.AuditEvidence(self.stored).suspects()
+        evidence = audit_summary.judged(self.stored)
+        return evidence.suspects() if evidence else []
 
     def _consult(self, manifest: AuditManifest, first_context: Sequence[int] | None = None) -> None:
         """Notes the reference in the manifest. Raises if it could not replay this audit."""
@@ -185,10 +217,11 @@ class Audit(StoredJob):
             return False
         if not (path / MANIFEST).exists() or not (before := StoredAudit.read(path)).replies:
             return True
-        if not resuming.can_resume(path, settings, before.manifest.identity, manifest.identity, not before.unanswered):
+        is_complete = not before.unanswered or audit_summary.judged(before) is not None
+        if not resuming.can_resume(path, settings, before.manifest.identity, manifest.identity, is_complete):
             return False
         if _planned(before.manifest) != _planned(manifest):
-            why = "it has other requests, as --probes, --max-kl, --batch-size or --concurrency would give"
+            why = "it has other requests, as from another release, --probes, --quick, --fill, --max-kl or batch size"
             raise resuming.refusal(path, why)
         # The outliers that were sent again stay, and so do the replays that found them.
         manifest.contexts, manifest.probes = before.manifest.contexts, before.manifest.probes
@@ -201,6 +234,10 @@ def _plan_rows(manifest: AuditManifest) -> list[tuple[str, str]]:
     short = counts.pop(SHORT, 0)
     long = ", ".join(f"{count} at {length} tokens" for length, count in sorted(counts.items()))
     rows = [("Requests", f"{long}, and up to {short} short ones")]
+    if manifest.abilities and (fill := manifest.abilities.most_to_fill):
+        rows.append(
+            ("Cache", f"filled with up to {fill:,} more tokens. --fill sets a limit, and 0 spares a server in use")
+        )
     if reference := manifest.reference:
         rows.append(("Reference", f"{reference['model']}, in {' and '.join(manifest.dtypes)}"))
     return rows

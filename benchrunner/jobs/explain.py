@@ -1,21 +1,35 @@
-"""`explain`: where a failed audit goes wrong, the fault's name if one accounts for it, and a request that shows it."""
+"""`explain`: where a failed audit goes wrong, the fault's name if one accounts for it, and requests that show it."""
+
+import shlex
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from benchrunner import log
-from benchrunner.audits.explain import checkpoints, locating
+from benchrunner.audits.explain import checkpoints, locating, patterns, reproducer
 from benchrunner.audits.explain.fitting import Fitter
-from benchrunner.audits.explain.locating import NamedCause, smallest_request
+from benchrunner.audits.explain.patterns import NamedCause
 from benchrunner.audits.explain.residuals import Residuals
+from benchrunner.audits.explain.shrinking import Shrinker
+from benchrunner.audits.explain.trials import Trial, Trials
 from benchrunner.errors import RunError, UsageError
-from benchrunner.files.atomic import write_json
+from benchrunner.files.atomic import replacing, write_json
+from benchrunner.gates.audit import audit_summary
 from benchrunner.jobs.audit import Audit
 from benchrunner.reports import sections, terminal
-from benchrunner.store.audit import REQUEST
+from benchrunner.settings.audit import AuditSettings
+from benchrunner.settings.engine import Parallelism
+from benchrunner.store.audit import REPRODUCER, REQUEST
 from benchrunner.store.summary import Cause, Explanation, Summary
 from benchrunner.types import Verdict
 
 UNKNOWN = "unknown"
 NO_SUSPECT = "No known kind of fault accounts for the error. Start from where it shows, and from the smallest request."
 NO_LOGPROBS = "Without log-probabilities no suspect can be fitted. Start from the smallest request."
+UNFINISHED = "The search for a cause was stopped before it named one."
+NEED_OTHERS = ("prefix_cache", "concurrency")  # the kinds that one cold request cannot show
 
 
 class Explain(Audit):
@@ -23,6 +37,13 @@ class Explain(Audit):
 
     named = NamedCause(UNKNOWN, "The audit has no verdict, so there is nothing to explain.")
     explanation = Explanation(sentence="")
+    live: AuditSettings | None = None  # the candidate, if it is at hand
+
+    def prepare(self) -> None:
+        super().prepare()
+        if self.settings.is_live:
+            self.live = self._candidate()
+            self.open_candidate(self.live)  # a wrong URL is told before the replay's time is spent
 
     def execute(self) -> None:
         super().execute()
@@ -30,16 +51,13 @@ class Explain(Audit):
         (self.path / REQUEST).unlink(missing_ok=True)
         self.summary = super().summarize()
         self.save()  # the replay's verdict stands if the search for a cause is stopped
-        verdict = self.summary.verdict
+        verdict, evidence = self.summary.verdict, audit_summary.judged(self.stored)
         if verdict == Verdict.PASS:
             self.named = NamedCause(UNKNOWN, "The replay finds no fault in the engine, so there is nothing to explain.")
         elif verdict == Verdict.INCONCLUSIVE:
             self.named = NamedCause(UNKNOWN, "The audit is undecided, so there is no fault to explain yet.")
-        elif verdict == Verdict.FAIL:
-            residuals = Residuals(self.stored)
-            write_json(path := self.path / REQUEST, smallest_request(self.stored, residuals))
-            self.explanation = Explanation(sentence="", where=list(locating.describe(residuals)), request=str(path))
-            self.named = locating.confined(residuals) or self._imitated(residuals)
+        elif verdict == Verdict.FAIL and evidence:
+            self._search(Residuals(evidence))
 
     def summarize(self) -> Summary:
         cause = Cause(kind=self.named.kind, value=self.named.value, layer=self.named.layer)
@@ -47,7 +65,7 @@ class Explain(Audit):
         return super().summarize().changed(cause=cause, explanation=explanation)
 
     def save(self) -> None:
-        if self.endings:  # the stored verdict stays
+        if self.endings:  # the stored verdict stays, with what had been found
             self.stamp_summary()
         else:
             super().save()
@@ -58,18 +76,85 @@ class Explain(Audit):
             lines += ["Where", *(f"  {line}" for line in found.where)]
         for title, table in sections.cause_tables(found).items():
             lines += [title, terminal.table(table, left=1)]
-        if found.request:
+        if found.request and not found.reproducer:
             lines.append(f"The smallest request that shows it is in {found.request}")
+        if found.shrunk:
+            lines.append(found.shrunk)
+        if found.reproducer:
+            lines.append(f"For a bug report: python {shlex.quote(found.reproducer)} URL")
+        elif found.request and not self.live:
+            lines.append("With --base-url or --engine, explain shrinks it and writes a script for a bug report.")
         return "\n".join(["", *lines, "", self.named.sentence])
 
-    def _imitated(self, residuals: Residuals) -> NamedCause:
+    def _candidate(self) -> AuditSettings:
+        """The recorded engine's settings. Only this command may say where it is, or let its code run."""
+        assert self.stored
+        asked, recorded, layout = self.settings.engine, self.stored.manifest.engine, self.stored.manifest.layout
+        if recorded.name != ("openai" if asked.base_url else asked.name):
+            flag = "--base-url" if recorded.name == "openai" else f"--engine {recorded.name}"
+            raise UsageError(f"{self.settings.stored} was recorded on the {recorded.name} engine. Give {flag}.")
+        if recorded.name != "openai" and (missing := recorded.args.keys() - asked.args.keys()):
+            raise UsageError(f"{self.settings.stored} was recorded with --engine-arg {min(missing)}. Give it again.")
+        engine = replace(
+            recorded,
+            base_url=asked.base_url,
+            args={**recorded.args, **asked.args},
+            trust_remote_code=asked.trust_remote_code,
+        )
+        if recorded.name == "openai":
+            return replace(self.settings, engine=replace(engine, config={}), parallelism=Parallelism())
+        return replace(self.settings, engine=engine, parallelism=Parallelism(layout.tp, layout.pp, layout.cp))
+
+    def _keep(self, named: NamedCause | None = None, **found: Any) -> None:
+        """Saves what has been found so far, in case the search is stopped."""
+        self.named, self.explanation = named or self.named, self.explanation.changed(**found)
+        self.summary = self.summarize()
+        self.save()
+
+    def _search(self, residuals: Residuals) -> None:
+        """From the cheapest test to the dearest."""
+        assert self.stored
+        write_json(path := self.path / REQUEST, locating.smallest_request(self.stored, residuals))
+        confined, onset = patterns.confined(residuals), patterns.onset(residuals)
+        where = list(locating.describe(residuals))
+        self._keep(confined or onset or NamedCause(UNKNOWN, UNFINISHED), where=where, request=str(path))
+        if not self.live:
+            self._keep(confined or self._imitated(residuals, onset))
+            return
+        with TemporaryDirectory() as scratch:
+            trials = Trials(
+                residuals, self.replayer, self.session, partial(self.open_candidate, self.live), Path(scratch)
+            )
+            write = partial(self._write_reproducer, reproducer.Reproducer(trials))
+            shrinker = Shrinker(trials, write)
+            shrinker.run()
+            if shrinker.shows_cold_and_alone and confined and confined.kind in NEED_OTHERS:
+                confined = None
+            # The audit's own pattern is the more telling, where the two agree.
+            if shrinker.named and not (confined and confined.kind == shrinker.named.kind):
+                confined = shrinker.named
+            onset = min(filter(None, (shrinker.onset, onset)), key=lambda cause: cause.value or 0, default=None)
+            self._keep(confined or onset or NamedCause(UNKNOWN, UNFINISHED))
+            self._keep(confined or self._imitated(residuals, onset))
+            if shrinker.best:
+                write(shrinker.best)
+            else:
+                self._keep(shrunk="The fault did not show when its requests were sent again.")
+
+    def _write_reproducer(self, writer: reproducer.Reproducer, trial: Trial) -> None:
+        with replacing(path := self.path / REPRODUCER) as file:
+            file.write(writer.source(trial, "" if self.named.kind == UNKNOWN else self.named.sentence))
+        self._keep(shrunk=f"On the live engine it shows with {reproducer.summary(trial)}.", reproducer=str(path))
+
+    def _imitated(self, residuals: Residuals, onset: NamedCause | None) -> NamedCause:
         if not len(residuals.of(residuals.requests)):
-            return NamedCause(UNKNOWN, NO_LOGPROBS)
+            return onset or NamedCause(UNKNOWN, NO_LOGPROBS)
+        only = self.settings.suspect
         fitter, fallback = Fitter(residuals, self.replayer), NO_SUSPECT
-        if candidate := checkpoints.candidate_of(self.replayer):
+        if only in (None, "weights") and (candidate := checkpoints.candidate_of(self.replayer)):
             try:
                 named, tensors = checkpoints.compare(self.replayer, candidate)
-                self.explanation = self.explanation.changed(tensors=tensors)
+                self._keep(tensors=tensors)
                 if named and fitter.accounts(None, **candidate):
                     return named
                 if named:
@@ -77,6 +162,8 @@ class Explain(Audit):
                     fallback = f"{doubt} Audit it without --reference-model."
             except (UsageError, RunError) as error:
                 log.warn(f"warning: the two checkpoints were not compared. {error}")
-        named, suspects = fitter.fit()
-        self.explanation = self.explanation.changed(suspects=suspects)
-        return named or NamedCause(UNKNOWN, fallback)
+        if only and fallback == NO_SUSPECT:
+            fallback = f"The suspect {only} does not account for the error. Leave out --suspect to try the others."
+        return (
+            fitter.fit(only, lambda suspects: self._keep(suspects=suspects)) or onset or NamedCause(UNKNOWN, fallback)
+        )

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from benchrunner import log
-from benchrunner.audits import probes, recording
+from benchrunner.audits import abilities, recording
+from benchrunner.audits.probes import schedule
+from benchrunner.audits.probes.planner import Planner
 from benchrunner.engines import registry
 from benchrunner.engines.openai.engine import address
 from benchrunner.engines.openai.probe import UNLISTED
@@ -49,17 +51,26 @@ def of_audit(settings: AuditSettings, session: Session) -> DryRun:
     if settings.stored:
         raise UsageError(f"--dry-run has no effect on {settings.stored}, which has already been recorded.")
     session.open(recording.candidate(settings), dry_run=True)
-    engine, abilities = session.settings, recording.stated_abilities(settings, session.facts)
-    planner = probes.Planner(session.tokenizer, settings.probing, abilities)
-    planner.plan(probes.lengths_of(settings.probing, session.facts.max_length, settings.smoke))
-    expected = probes.without_spares(planner.probes)
-    requests = [(probe.size, probes.uncached_tokens(probe, abilities.caches), probe.budget) for probe in expected]
+    lengths = schedule.lengths_of(settings.probing, session.facts.max_length, settings.smoke)
+    engine, able = session.settings, abilities.stated(recording.candidate(settings), session.facts, lengths[0])
+    expected = schedule.without_spares(
+        schedule.plan(Planner(session.tokenizer, settings.probing, able), lengths).probes
+    )
+    uncached = schedule.uncached_tokens(expected, able.caches)
+    requests = [(probe.size, uncached[probe.id], probe.budget) for probe in expected]
     prompt, computed, generated = map(sum, zip(*requests, strict=True))
     longest = max(probe.size + probe.budget for probe in expected)
     counts = Counter(probe.length for probe in expected)
     rows = [
-        ("Requests", ", ".join(f"{n} at {length} tokens" if length else f"{n} short" for length, n in counts.items())),
+        (
+            "Requests",
+            ", ".join(f"{n} at {length} tokens" if length else f"{n} short" for length, n in sorted(counts.items())),
+        ),
         ("Tokens", f"{prompt:,} in prompts, of which about {computed:,} are computed, and up to {generated:,} new"),
+        (
+            "Cache",
+            f"filled with up to {able.most_to_fill:,} more" if able.most_to_fill else f"not filled: {able.unfilled}",
+        ),
     ]
     log.say(terminal.plan(settings.smoke, engine, (), rows))
     cost, reference_cost = memory.estimate(engine, longest, requests=requests), None
@@ -76,6 +87,7 @@ def of_audit(settings: AuditSettings, session: Session) -> DryRun:
         prompt_tokens=prompt,
         computed_tokens=computed,
         new_tokens=generated,
+        fill_tokens=able.most_to_fill,
         reference_cost=reference_cost,
     )
     return _dry_run(session, out, longest, tasks={}, cost=cost, audit=audit)
@@ -202,7 +214,7 @@ def of_signoff(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryR
     if suite.checks:
         log.say(f"Checks: {', '.join(suite.checks)}")
     if plan.audit:
-        lengths += (audited := probes.lengths_of(plan.audit.probing, session.facts.max_length, smoke=False))
+        lengths += (audited := schedule.lengths_of(plan.audit.probing, session.facts.max_length, smoke=False))
         log.say(f"Audit: at {', '.join(map(str, reversed(audited)))} tokens")
     cost = memory.estimate(session.settings, max(lengths))
     if costs := [part.cost for part in parts.values() if part.cost]:

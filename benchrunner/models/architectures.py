@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from benchrunner.models import rope
+
 # Kinds of layer that attend to every key that they keep, or that keep no keys.
 DENSE_LAYER_TYPES = frozenset(
     {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid", "hybrid_sliding"}
@@ -51,6 +53,27 @@ def is_routed(config: Any) -> bool:
     counts = {name: value for name, value in vars(config.get_text_config()).items() if isinstance(value, int)}
     chooses = any(value > 1 and re.search(r"(num|n)_\w*experts|index\w*_topk", name) for name, value in counts.items())
     return chooses or bool(sparse_layer_types(config))
+
+
+def thresholds(config: Any) -> dict[str, int]:
+    """The lengths beyond which a model computes in another way, by what changes there."""
+    text, scaling = config.get_text_config(), rope.scaling(config.get_text_config())
+    kinds = getattr(text, "layer_types", None)
+    slides = any("sliding" in kind or "compressed" in kind for kind in kinds) if kinds else True
+    # An indexer may choose among blocks of keys, or among keys that each stand for several tokens.
+    top_k = getattr(text, "index_topk_blocks", 0) * getattr(text, "index_block_size", 0)
+    if not top_k and getattr(text, "index_topk", None):
+        top_k = text.index_topk * (getattr(text, "compress_rates", None) or {}).get("compressed_sparse_attention", 1)
+    switch = {"longrope": scaling.get(rope.ORIGINAL), "dynamic": getattr(text, "max_position_embeddings", None)}
+    found = {
+        "sliding window": slides
+        and getattr(text, "use_sliding_window", True)
+        and getattr(text, "sliding_window", None),
+        "attention chunk": getattr(text, "attention_chunk_size", None),
+        "top-k of keys": top_k,
+        "switch of RoPE": switch.get(scaling["rope_type"]),
+    }
+    return {name: tokens for name, tokens in found.items() if type(tokens) is int and tokens > 0}
 
 
 def sparse_layer_types(config: Any) -> list[str]:

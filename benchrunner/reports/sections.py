@@ -95,9 +95,13 @@ class Section:
 
 def of(summary: Summary) -> Iterator[Section]:
     if cause := summary.explanation:
-        yield Section("Cause", [cause.sentence, *cause.where], list(cause_tables(cause).values()))
+        yield Section(
+            "Cause", [cause.sentence, *filter(None, [cause.shrunk]), *cause.where], list(cause_tables(cause).values())
+        )
     if summary.audit and summary.audit.by_length:
         yield of_audit(summary.audit)
+    if summary.audit and summary.audit.coverage:
+        yield of_coverage(summary.audit)
     if summary.search and summary.search.by_length:
         spent = f"It spent {summary.search.prompt_tokens:,} prompt tokens."
         yield Section("Search", [spent], [terminal.search_rows(summary.search)])
@@ -139,6 +143,12 @@ def of_audit(result: AuditResult) -> Section:
         if depths
     ]
     return Section("Against the reference", _audit_notes(result), [_audit_rows(result)], charts)
+
+
+def of_coverage(result: AuditResult) -> Section:
+    rows = [["path", "exercised", "how"], *([path.path, path.state, path.detail] for path in result.coverage)]
+    note = "Proven means that the engine's own counts show it. The verdict says nothing of a path that was not reached."
+    return Section("Paths exercised", [note], [rows])
 
 
 def _audit_rows(result: AuditResult) -> list[list[str]]:

@@ -12,6 +12,8 @@ from benchrunner.settings.fields import Given, changed_fields, declared, flag_of
 from benchrunner.settings.run import FolderSettings
 from benchrunner.settings.values import Lengths, real, switch, whole
 
+SUSPECTS = ("weights", "rope_base", "rope_scale", "attention_scale", "window", "cache_precision", "decode_position")
+
 
 @dataclass(frozen=True)
 class ProbeSettings:
@@ -19,6 +21,13 @@ class ProbeSettings:
     lengths: Lengths | None = setting(None, values.lengths, "As in 512,4k,1m,max. Default: 1k and max.")
     probes: int | None = setting(None, whole(1, 4096), "Quotes of a context. Default: 8 to 64, or 2 with no cache.")
     seed: int = setting(0, whole(), "For the contexts.")
+    quick: bool = setting(False, switch, "A tenth of the tokens, by default at a 16th of the window.")
+    fill: int | None = setting(
+        None,
+        values.tokens,
+        "The most to spend on filling the engine's cache, as in 500k. 0 for none.",
+        metavar="TOKENS",
+    )
 
 
 @dataclass(frozen=True)
@@ -40,8 +49,11 @@ class ReplaySettings:
 @dataclass(frozen=True)
 class AuditSettings(FolderSettings):
     record_only: bool = setting(False, switch, "Stop before the replay, which `audit RUN` does later.")
+    keep_going: bool = setting(False, switch, "Send and judge every request, even after a plain failure.")
+    suspect: str | None = setting(None, values.choice(*SUSPECTS), "Try only this kind of fault.", metavar="KIND")
     stored: Path | None = None  # the audit or run to replay. `engine` and `parallelism` are then the reference's
     explain: bool = False
+    is_live: bool = False  # whether `explain` has the candidate at hand
     smoke: bool = False  # no model was named
     width: int | None = None  # of a batch, if the user gave --concurrency or --batch-size
     probing: ProbeSettings = field(default_factory=ProbeSettings)
@@ -60,11 +72,15 @@ OF_A_REPLAY = {
     "stall_timeout",
     "out",
     "fresh",
+    "keep_going",
 }
+OF_EXPLAIN = OF_A_REPLAY | {"suspect", "engine", "base_url", "engine_arg"}
 
 
 def audit_settings(stored: Path | None, given: Given, explain: bool = False) -> AuditSettings:
-    if stored and (idle := given.keys() - OF_A_REPLAY):
+    if "suspect" in given and not explain:
+        raise UsageError("--suspect is for explain.")
+    if stored and (idle := given.keys() - (OF_EXPLAIN if explain else OF_A_REPLAY)):
         raise UsageError(f"{flag_of(min(idle))} has no effect on {stored}, which has already been recorded.")
     engine = read(EngineSettings, given)
     is_sized = given.keys() & {"concurrency", "batch_size"}
@@ -73,6 +89,7 @@ def audit_settings(stored: Path | None, given: Given, explain: bool = False) -> 
         given,
         stored=stored,
         explain=explain,
+        is_live=explain and bool(given.keys() & {"engine", "base_url"}),
         smoke="model" not in given,
         width=max(engine.concurrency, engine.batch_size or 1) if is_sized else None,
         engine=engine,

@@ -99,6 +99,11 @@ def length(value: Any, flag: str) -> int:
     return int(tokens)
 
 
+def tokens(value: Any, flag: str) -> int:
+    """A length, or 0."""
+    return 0 if text(value, flag).strip() == "0" else length(value, flag)
+
+
 def size(value: Any, flag: str) -> int:
     """In bytes. GPUs are sold in binary units, so 80g, 80GB and 80GiB are the same."""
     found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,6})?) ?([mgt])(?:i?b)?", text(value, flag).strip().lower())

@@ -21,11 +21,12 @@ from benchrunner.store.stored import MANIFEST, Kind, kind_of, read_manifest_as
 
 FORMAT = 1
 REPLIES, REPLAYS, CONTEXTS, REQUEST = "replies.jsonl", "replays.jsonl", "contexts", "request.json"
-DISTRIBUTIONS = "distributions"
-FILES = (REPLIES, REPLAYS, CONTEXTS, DISTRIBUTIONS, REQUEST)
+DISTRIBUTIONS, REPRODUCER = "distributions", "reproduce.py"
+FILES = (REPLIES, REPLAYS, CONTEXTS, DISTRIBUTIONS, REQUEST, REPRODUCER)
 SHORT = 0  # the length under which all short prompts are filed
 EXACT = "float32"
 LONG_REPLY = 256
+PERIOD = 128  # every prompt length modulo this is sent
 
 
 class Role(StrEnum):
@@ -34,7 +35,22 @@ class Role(StrEnum):
     QUOTE = "quote"
     SWEEP = "sweep"  # of prompt lengths
     LONG_REPLY = "long reply"  # there are spares, in case the model ends the first ones early
+    CROSSING = "crossing"  # its reply crosses one of the model's thresholds
+    TURN = "turn"  # it holds the engine's reply to an earlier probe
+    DROPPED = "dropped"  # a conversation without an early part
+    EDITED = "edited"  # or with other words there
+    WIDE = "wide"  # one of many behind one prefix
+    RETURN = "return"  # to a context, after the cache was filled
+    CROWDED = "crowded"  # it decodes while the cache runs out
     EXAMPLE = "example"  # of a stored run
+
+
+class Edit(Stored):
+    """Tokens that take the place of a part of a prompt."""
+
+    start: int
+    stop: int
+    ids: list[int]
 
 
 class Probe(Stored):
@@ -54,10 +70,24 @@ class Probe(Stored):
     sampled: bool = False  # at temperature 1
     repeats: int | None = None  # the probe whose shape it has, if an outlier had it sent again
     variant: int = 0  # of the texts, which differ each time
+    continues: int | None = None  # the probe whose reply stands in its prompt, after that probe's own prompt
+    edit: Edit | None = None  # made last
+    filled: float | None = None  # the share of the cache that is filled before it is sent
+    episode: str | None = None  # probes of one episode depend on the cache, so they are sent all or not at all
 
     @property
     def size(self) -> int:
-        return self.shared + len(self.tail)
+        change = len(self.edit.ids) - (self.edit.stop - self.edit.start) if self.edit else 0
+        return self.shared + len(self.tail) + change
+
+
+class Fill(Stored):
+    """How far the cache had been filled when a request was sent."""
+
+    tokens: int
+    capacity: int | None  # as the engine states it, or as it was found by trial
+    beside: int = 0  # the requests that were decoding beside it, in the rest of the cache
+    preemptions: int | None = None  # during its batch, if the engine counts them
 
 
 class Reply(Stored):
@@ -74,6 +104,8 @@ class Reply(Stored):
     ran_on_at: int | None = None  # the step of an end token that did not end it
     computed_tokens: int | None = None
     serial: bool = False  # the engine answered the requests of its batch one after another
+    kept: int = 0  # how many of its tokens the probes that continue it hold
+    fill: Fill | None = None
 
     @property
     def sha256(self) -> str:
@@ -114,6 +146,14 @@ class Abilities:
     takes_chat: bool
     samples: bool = False  # whether to sample from it, for --max-kl
     distributions: bool = False  # whether to keep its whole distributions instead
+    takes_ids: bool = True
+    widest: int = 1  # the most requests that it can be given together, for the few batches that need more than `width`
+    queues: bool = False  # whether it queues or preempts the requests that its cache has no room for
+    block: int | None = None  # the tokens of a cache block and of a prefill chunk, if it states them
+    chunk: int | None = None
+    thresholds: dict[str, int] | None = None  # the lengths at which the model changes, if its config is at hand
+    most_to_fill: int = 0  # the tokens that may be spent on filling its cache
+    unfilled: str | None = None  # or why it is not filled
 
 
 class AuditManifest(Attempt):
@@ -134,9 +174,13 @@ class AuditManifest(Attempt):
     abilities: Abilities | None = None
     limits: Limits | None = None
     floor_dtype: str | None = None  # if the noise floor is not run in `dtype`
+    opening: int = 0  # so many of the probes are judged first, and a plain failure there ends the audit
+    quick: bool = False
 
     def sha256_of(self, probe: Probe) -> str:
+        """Of the probe as it was planned, without the replies that it holds."""
         asked = [self.contexts[probe.context], probe.shared, probe.tail, probe.budget]
+        asked += [probe.edit.as_json()] if probe.edit else []
         return digests.of_value([*asked, "sampled"] if probe.sampled else asked)
 
     @property
@@ -186,13 +230,25 @@ class StoredAudit:
     @classmethod
     def read(cls, path: Path, manifest: AuditManifest | None = None) -> Self:
         manifest = manifest or read_manifest(path)
-        planned = {probe.id: manifest.sha256_of(probe) for probe in manifest.probes}
         all_replies, _ = read_rows(path / REPLIES, Reply.model_validate_json)
         all_replays, _ = read_rows(path / REPLAYS, Replay.model_validate_json)
-        replies = {row.id: row for row in all_replies if planned.get(row.id) == row.probe_sha256}
-        due = {(number, reply.sha256, (manifest.reference or {}).get("sha256")) for number, reply in replies.items()}
-        replays = [row for row in all_replays if (row.id, row.reply_sha256, row.reference) in due]
-        return cls(path, manifest, replies, {(row.dtype, row.id): row for row in replays})
+        audit, rows = cls(path, manifest, {}, {}), {(row.id, row.probe_sha256): row for row in all_replies}
+        for probe in manifest.probes:  # in order, since a turn is bound to the reply that it continues
+            if row := rows.get((probe.id, audit.sha256_of(probe))):
+                audit.replies[probe.id] = row
+        reference = (manifest.reference or {}).get("sha256")
+        due = {(number, reply.sha256, reference) for number, reply in audit.replies.items()}
+        audit.replays = {
+            (row.dtype, row.id): row for row in all_replays if (row.id, row.reply_sha256, row.reference) in due
+        }
+        return audit
+
+    def sha256_of(self, probe: Probe) -> str:
+        planned = self.manifest.sha256_of(probe)
+        if probe.continues is None:
+            return planned
+        before = self.replies.get(probe.continues)
+        return digests.of_value([planned, before and [before.probe_sha256, before.ids[: before.kept]]])
 
     @property
     def sha256(self) -> str:
@@ -202,7 +258,9 @@ class StoredAudit:
     def lacks(self, probe: Probe) -> bool:
         """One reply that is long enough makes the other tries needless."""
         is_spare = probe.role == Role.LONG_REPLY and probe.repeats is None and self.has_long_reply(probe.sampled)
-        return probe.id not in self.replies and not is_spare
+        reply = self.replies.get(probe.id)
+        is_stale = reply and probe.continues is not None and reply.probe_sha256 != self.sha256_of(probe)
+        return bool(is_stale) or (reply is None and not is_spare)
 
     @property
     def unanswered(self) -> list[Probe]:
@@ -240,7 +298,29 @@ class StoredAudit:
         raise UsageError(f"{path} is missing or damaged. Record the audit again, with --fresh.")
 
     def prompt(self, probe: Probe) -> list[int]:
-        return self.context(probe.context)[: probe.shared] + probe.tail
+        ids = self.context(probe.context)[: probe.shared] + probe.tail
+        for earlier in self.history(probe):
+            reply = self.replies[earlier.id]
+            ids[earlier.size : earlier.size + reply.kept] = reply.ids[: reply.kept]
+        if probe.edit:
+            ids[probe.edit.start : probe.edit.stop] = probe.edit.ids
+        return ids
+
+    def history(self, probe: Probe) -> list[Probe]:
+        """The probes whose replies it holds, from the first on."""
+        earlier = []
+        while probe.continues is not None:
+            probe = self.manifest.probes[probe.continues]
+            earlier.append(probe)
+        return earlier[::-1]
+
+    def as_sent(self, probe: Probe) -> tuple[int, list[int]]:
+        """How much of its context the prompt shares, and its tokens after that."""
+        changes = [earlier.size for earlier in self.history(probe)] + ([probe.edit.start] if probe.edit else [])
+        if not changes:
+            return probe.shared, probe.tail
+        shared = min(probe.shared, *changes)
+        return shared, self.prompt(probe)[shared:]
 
 
 def context_path(folder: Path, name: str) -> Path:

@@ -188,6 +188,14 @@ class Cause(Stored):
     layer: int | None
 
 
+class Coverage(Stored):
+    """One of an engine's paths."""
+
+    path: str
+    state: str  # proven, by the engine's own counts; sent; or not reached
+    detail: str
+
+
 class AuditResult(Stored):
     dtype: str  # that of the noise floor
     reference: str
@@ -198,6 +206,8 @@ class AuditResult(Stored):
     by_position: dict[int, Errors] = {}  # by each range's first position
     by_depth: dict[int, dict[int, Errors]] = {}  # by length, then by the quoted depth in percent
     grows_with_length: bool = False
+    coverage: list[Coverage] = []
+    stopped_early: bool = False  # on a plain failure, so the figures are of the first requests only
 
 
 class Suspect(Stored):
@@ -213,6 +223,8 @@ class Explanation(Stored):
     suspects: list[Suspect] = []
     tensors: dict[str, float | None] = {}  # their relative differences. None if they cannot be compared
     request: str | None = None  # the file with the smallest request that shows the fault
+    shrunk: str | None = None  # what it takes to show the fault on a live engine
+    reproducer: str | None = None  # the script that shows it
 
 
 class Tried(Stored):
@@ -315,6 +327,7 @@ class AuditPreview(Stored):
     prompt_tokens: int
     computed_tokens: int  # those that no cache is expected to supply
     new_tokens: int  # at most
+    fill_tokens: int = 0  # at most, and besides those
     reference_cost: Cost | None
 
 

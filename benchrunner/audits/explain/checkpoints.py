@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from benchrunner import log
-from benchrunner.audits.explain.locating import NamedCause
+from benchrunner.audits.explain.patterns import NamedCause
 from benchrunner.audits.replaying import Replayer
 from benchrunner.engines.builtin import loading
 from benchrunner.errors import UsageError

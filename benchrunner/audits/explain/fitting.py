@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import minimize_scalar
 
 from benchrunner import log
-from benchrunner.audits.explain.locating import NamedCause
+from benchrunner.audits.explain.patterns import NamedCause
 from benchrunner.audits.explain.residuals import Residuals, cosine, size
 from benchrunner.audits.explain.suspects import WINDOW_LAYERS, SuspectedFault, suspects
 from benchrunner.audits.replaying import Replayer
@@ -60,30 +60,44 @@ class Fitter:
         used = next(length for length, ratio in ratios.items() if ratio >= min(limits.CLEAR, max(ratios.values())))
         self.sample = samples[used]
         self._clean = max((length for length in ratios if length < used and ratios[length] < limits.CLEAN), default=0)
-        self._tried: dict[InjectedFault, tuple[float, float]] = {}
+        self._tried: dict[tuple[InjectedFault, str], tuple[float, float]] = {}
 
-    def fit(self) -> tuple[NamedCause | None, list[summary.Suspect]]:
-        """The cause, if exactly one suspect accounts for the error, and the best fit of each kind."""
-        self.replayer.load(EXACT)
+    def fit(self, only: str | None, found: Callable[[list[summary.Suspect]], None]) -> NamedCause | None:
+        """The cause, if exactly one suspect accounts for the error. `found` gets the best fit of each kind so far."""
         longest = max(step.position for step in rows_of(self.sample))
+        known = suspects(self.replayer.reference.config, self._clean, longest, self.replayer.manifest.longest)
+        tried = [suspect for suspect in known if only in (None, suspect.kind)]
+        if not tried:
+            return None
         log.say(f"Replaying up to {longest} tokens under each suspect")
-        known = list(suspects(self.replayer.reference.config, self._clean, longest))
-        most_trials = sum(len(suspect.guesses) for suspect in known) + REFINED * MOST_TO_REFINE
+        most_trials = sum(len(suspect.guesses) for suspect in tried) + REFINED * MOST_TO_REFINE
+        fits: list[Fit] = []
         with log.Countdown("trying the suspects", most_trials) as self._countdown:
-            fits = sorted(map(self._best_guess, known), key=lambda fit: -fit.cosine)
-            for index in range(REFINED):
-                refined = self._refined(fits[index])
-                # A window on some layers looks much like one on all, so each choice of layers is tried at this size.
-                alike = [suspect for suspect in known if suspect.kind == refined.suspect.kind]
-                fits[index] = min((self._trial(suspect, refined.value) for suspect in alike), key=lambda fit: fit.left)
+            for suspect in tried:
+                fits = sorted([*fits, self._best_guess(suspect)], key=lambda fit: -fit.cosine)
+                found([fit.row for fit in _best_of_each_kind(fits)])
+            for index in range(min(REFINED, len(fits))):
+                fits[index] = refined = self._refined(fits[index])
+                if refined.suspect.is_integer:
+                    # A window on some layers looks much like one on all, so each choice of layers is tried.
+                    alike = (self._trial(suspect, refined.value) for suspect in tried if suspect.is_integer)
+                    fits[index] = min(alike, key=lambda fit: fit.left)
                 if fits[index].cosine > limits.CERTAIN_COSINE:
                     break
-        best_of_kind = {fit.suspect.kind: fit for fit in sorted(fits, key=lambda fit: fit.cosine)}
-        fits = sorted(best_of_kind.values(), key=lambda fit: -fit.cosine)
+        fits = _best_of_each_kind(fits)
+        found([fit.row for fit in fits])
         least_cosine = max(limits.LEAST_COSINE, limits.RIVAL * fits[0].cosine)
         likely = [fit for fit in fits[:REFINED] if fit.cosine >= least_cosine]
-        proven = [fit for fit in likely if self.accounts(fit.suspect.injected(fit.value))]
-        return proven[0].named if len(proven) == 1 else None, [fit.row for fit in fits]
+        proven = [
+            fit
+            for fit in likely
+            if self.accounts(fit.suspect.injected(fit.value), **self._loaded(fit.suspect, fit.value))
+        ]
+        return proven[0].named if len(proven) == 1 else None
+
+    def _loaded(self, suspect: SuspectedFault, value: Any) -> dict[str, Any]:
+        """The settings with which the reference is loaded for this suspect."""
+        return {"config": {**self.replayer.reference.settings.config, **suspect.config(value)}}
 
     def accounts(self, fault: InjectedFault | None, **checkpoint: Any) -> bool:
         """Whether the reference with this fault is within the noise floor of the candidate, in every group."""
@@ -112,7 +126,9 @@ class Fitter:
         by_context = defaultdict(list)
         for request in requests:
             by_context[request.probe.context].append(request)
-        contexts = sorted(map(_thinned, by_context.values()), key=lambda group: -np.abs(self.residuals.of(group)).sum())
+        contexts = sorted(
+            map(self._thinned, by_context.values()), key=lambda group: -np.abs(self.residuals.of(group)).sum()
+        )
         if requests[0].probe.length != SHORT:  # each context costs a long prefill
             contexts = contexts[:MOST_CONTEXTS]
         sample: list[Replayed] = []
@@ -121,14 +137,21 @@ class Fitter:
                 sample += group
         return sample
 
+    def _thinned(self, requests: list[Replayed]) -> list[Replayed]:
+        """About MOST_OF_A_CONTEXT of the requests, evenly spaced, and the one that is furthest off."""
+        stride = math.ceil(len(requests) / MOST_OF_A_CONTEXT)
+        return list(dict.fromkeys([*requests[::stride], max(requests, key=self.residuals.excess)]))
+
     def _trial(self, suspect: SuspectedFault, value: Any) -> Fit:
         value = round(value) if suspect.is_integer else value
-        if (fault := suspect.injected(value)) not in self._tried:
+        fault, checkpoint = suspect.injected(value), self._loaded(suspect, value)
+        if (key := (fault, repr(checkpoint))) not in self._tried:
+            self.replayer.load(EXACT, **checkpoint)
             replay = self.replayer.logprobs([request.probe for request in self.sample], fault)
             seen, imitated = self.residuals.of(self.sample), self.residuals.of(self.sample, replay)
-            self._tried[fault] = cosine(seen, imitated), size(seen - imitated) / (size(seen) or 1)
+            self._tried[key] = cosine(seen, imitated), size(seen - imitated) / (size(seen) or 1)
             self._countdown.advance(1)
-        return Fit(suspect, value, *self._tried[fault])
+        return Fit(suspect, value, *self._tried[key])
 
     def _best_guess(self, suspect: SuspectedFault) -> Fit:
         return max((self._trial(suspect, value) for value in suspect.guesses), key=lambda fit: fit.cosine)
@@ -155,10 +178,9 @@ class Fitter:
         return best
 
 
-def _thinned(requests: list[Replayed]) -> list[Replayed]:
-    """At most MOST_OF_A_CONTEXT of the requests, evenly spaced."""
-    stride = math.ceil(len(requests) / MOST_OF_A_CONTEXT)
-    return requests[::stride]
+def _best_of_each_kind(fits: Sequence[Fit]) -> list[Fit]:
+    best = {fit.suspect.kind: fit for fit in sorted(fits, key=lambda fit: fit.cosine)}
+    return sorted(best.values(), key=lambda fit: -fit.cosine)
 
 
 def _shortened(request: Replayed) -> Replayed:

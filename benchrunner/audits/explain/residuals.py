@@ -1,5 +1,7 @@
 """Residuals: the candidate's log-odds minus the reference's, for every token and alternative that it reported."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,9 +11,9 @@ from benchrunner.gates import limits
 from benchrunner.gates.audit import same_gate
 from benchrunner.gates.audit.audit_summary import AuditEvidence
 from benchrunner.gates.audit.fidelity import Replayed, by_length, rows_of
+from benchrunner.gates.audit.noise_floor import NoiseFloor
 from benchrunner.gates.audit.same_gate import decoding_fault
 from benchrunner.gates.logprobs.token_diff import mean
-from benchrunner.store.audit import StoredAudit
 
 
 def size(residual: np.ndarray) -> float:
@@ -23,11 +25,12 @@ def cosine(one: np.ndarray, other: np.ndarray) -> float:
 
 
 class Residuals:
-    def __init__(self, audit: StoredAudit) -> None:
-        evidence = AuditEvidence(audit)
+    def __init__(self, evidence: AuditEvidence) -> None:
         self.lengths, self.floors = evidence.lengths, evidence.floors
         self.requests = [request for request in evidence.requests if request.probe.repeats is None]
         self.lowest_floor = min(floor.mean for floor in self.floors.values())
+        engine = evidence.audit.manifest.abilities
+        self.thresholds = sorted(set((engine.thresholds or {}).values())) if engine else []
 
     def of(self, requests: Sequence[Replayed], other: Logprobs | None = None) -> np.ndarray:
         """The candidate's residuals, or those of `other` log-probabilities of the same tokens."""
@@ -57,6 +60,31 @@ class Residuals:
 
     def is_off(self, request: Replayed) -> bool:
         return bool(self.fault(request)) or self.ratio([request]) > limits.OFF
+
+    def excess(self, request: Replayed) -> float:
+        """Its drift in all, beyond the noise floor's."""
+        return sum((row.drift or 0.0) - self.floors[request.probe.length].mean for row in request.rows)
+
+    def first_wrong(self, request: Replayed) -> int | None:
+        """The position of the first step by which the reply is beyond doubt."""
+        if not self.fault(request):
+            return None
+        if request.reply.ran_on_at is not None:
+            return request.probe.size + request.reply.ran_on_at
+        rows = request.rows
+        return rows[bisect_left(rows, True, key=lambda row: bool(self.fault(request.within(0, row.step + 1))))].position
+
+    def floor_of(self, requests: Sequence[Replayed]) -> NoiseFloor:
+        return max((self.floors[request.probe.length] for request in requests), key=lambda floor: floor.mean)
+
+    def severity(self, requests: Sequence[Replayed]) -> float:
+        """Their worst stretch, or their mean drift, in units of its limit. Above 1, they show a fault by themselves."""
+        if any(map(decoding_fault, requests)):
+            return math.inf
+        stretches = [self.floors[request.probe.length].outlier(request) for request in requests]
+        rows, floor = [row for row in rows_of(requests) if row.drift is not None], self.floor_of(requests)
+        of_mean = floor.drift(rows) / floor.limit(rows) if len(rows) >= limits.FEWEST_TO_SHOW else 0.0
+        return max([of_mean, *(stretch.severity for stretch in stretches if stretch)])
 
     def would_pass(self, requests: Sequence[Replayed]) -> bool:
         if any(map(self.fault, requests)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchrunner.engines.builtin.faults import InjectedFault
-from benchrunner.models import configs
+from benchrunner.models import architectures, configs
 
 CACHE_FORMATS = {
     "float8_e4m3fn": "fp8 (e4m3)",
@@ -15,6 +15,7 @@ CACHE_FORMATS = {
     "int4_blocks": "int4, in blocks of 32",
 }
 WINDOW_LAYERS = {(0, 1): "all layers", (0, 2): "even layers", (1, 2): "odd layers"}
+WINDOW_FIELDS = {"sliding window": "sliding_window", "attention chunk": "attention_chunk_size"}
 SMALLEST_WINDOW = 32
 
 
@@ -27,10 +28,21 @@ class SuspectedFault:
     guesses: Sequence[Any]
     bounds: Sequence[float] = ()  # for a value that is fitted between the guesses: its limits, and the config's value
     is_integer: bool = False
+    config: Callable[[Any], dict[str, Any]] = (
+        lambda _: {}
+    )  # at a given value: overrides that the reference is loaded with
 
 
-def suspects(config: Any, clean: int, longest: int) -> Iterator[SuspectedFault]:
-    """`clean` is a prompt size up to which nothing is wrong, and `longest` the farthest position to explain."""
+def suspects(config: Any, clean: int, longest: int, audited: int) -> Iterator[SuspectedFault]:
+    """`clean` is a prompt size up to which nothing is wrong, `longest` the farthest position to explain, and
+    `audited` the farthest of all.
+    """
+    thresholds = {name: tokens for name, tokens in architectures.thresholds(config).items() if tokens < longest}
+    for name, field in WINDOW_FIELDS.items():
+        if name in thresholds:
+            yield _ignored(f"its {name} of {thresholds[name]:,} tokens", {field: audited + 1})
+    if configs.rope(config)["rope_type"] == "longrope":
+        yield _of_longrope(configs.rope(config))
     yield from _of_rope(configs.rope(config), config.get_text_config())
     yield SuspectedFault(
         "attention_scale",
@@ -69,6 +81,33 @@ def _window(layers: tuple[int, int], guesses: Sequence[int], longest: int) -> Su
         guesses,
         (guesses[0] / 2, longest + 1),
         is_integer=True,
+    )
+
+
+def _ignored(window: str, config: dict[str, Any]) -> SuspectedFault:
+    advice = ". Check that it reads that field of the config, and that its attention kernel takes a window"
+    return SuspectedFault(
+        "window", lambda _: InjectedFault(), lambda _: f"{window} were ignored", advice, [None], config=lambda _: config
+    )
+
+
+def _of_longrope(rope: dict[str, Any]) -> SuspectedFault:
+    short, long = rope["short_factor"], rope["long_factor"]
+    factors = {
+        "LongRoPE took its long factors at every length": (long, long),
+        "LongRoPE took its short factors at every length": (short, short),
+        "LongRoPE's short and long factors were swapped": (long, short),
+        "the keys that it held kept LongRoPE's short factors after the switch": (short, long),
+    }
+    return SuspectedFault(
+        "rope_scale",
+        lambda setting: InjectedFault(keeps_keys=factors[setting] == (short, long)),
+        str,
+        ". Check how it chooses between the two",
+        list(factors),
+        config=lambda setting: dict(
+            zip(("rope_parameters.short_factor", "rope_parameters.long_factor"), factors[setting], strict=True)
+        ),
     )
 
 

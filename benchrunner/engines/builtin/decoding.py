@@ -75,7 +75,9 @@ def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread
     ]
     running = replies
     while running:
-        steps = min(unread_steps, *(reply.steps_without_reading for reply in running))
+        first = running[0]  # under LongRoPE it is the only one
+        before_switch = runner.rope.steps_before_switch(len(first.request.ids) + len(first.ids))
+        steps = int(min(unread_steps, before_switch, *(reply.steps_without_reading for reply in running)))
         for reply, chosen in zip(running, _decode(runner, running, steps).tolist(), strict=True):
             for (token, logprob), *top in chosen:
                 if not math.isfinite(logprob):
@@ -88,6 +90,9 @@ def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread
                 if reply.ended:
                     break
         running = [reply for reply in running if not reply.ended and len(reply.ids) < reply.request.max_new_tokens]
+        if running and steps == before_switch:
+            runner.release(first.sequence)
+            first.sequence, _ = runner.open(first.request.ids + first.ids, first.request.max_new_tokens)
     for reply in replies:
         runner.release(reply.sequence)
     return [reply.completion() for reply in replies]

@@ -122,6 +122,7 @@ class TransformersEngine(Checkpoint):
             prefix_reuse=self._reuses,
             batch_tokens=self._batch_tokens(dtype) if batches and not self.settings.batch_size else 0,
             serial=not batches,
+            chunk_tokens=self.args.prefill_chunk or PREFILL_CHUNK[device],
         )
 
     def _batch_tokens(self, dtype: str) -> int:

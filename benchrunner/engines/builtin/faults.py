@@ -24,6 +24,7 @@ class InjectedFault:
     fp8_inputs: bool = False  # whether the quantized layers of the checkpoint round their inputs to fp8
     decode_shift: int = 0  # added to the positions of decode steps
     decode_from: int = 0  # where the shift starts, counted from the first new token
+    keeps_keys: bool = False  # whether the keys stay as they were rotated when LongRoPE switches
 
 
 @contextmanager
@@ -46,6 +47,9 @@ def applied(engine: Any, fault: InjectedFault, prompt_tokens: Callable[[], int])
             for module, name, value in list(_rope_fields(engine, fault)):
                 undo.callback(setattr, module, name, getattr(module, name))
                 setattr(module, name, value)
+        if fault.keeps_keys:
+            undo.callback(setattr, engine.runner.rope, "switch", engine.runner.rope.switch)
+            engine.runner.rope.switch = None
         if fault.fp8_inputs:
             for hook in _fp8_input_hooks(engine):
                 undo.callback(hook.remove)

@@ -79,7 +79,7 @@ class Cursor:
 
     def after(self, ids: tuple[int, ...]) -> torch.Tensor:
         whole = [*self.prompt, *ids]
-        if not ids or ids[:-1] != self.ids:
+        if not ids or ids[:-1] != self.ids or self.runner.rope.steps_before_switch(len(whole) - 1) == 1:
             self.close()
             self.sequence, _ = self.runner.open(whole, self.budget - len(ids))
         self.ids = ids

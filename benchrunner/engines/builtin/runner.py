@@ -1,10 +1,12 @@
 """What the decoding loop needs of a runner, and what the two runners have in common."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 
+from benchrunner.models import configs, rope
 from benchrunner.types import Passage
 
 LENGTH_DEPENDENT = ("dynamic", "longrope")
@@ -14,6 +16,7 @@ class Runner(Protocol):
     model: Any
     batches: bool  # whether several sequences may be open at once
     kv_bytes_per_token: int | None
+    rope: "LengthDependentRope"
 
     def open(self, ids: Sequence[int], reserve: int) -> tuple[Any, int]:
         """Takes in all of a prompt but its last token. Returns the sequence, and how many tokens a cache supplied."""
@@ -41,12 +44,19 @@ class LengthDependentRope:
             and hasattr(module, "original_max_seq_len")
         ]
         self.last = 0
+        # Beyond this many tokens LongRoPE takes other factors, so the earlier keys must be computed again.
+        scaling = configs.rope(model.config) if self.modules else {}
+        self.switch: int | None = scaling.get(rope.ORIGINAL) if scaling.get("rope_type") == "longrope" else None
         for module in self.modules:
             module.forward = self._as_if_whole(module.forward)
 
     def start(self, prompt_tokens: int) -> None:
         """Makes each chunk of the next prompt rotate as the whole prompt would in a model that has seen no other."""
         self.last = prompt_tokens - 1
+
+    def steps_before_switch(self, tokens: int) -> float:
+        """How many steps a sequence of so many tokens can take before it must be opened again."""
+        return self.switch + 1 - tokens if self.switch and tokens <= self.switch else math.inf
 
     def _as_if_whole(self, forward: Any) -> Any:
         def rotate(x: torch.Tensor, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:

@@ -69,8 +69,11 @@ def _logits(runner: Any, passages: Sequence[Passage]) -> Iterator[tuple[int, tor
         return
     for place, passage in enumerate(passages):
         sequence, _ = runner.open(passage.ids[: passage.start], len(passage.ids) - passage.start)
-        for token in passage.ids[passage.start - 1 : -1]:
-            yield place, runner.step([sequence], torch.tensor([token], device=runner.model.device))
+        for size in range(passage.start, len(passage.ids)):
+            if size > passage.start and runner.rope.steps_before_switch(size - 1) == 1:
+                runner.release(sequence)
+                sequence, _ = runner.open(passage.ids[:size], len(passage.ids) - size)
+            yield place, runner.step([sequence], torch.tensor([passage.ids[size - 1]], device=runner.model.device))
         runner.release(sequence)
 
 

@@ -34,6 +34,8 @@ class Dialect:
     processed_logprobs: bool = False  # whether it reports them after the temperature and penalties
     most_logprobs: int = 5  # of a step's likeliest tokens, as OpenAI's own completions allow
     ids_as_tokens: bool = False  # whether it takes return_tokens_as_token_ids
+    queues: bool = False  # whether requests wait for room in its cache. llama.cpp fails them
+    preemption_metric: str | None = None  # the counter on its /metrics
 
     def reports_raw_logprobs(self, sampling: Sampling) -> bool:
         is_plain = replace(sampling, stop_strings=()) in (Sampling(), Sampling(temperature=1.0))
@@ -68,17 +70,21 @@ VLLM = Dialect(
     vllm_fields=True,
     template_arguments=True,
     most_logprobs=20,
+    queues=True,
 )
 # By the `owned_by` of the models that a server lists.
 DIALECTS = {
-    "vllm": replace(VLLM, ids_as_tokens=True),
-    "sglang": replace(VLLM, name="SGLang", processed_logprobs=True),
+    "vllm": replace(VLLM, ids_as_tokens=True, preemption_metric="vllm:num_preemptions_total"),
+    "sglang": replace(
+        VLLM, name="SGLang", processed_logprobs=True, preemption_metric="sglang:num_retracted_requests_total"
+    ),
     # Before 1.4 it takes penalties and min-p, and drops them. An echo of ids can kill one of its workers.
     "tensorrt_llm": Dialect(
         "trtllm-serve",
         optional=WITH_MINIMUM | same("top_k"),
         switched_off={"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
         echo=False,
+        queues=True,
         template_arguments=True,
     ),
     "lmdeploy": Dialect(
@@ -86,6 +92,7 @@ DIALECTS = {
         same("repetition_penalty", "top_k"),
         same("top_p", "min_p"),
         caches=False,
+        queues=True,
         template_arguments=True,
         most_logprobs=20,
     ),

@@ -27,6 +27,7 @@ from benchrunner.models.tokenizer import NO_THINKING, Tokenizer
 from benchrunner.types import Completion, Passage, Request
 
 OURS = ("model", "prompt", "messages", "stream", "echo", "n", "max_tokens", "max_completion_tokens")
+MOST_AT_ONCE = 128
 
 
 class OpenAIArguments(EngineArguments):
@@ -85,6 +86,10 @@ class OpenAIEngine:
         supports = {"base_url", "concurrency", "temperature", *dialect.neutral, *dialect.optional}
         if server.echoes:
             supports.add("logprobs")
+        if dialect.vllm_fields:
+            supports.add("cache_salt")
+        if dialect.preemption_metric:
+            supports.add("preemptions")
         return replace(
             server.stated,
             version=", ".join([dialect.name, *server.models, f"{server.input} input"]),
@@ -94,6 +99,8 @@ class OpenAIEngine:
             prefix_reuse=settings.prefix_reuse,
             likely_caches=dialect.caches,
             takes_chat=server.input == "chat",
+            takes_ids=server.input == "ids",
+            queues=dialect.queues,
         )
 
     def weights_identity(self) -> None:
@@ -104,7 +111,7 @@ class OpenAIEngine:
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         # One prompt a request: for several, some servers report the token count of only one.
-        with ThreadPoolExecutor(min(len(requests), 64)) as pool:
+        with ThreadPoolExecutor(min(len(requests), MOST_AT_ONCE)) as pool:
             began = time.monotonic()
             done, ends = zip(
                 *pool.map(lambda request: (self._generate(request), time.monotonic()), requests), strict=True
@@ -122,6 +129,11 @@ class OpenAIEngine:
             results.append(values[passage.start : size])  # the first is null, and the generated token's follows
         return results
 
+    def preemptions(self) -> int | None:
+        pattern = rf"^{self.server.dialect.preemption_metric}(?:\{{.*\}})? ([0-9.e+]+)"
+        counts = re.findall(pattern, self.client.page("/metrics"), re.MULTILINE)
+        return round(sum(map(float, counts))) if counts else None
+
     def close(self) -> None:
         self.client.close()
         if (server := self.__dict__.get("server")) and server.client:
@@ -137,7 +149,26 @@ class OpenAIEngine:
         except Unauthorized as error:
             raise RunError(str(error).removesuffix(".")) from None
 
+    @property
+    def path(self) -> str:
+        return "chat/completions" if self.server.input == "chat" else "completions"
+
+    def public_body(self, request: Request) -> dict[str, Any]:
+        """The request as any client would send it to `path`. lmdeploy takes ids only on a route of its own."""
+        text = {"prompt": self.tokenizer.decode(request.ids[len(self.tokenizer.leading_ids) :], special=True)}
+        return self._body(self._fields(request) | (text if self.server.client else {}), request.max_new_tokens)
+
     def _generate(self, request: Request) -> Completion:
+        time.sleep(request.wait_s)
+        fields = self._fields(request)
+        try:
+            return self._completion(request, self._post(self.path, fields, request.max_new_tokens))
+        except Refused as refusal:
+            return Completion(error=f"for a prompt of {len(request.ids)} tokens, {refusal}")
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            return Completion(error=f"the server's reply is not a completion ({type(error).__name__}: {error})")
+
+    def _fields(self, request: Request) -> dict[str, Any]:
         server, sampling = self.server, request.sampling
         fields = {"temperature": sampling.temperature, **server.dialect.fields(sampling), **self._input(request)}
         scored = server.logprobs and server.dialect.reports_raw_logprobs(sampling)
@@ -158,14 +189,7 @@ class OpenAIEngine:
             fields |= server.dialect.cache_fields(request.cache_salt, request.cold)
         else:
             fields |= server.dialect.cache_fields(uuid.uuid4().hex, cold=True)
-        try:
-            path = "chat/completions" if server.input == "chat" else "completions"
-            reply = self._post(path, fields, request.max_new_tokens)
-            return self._completion(request, reply)
-        except Refused as refusal:
-            return Completion(error=f"for a prompt of {len(request.ids)} tokens, {refusal}")
-        except (KeyError, IndexError, TypeError, AttributeError) as error:
-            return Completion(error=f"the server's reply is not a completion ({type(error).__name__}: {error})")
+        return fields
 
     def _input(self, request: Request) -> dict[str, Any]:
         ids = request.ids

@@ -157,6 +157,7 @@ def _of_sglang(client: Client, model: Mapping[str, Any]) -> Facts:
         precision=DTYPES.get(info.get("dtype", "")),
         cache_tokens=info.get("max_total_num_tokens"),
         block_tokens=info.get("page_size"),
+        chunk_tokens=max(info.get("chunked_prefill_size") or 0, 0) or None,  # -1 turns chunks off
     )
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from benchrunner.gates import limits
-from benchrunner.gates.audit import fidelity, kl_gate
+from benchrunner.gates.audit import coverage, fidelity, kl_gate, plain_failure
 from benchrunner.gates.audit.fidelity import Replayed, by_length, place, rows_of
 from benchrunner.gates.audit.noise_floor import NoiseFloor
 from benchrunner.gates.audit.same_gate import judged_by_choices, outliers, same_gate
@@ -18,10 +18,10 @@ GROWTH = 2.0  # the factor in KL divergence, from the shortest length to the lon
 
 
 class AuditEvidence:
-    """What the gates judge of an audit in which every request has its reply and its replays."""
+    """What the gates judge of probes that have their replies and replays."""
 
-    def __init__(self, audit: StoredAudit) -> None:
-        self.audit, self.requests = audit, fidelity.replayed(audit)
+    def __init__(self, audit: StoredAudit, probes: Sequence[Probe]) -> None:
+        self.audit, self.requests = audit, fidelity.replayed(audit, probes)
         self.lengths = fidelity.by_length(self.requests)
         self.resent = [request for request in self.requests if request.probe.repeats is not None]
         self.floors = NoiseFloor.of_lengths(self.lengths, audit.manifest.is_routed, self._stated_share)
@@ -56,6 +56,20 @@ class AuditEvidence:
         ]
 
 
+def judged(audit: StoredAudit) -> AuditEvidence | None:
+    """All requests, or the first ones if they fail plainly and the others are missing. None if neither is there."""
+    if not first_gap(audit):
+        return AuditEvidence(audit, audit.answered)
+    opening = plain_failure.opening(audit)
+    if not (
+        opening and all((dtype, probe.id) in audit.replays for dtype in audit.manifest.dtypes for probe in opening)
+    ):
+        return None
+    evidence = AuditEvidence(audit, opening)
+    fails = any(gate.verdict == Verdict.FAIL for gate in evidence.gates())
+    return evidence if fails and plain_failure.is_shown(evidence.requests, evidence.floors) else None
+
+
 def summarize(audit: StoredAudit, findings: Sequence[Finding] = (), record_only: bool = False) -> Summary:
     """Gates can pass only once every planned request has a reply, and every reply its replays."""
     manifest, findings = audit.manifest, list(findings)
@@ -66,14 +80,21 @@ def summarize(audit: StoredAudit, findings: Sequence[Finding] = (), record_only:
         reference_config=dict(manifest.replay.config),
         max_kl=manifest.replay.max_kl,
     )
-    if gap := first_gap(audit, record_only):
+    gap, evidence = first_gap(audit, record_only), None if record_only else judged(audit)
+    if gap and evidence:
+        result = _measured(result, evidence).changed(stopped_early=True)
+        findings += [gate for gate in evidence.gates() if gate.verdict == Verdict.FAIL]
+        stop = (
+            f"audit: it stopped at this plain failure, after {manifest.opening} requests. --keep-going judges the rest"
+        )
+        findings.append(Finding(Verdict.MEASURED, stop))
+    elif gap:
         is_interrupted = any(finding.verdict == Verdict.INTERRUPTED for finding in findings)
         findings.append(Finding(Verdict.INTERRUPTED if is_interrupted else Verdict.INVALID, gap))
-    elif record_only:
+    elif not evidence:
         findings.append(Finding(Verdict.MEASURED, f"{len(audit.replies)} replies are recorded, and not yet judged"))
     else:
-        evidence = AuditEvidence(audit)
-        result = _measured(result, evidence)
+        result = _measured(result, evidence).changed(coverage=coverage.of(audit))
         findings += [*evidence.gates(), *unjudged(audit, evidence.requests)]
         if conclude(findings).verdict == Verdict.PASS:
             findings += narrowings(audit, evidence.requests)
@@ -185,6 +206,8 @@ def narrowings(audit: StoredAudit, requests: Sequence[Replayed]) -> Iterator[Fin
     """What the user's flags, or the engine's capabilities, left out of the plan."""
     manifest, said = audit.manifest, []
     together = [request for request in requests if request.probe.together]
+    if manifest.quick:
+        said.append("a quick audit, with a tenth of the traffic")
     if manifest.run:
         said.append("a stored run's requests only" + ("" if manifest.greedy else ", and not its choice of tokens"))
     elif not together:

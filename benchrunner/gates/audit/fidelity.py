@@ -16,13 +16,21 @@ from benchrunner.gates.logprobs.token_diff import (
     kl_greedy_bound,
     kl_lower_bound,
 )
-from benchrunner.store.audit import EXACT, LONG_REPLY, SHORT, Probe, Replay, Reply, StoredAudit
+from benchrunner.store.audit import EXACT, LONG_REPLY, SHORT, Probe, Replay, Reply, Role, StoredAudit
 
 WARM_SHARE = 0.25  # a request is warm if a cache supplied more than this share of its prompt
 LATE_STEPS = LONG_REPLY // 4
+# Each of these takes a path of its own through an engine, and is a small part of the requests at its length.
+RARE_ROLES = {
+    Role.CROSSING: "across the model's thresholds, ",
+    Role.TURN: "in turns that hold the engine's replies, ",
+    Role.WIDE: "in wide batches, ",
+    Role.RETURN: "after the cache was filled, ",
+    Role.CROWDED: "while the cache ran out, ",
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Replayed:
     """One request, with a row for each token that the reference was teacher-forced on."""
 
@@ -38,6 +46,11 @@ class Replayed:
         return self.probe.warm if computed is None else computed < (1 - WARM_SHARE) * self.probe.size
 
     @property
+    def may_have_hit(self) -> bool:
+        """Whether a cache may have supplied any of it, beyond the first tokens that all prompts share."""
+        return self.is_warm or (self.probe.warm and self.reply.computed_tokens != self.probe.size)
+
+    @property
     def name(self) -> str:
         return f"request {self.probe.id}, of {self.probe.size} tokens"
 
@@ -45,12 +58,12 @@ class Replayed:
         return replace(self, rows=[row for row in self.rows if start <= row.step < stop])
 
 
-def replayed(audit: StoredAudit) -> list[Replayed]:
-    """Every reply must have its replays."""
+def replayed(audit: StoredAudit, probes: Sequence[Probe], floor: str | None = None) -> list[Replayed]:
+    """The probes must have their replies and replays. `floor` names another precision for the noise floor."""
     manifest, requests = audit.manifest, []
-    for probe in audit.answered:
+    for probe in probes:
         reply, exact = audit.replies[probe.id], audit.replays[EXACT, probe.id]
-        rounded, is_greedy = audit.replays[manifest.floor, probe.id], manifest.greedy and not probe.sampled
+        rounded, is_greedy = audit.replays[floor or manifest.floor, probe.id], manifest.greedy and not probe.sampled
         ids = audit.tokens(probe)
         steps = len(exact.asked) if exact.steps is None else exact.steps
         rows = [_row(step, ids, probe, reply, exact, rounded, is_greedy) for step in range(steps)]
@@ -146,6 +159,11 @@ def groups(requests: Sequence[Replayed]) -> Iterator[tuple[str, list[Replayed]]]
     long = [request for request in requests if len(request.rows) > LATE_STEPS]
     for start in range(LATE_STEPS, max((len(request.rows) for request in long), default=0), LATE_STEPS):
         yield f"from decode step {start}, ", [request.within(start, start + LATE_STEPS) for request in long]
+
+
+def rare_groups(requests: Sequence[Replayed]) -> Iterator[tuple[str, list[Replayed]]]:
+    for role, words in RARE_ROLES.items():
+        yield words, [request for request in requests if request.probe.role == role]
 
 
 def place(length: int) -> str:

@@ -10,7 +10,7 @@ import scipy
 
 from benchrunner.gates import limits
 from benchrunner.gates.accuracy import intervals
-from benchrunner.gates.audit.fidelity import Replayed, groups, rows_of
+from benchrunner.gates.audit.fidelity import Replayed, groups, rare_groups, rows_of
 from benchrunner.gates.audit.same_gate import decoding_fault, describe_choice
 from benchrunner.gates.logprobs.token_diff import TokenDiff
 from benchrunner.gates.logprobs.tolerance import bernstein
@@ -93,7 +93,7 @@ def _faults(requests: Sequence[Replayed], limit: float, is_known: bool) -> Itera
             continue
         if whole.interval[0] > limit:
             yield f"that is above the limit of {limit:g}"
-        for name, group in groups(requests):
+        for name, group in (*groups(requests), *rare_groups(requests)):
             part = _estimate(group, measure, limits.GROUP_RATE)
             if part and part.interval[0] > limit and part.value > limits.GROUP_KL * whole.value:
                 yield f"{name}it is {part.value:.2g}, far above the limit of {limit:g}"

@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import scipy
 
 from benchrunner.gates import limits
-from benchrunner.gates.audit.fidelity import Replayed, groups, rows_of
+from benchrunner.gates.audit.fidelity import Replayed, groups, rare_groups, rows_of
 from benchrunner.gates.logprobs.token_diff import TokenDiff, mean
 from benchrunner.gates.logprobs.tolerance import Stretch, Tolerance, bernstein, by_chance
 
@@ -74,7 +75,7 @@ class NoiseFloor:
         return worst if worst.severity > 1 else None
 
     def group_faults(self, requests: Sequence[Replayed]) -> Iterator[str]:
-        for name, group in groups(requests):
+        for name, group in chain(groups(requests), rare_groups(requests)):
             if fault := self._mean_fault(rows_of(group)) or self._spike_fault(group) or self._choice_fault(group):
                 yield name + fault
 

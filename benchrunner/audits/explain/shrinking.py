@@ -1,0 +1,202 @@
+"""Shrinking a failure on a live engine: to the least history, batch and length with which it still shows."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from benchrunner import log
+from benchrunner.audits import recording
+from benchrunner.audits.explain import locating, patterns
+from benchrunner.audits.explain.patterns import NamedCause
+from benchrunner.audits.explain.trials import Script, Trial, Trials
+from benchrunner.gates.audit.fidelity import Replayed, rows_of
+from benchrunner.store.audit import PERIOD, Probe, Role
+
+MOST_ROUNDS = 5  # of each kind of shrinking
+MOST_TARGETS = 3  # requests to start from, if the fault does not come back in the first
+POINTS, POINT_STEPS = 6, 8  # the lengths that a round tries, and the steps of each reply
+EARLIEST_ONSET = 24  # a fault that shows before this is one of all lengths
+SUBTLE_STEPS = 256  # that are sent again, if no request shows the fault by itself
+
+
+class Shrinker:
+    """`best` is the least trial so far that shows the fault, and `found` is told each time that there is a new one."""
+
+    def __init__(self, trials: Trials, found: Callable[[Trial], None]) -> None:
+        self.trials, self.residuals, self.found = trials, trials.residuals, found
+        self.best: Trial | None = None
+        self.named: NamedCause | None = None  # if it takes a batch or a cache hit
+        self.onset: NamedCause | None = None
+
+    @property
+    def shows_cold_and_alone(self) -> bool:
+        return bool(self.best and not self.best.script.history and len(self.best.script.checked) == 1)
+
+    def run(self) -> None:
+        showing = sorted(filter(self._shows, self.residuals.requests), key=locating.complexity)
+        targets = list({request.probe.role: request for request in reversed(showing)}.values())
+        for target in sorted(targets, key=locating.complexity)[:MOST_TARGETS]:
+            log.say(f"Sending {target.name} again")
+            if self._find_what_it_takes(target.probe):
+                break
+        else:
+            self._try(self._last_resorts(showing))
+        if self.best and showing:
+            self._repeat(self._with_less_history)
+            self._repeat(self._in_smaller_batches)
+            self._find_first_position() if self.shows_cold_and_alone else self._repeat(self._shorter)
+            self._try(list(self._with_fewer_steps(self.best)))
+
+    def _shows(self, request: Replayed) -> bool:
+        return self.residuals.severity([request]) > 1
+
+    def _try(self, scripts: Sequence[Script]) -> list[Trial]:
+        """The scripts come in order of preference."""
+        trials = self.trials.run(scripts)
+        if shown := next((trial for trial in trials if trial.shows), None):
+            self.best = shown
+            self.found(shown)
+        return trials
+
+    def _repeat(self, smaller: Callable[[Trial], Iterator[Script]]) -> None:
+        for _ in range(MOST_ROUNDS):
+            assert self.best
+            if not any(trial.shows for trial in self._try(list(smaller(self.best)))):
+                return
+
+    def _find_what_it_takes(self, probe: Probe) -> bool:
+        """Tries the request cold and alone, then after its history, and then in its batch too."""
+        recorded = self.trials.recorded
+        needed = list(map(self.trials.with_replies, recording.with_history(recorded, probe, len(recorded.replies))))
+        history, batch = ([other for other in needed if (other.turn == probe.turn) == same] for same in (False, True))
+        target = self.trials.with_replies(probe)
+        cold = Script([], [_unfilled(target)])
+        warm = Script(history, [target.changed(role=Role.COLD) if probe.role == Role.CROWDED else target])
+        options = [cold, *([warm] if history else []), *([Script(history, batch)] if len(batch) > 1 else [])]
+        # A fault may come and go, so each is sent twice, unless it fills the cache.
+        self._try([script for script in options for _ in range(1 if script.fills else 2)])
+        if not self.best or self.best.script is cold:
+            return bool(self.best)
+        if self.best.script is not warm:
+            when = "its cache runs out while several decode" if probe.role == Role.CROWDED else "it is sent with others"
+            self.named = NamedCause("concurrency", f"The engine is right on a request alone, and wrong when {when}.")
+        elif warm.fills or self.best.checked[0].may_have_hit:
+            when = "after its cache was filled" if warm.fills else "when its prefix cache supplies a part of it"
+            self.named = NamedCause(
+                "prefix_cache", f"The engine is right on a new prompt, and wrong on the same {when}."
+            )
+        return True
+
+    def _last_resorts(self, showing: Sequence[Replayed]) -> list[Script]:
+        """All that came before the request. For a fault that only a mean shows, the requests furthest off."""
+        recorded = self.trials.recorded
+        if showing:
+            checked = [other for other in recorded.answered if other.turn == showing[0].probe.turn]
+            history = [other for other in recorded.answered if other.turn < showing[0].probe.turn]
+        else:
+            worst: list[Replayed] = []
+            for request in sorted(self.residuals.requests, key=lambda request: -self.residuals.excess(request)):
+                if len(rows_of(worst)) < SUBTLE_STEPS and request.probe.filled is None:
+                    worst.append(request)
+            needed = {other.id: other for r in worst for other in recording.with_history(recorded, r.probe, 1)}
+            history, checked = [], [needed[number] for number in sorted(needed)]
+        return [Script(*(list(map(self.trials.with_replies, probes)) for probes in (history, checked)))]
+
+    @staticmethod
+    def _with_less_history(best: Trial) -> Iterator[Script]:
+        script = best.script
+        turns = list(dict.fromkeys(probe.turn for probe in script.history))
+        ends = [turns[-(2**power) :] for power in range(len(turns).bit_length())]
+        options = [[], turns[:1], *ends, turns[:1] + turns[-1:], turns[: len(turns) // 2]]
+        smaller = sorted(dict.fromkeys(tuple(kept) for kept in options if len(kept) < len(turns)), key=len)
+        # With one request and no history it did not show. A fill is dear, so only the least history is tried with one.
+        smaller = [kept for kept in smaller if kept or len(script.checked) > 1]
+        for kept in smaller[:1] if script.fills else smaller:
+            yield replace(script, history=[probe for probe in script.history if probe.turn in kept])
+
+    @staticmethod
+    def _in_smaller_batches(best: Trial) -> Iterator[Script]:
+        """Which member goes wrong can change with the size, so each is checked."""
+        batch = best.script.checked
+        sizes = {2, 3, 5, 9, len(batch) // 2, len(batch) // 2 + 1, len(batch) - 1}
+        for size in sorted(size for size in sizes if 2 <= size < len(batch) and not best.script.fills):
+            yield replace(best.script, checked=batch[:size])
+            yield replace(best.script, checked=batch[-size:])
+
+    def _shorter(self, best: Trial) -> Iterator[Script]:
+        """Takes whole blocks out of the longest context, in all of its prompts, which keeps their ends in place."""
+        script, engine = best.script, self.trials.planner.engine
+        name = max(script.checked, key=lambda probe: probe.shared).context
+        shared = min(probe.shared for probe in (*script.history, *script.checked) if probe.context == name)
+        unit = math.lcm(PERIOD, engine.block or 1)
+        blocks = (shared - EARLIEST_ONSET) // unit if engine.takes_ids and not script.fills else 0
+
+        def cut(probes: Sequence[Probe], tokens: int) -> list[Probe]:
+            return [probe.changed(shared=probe.shared - tokens * (probe.context == name)) for probe in probes]
+
+        for kept in sorted({blocks * eighths // 8 for eighths in (0, 1, 2, 4, 6)} - {blocks}) if blocks > 0 else ():
+            yield Script(cut(script.history, (blocks - kept) * unit), cut(script.checked, (blocks - kept) * unit))
+
+    def _with_fewer_steps(self, best: Trial) -> Iterator[Script]:
+        """Only a lone reply, since in a batch the others must go on."""
+        (request, *others), script = best.checked, best.script
+        position = self.residuals.first_wrong(request)
+        if position and not (others or script.fills or request.reply.stopped):
+            steps = position - request.probe.size + POINT_STEPS // 2
+            if steps < request.probe.budget:
+                yield replace(script, checked=[script.checked[0].changed(budget=steps)])
+
+    def _find_first_position(self) -> None:
+        """Sends prefixes of the prompt and its reply, at first those at thresholds and powers of two."""
+        assert self.best
+        (request,), planner = self.best.checked, self.trials.planner
+        prompt = self.trials.audit.prompt(request.probe)
+        # A chat reply cannot be moved into the message, so there only the prompt is cut.
+        planner.contexts["shrunk"] = (
+            prompt[: -len(planner.end)] if planner.end else prompt + self.trials.audit.tokens(request.probe)
+        )
+        longest, least = len(planner.contexts["shrunk"]), len(planner.head) + len(planner.end) + 1
+        wrong = self.residuals.first_wrong(request) or request.rows[-1].position
+        marks = [*(2**power for power in range(3, wrong.bit_length())), *self.residuals.thresholds, wrong]
+        sizes, right = {mark - POINT_STEPS // 2 for mark in marks}, 0
+        tried: list[Trial] = []
+        for _ in range(MOST_ROUNDS):
+            sizes = {size for size in sizes if least <= size < min(wrong, longest)} - {
+                t.checked[0].probe.size for t in tried
+            }
+            if not sizes:
+                break
+            prefixes = (
+                planner.prefix(Role.COLD, request.probe.length, "shrunk", size, POINT_STEPS) for size in sorted(sizes)
+            )
+            trials = self.trials.run([Script([], [probe]) for probe in prefixes])
+            for trial in trials:
+                (shorter,) = trial.checked
+                position = self.residuals.first_wrong(shorter) or (trial.shows and shorter.rows[-1].position)
+                if position and (position, shorter.probe.size) < (wrong, self.best.checked[0].probe.size):
+                    wrong, self.best = position, trial
+                    self.found(trial)
+            tried += trials
+            positions = (row.position for trial in tried for row in trial.checked[0].rows)
+            right = max((position for position in positions if position < wrong), default=0)
+            if wrong < EARLIEST_ONSET or right == wrong - 1:
+                # The steps just before it may be right by luck, so the last round tries the stretch before them.
+                sizes = set(range(wrong - POINTS * POINT_STEPS, wrong - POINT_STEPS, POINT_STEPS))
+                sizes = sizes if wrong >= EARLIEST_ONSET else set()
+            else:
+                sizes = {right + (wrong - right) * point // (POINTS + 1) for point in range(1, POINTS + 1)}
+        if right and wrong >= EARLIEST_ONSET and self._stays_wrong(request, wrong):
+            self.onset = patterns.context_length(right, wrong)
+
+    def _stays_wrong(self, request: Replayed, position: int) -> bool:
+        """Whether other texts go wrong from there on too. One prompt, or one length, could be at fault instead."""
+        planner, room = self.trials.planner, self.trials.recorded.manifest.longest - 2 * POINT_STEPS
+        sizes = [min(position + offset, room) for offset in (-POINT_STEPS // 2, 3, 37)]
+        others = [
+            planner.whole(f"other-{n}", size, 2 * POINT_STEPS, request.probe.length) for n, size in enumerate(sizes)
+        ]
+        return sum(trial.shows for trial in self.trials.run([Script([], [probe]) for probe in others])) >= 2
+
+
+def _unfilled(probe: Probe) -> Probe:
+    return probe.changed(filled=None, role=Role.COLD)

@@ -1,0 +1,1 @@
+"""Which requests an audit sends: a file for each kind, and their order in `schedule.py`."""
