@@ -51,7 +51,7 @@ def decoder_layers(model: Any) -> Any:
 def is_routed(config: Any) -> bool:
     """Whether a model's tokens choose among experts or keys, so that rounding can change a choice."""
     counts = {name: value for name, value in vars(config.get_text_config()).items() if isinstance(value, int)}
-    chooses = any(value > 1 and re.search(r"(num|n)_\w*experts|index\w*_topk", name) for name, value in counts.items())
+    chooses = any(value > 1 and re.search(r"(num|n)_\w*experts$|index\w*_topk", name) for name, value in counts.items())
     return chooses or bool(sparse_layer_types(config))
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import benchrunner
 from benchrunner import log
-from benchrunner.audits import probes
+from benchrunner.audits.probes import short_prompts
 from benchrunner.audits.reading import Reader
 from benchrunner.errors import Interrupted, RunError
 from benchrunner.models.configs import load_config
@@ -110,7 +110,7 @@ def test_a_fault_is_caught_and_named(cli, audit, monkeypatch, name):
 
 def test_every_long_phase_says_how_far_it_has_come(cli, audit, monkeypatch):
     monkeypatch.setattr(log, "QUIET_S", 0.002)
-    monkeypatch.setattr(probes, "PERIOD", 8)
+    monkeypatch.setattr(short_prompts, "PERIOD", 8)
     monkeypatch.setenv("PLANTED", QUICK[0])
     said = audit(*FAULTY, "--dtype", "bfloat16", "--lengths", 256, "--json").err + cli("explain", "run", "--json").err
     estimates = re.findall(r"\[ *(\d+)%\] ([^:]+): [\d:]+ elapsed", said)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import benchrunner
-from benchrunner.audits import probes
+from benchrunner.audits.probes import short_prompts
 from benchrunner.store.audit import SHORT, StoredAudit
 from tests import gguf_file, tiny, zoo
 from tests.plain_server import PlainServer
@@ -24,7 +24,7 @@ EXPERTS = {"num_hidden_layers": 3, "num_experts": 8, "num_local_experts": 8}
 @pytest.fixture
 def few_requests(monkeypatch):
     """The sweep of prompt lengths is most of an audit's time, and plays no part in these tests."""
-    monkeypatch.setattr(probes, "PERIOD", 8)
+    monkeypatch.setattr(short_prompts, "PERIOD", 8)
 
 
 @pytest.fixture(scope="module")

@@ -82,7 +82,7 @@ def test_a_refused_sign_off_moves_no_finished_run(signoff, stub):
 
 
 def test_two_sign_offs_are_compared_on_all_that_the_baseline_tested(signoff, stub, cli, monkeypatch):
-    monkeypatch.setattr("benchrunner.audits.probes.PERIOD", 8)
+    monkeypatch.setattr("benchrunner.audits.probes.short_prompts.PERIOD", 8)
     server = stub(logprob=-0.1)
     for out, plan in {"whole": RUN + MORE, "again": RUN + MORE, "less": RUN}.items():
         assert signoff(server, plan, out=out).code == 0

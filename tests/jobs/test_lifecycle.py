@@ -35,7 +35,7 @@ def start(cli, script_flags, tiny_model, plan):
 
 @pytest.fixture(autouse=True)
 def short_sweep(monkeypatch):
-    monkeypatch.setattr("benchrunner.audits.probes.PERIOD", 8)
+    monkeypatch.setattr("benchrunner.audits.probes.short_prompts.PERIOD", 8)
 
 
 @pytest.mark.parametrize("kind", Kind)

@@ -74,7 +74,7 @@ def test_a_failed_replay_outlives_a_resume(cli, stub, tiny_model):
 
 
 def test_a_looser_kl_limit_leaves_the_failed_one(cli, tiny_model, monkeypatch):
-    monkeypatch.setattr("benchrunner.audits.probes.PERIOD", 8)
+    monkeypatch.setattr("benchrunner.audits.probes.short_prompts.PERIOD", 8)
     build = ("--model", tiny_model, "--config", "rope_theta=5.0", "--reference-model", tiny_model, "--lengths", 256)
     assert cli("audit", *build, "--max-kl", 1e-6, "--out", "run").code == 1
     assert cli("audit", "run", "--max-kl", 5).code == 0

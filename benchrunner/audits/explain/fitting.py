@@ -117,7 +117,8 @@ class Fitter:
                 return False
         # A coarse cache has so high a noise floor that any noise of its errors' size would pass the test above.
         seen, exact, rounded = (residuals.of(everything, side) for side in sides)
-        is_as_large = 1 / limits.ALIKE_IN_SIZE < size(seen) / (size(rounded) or 1) < limits.ALIKE_IN_SIZE
+        least, most = sorted((size(exact), size(rounded)))  # the engine may be finer than it is known to be
+        is_as_large = least / limits.ALIKE_IN_SIZE < size(seen) < most * limits.ALIKE_IN_SIZE
         least_cosine = max(limits.LEAST_LIKENESS * cosine(rounded, exact), limits.LEAST_COSINE)
         return is_as_large and cosine(seen, exact) >= least_cosine
 

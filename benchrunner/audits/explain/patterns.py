@@ -223,17 +223,22 @@ def onset(residuals: Residuals) -> NamedCause | None:
     if not wrong:
         return None
     first = min(wrong.values())
-    # The first wrong step can be told only at the end of a stretch.
-    before = [request.within(0, first - LONGEST_STRETCH - request.probe.size) for request in residuals.requests]
-    before = [request for request in before if request.rows]
-    if len(before) < len(residuals.requests) / 4 or not _is_clean(residuals, before):
+
+    def is_clean_before(position: int) -> bool:
+        before = [request.within(0, position - request.probe.size) for request in residuals.requests]
+        before = [request for request in before if request.rows]
+        return len(before) >= len(residuals.requests) / 4 and _is_clean(residuals, before)
+
+    # A fault may set in gently, and a stretch is told only at its end.
+    starts = [first, first - LONGEST_STRETCH, *(at + 1 for at in reversed(residuals.thresholds) if at < first)]
+    if not (start := next(filter(is_clean_before, starts), None)):
         return None
     beyond = [request for request in _alone(residuals) if request.rows and request.rows[-1].position >= first]
     off = list(filter(residuals.is_off, beyond))
     is_general = 2 * len(off) > len(beyond) and any(not request.may_have_hit for request in off)
     if not (len(off) > 1 and is_general) and not _is_at_a_threshold(residuals, first):
         return None
-    return context_length(max(row.position for row in rows_of(residuals.requests) if row.position < first), first)
+    return context_length(max(row.position for row in rows_of(residuals.requests) if row.position < start), first)
 
 
 def _is_at_a_threshold(residuals: Residuals, first: int) -> bool:
@@ -246,7 +251,7 @@ def _is_at_a_threshold(residuals: Residuals, first: int) -> bool:
 
 
 def context_length(last_right: int, first_wrong: int) -> NamedCause:
-    between = "" if last_right == first_wrong - 1 else " The positions between were not tried."
+    between = "" if last_right == first_wrong - 1 else " Nothing is known of the positions between."
     sentence = (
         f"The engine is right up to position {last_right:,}, and wrong at {first_wrong:,}.{between} "
         "Look at what changes at that length: a window, a top-k, RoPE's scaling, a kernel or an index's width."

@@ -56,7 +56,7 @@ def model_name(base_url: str, recorded: str) -> str:
     return listed[0] if len(listed) == 1 else recorded
 
 
-def send(case: dict[str, Any], base_url: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+def send(case: dict[str, Any], batches: list[Any], base_url: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Sends the batches in order. Returns what is expected of each checked request, and its reply."""
     model, salt, checked = model_name(base_url, case["model"]), uuid.uuid4().hex, []
 
@@ -70,7 +70,7 @@ def send(case: dict[str, Any], base_url: str) -> list[tuple[dict[str, Any], dict
         time.sleep(request.get("wait_s", 0))
         return call(base_url, case["path"], body)
 
-    for batch in case["batches"]:
+    for batch in batches:
         with ThreadPoolExecutor(len(batch)) as pool:
             replies = list(pool.map(post, batch))
         checked += [(request["expected"], replies[n]) for n, request in enumerate(batch) if "expected" in request]
@@ -187,9 +187,10 @@ def main(case: dict[str, Any]) -> int:
     print("\n".join(case["about"]))
     results: list[tuple[int, str]] = []
     try:
-        # A fault may need what an earlier request has left behind, or may come and go.
+        # A fault may come and go, or need what other requests have left behind, which a new server lacks.
         while len(results) < case["attempts"] and (not results or results[-1][0] != SHOWS):
-            results.append(judge(send(case, sys.argv[1]), case))
+            batches = (case["other_traffic"] if results else []) + case["batches"]
+            results.append(judge(send(case, batches, sys.argv[1]), case))
     except urllib.error.HTTPError as error:  # its text may repeat the key
         results = [(CANNOT_TELL, f"the server answered HTTP {error.code}.")]
     except Exception as error:  # a traceback would exit with 1, which says that the fault shows

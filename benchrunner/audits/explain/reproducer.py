@@ -10,14 +10,16 @@ from typing import Any
 from benchrunner.audits import filling, texts
 from benchrunner.audits.explain import reproduce
 from benchrunner.audits.explain.trials import Trial, Trials
+from benchrunner.audits.probes.planner import SHORT_STEPS
 from benchrunner.engines.openai.engine import OpenAIEngine
 from benchrunner.files import secrets
 from benchrunner.gates.audit.fidelity import Replayed, rows_of
 from benchrunner.gates.limits import FEWEST_TO_SHOW
-from benchrunner.store.audit import EXACT, Role
+from benchrunner.store.audit import EXACT, Probe, Role
 from benchrunner.types import Request
 
 ATTEMPTS, ATTEMPTS_WITH_A_FILL = 3, 2
+OTHER_SIZES = (7, 23, 150)  # of the prompts that are sent between attempts
 
 
 class Reproducer:
@@ -45,6 +47,7 @@ class Reproducer:
             "attempts": ATTEMPTS_WITH_A_FILL if trial.script.fills else ATTEMPTS,
             "needed": 1 if guilty else max(len(rows) // 4, FEWEST_TO_SHOW),
             "mean_limits": [[count, _room(trial) * floor.limit(rows[:count])] for count in counts],
+            "other_traffic": list(self._other_traffic()),
             "filler_tokens": texts.plain_words(self.tokenizer)[1] if trial.script.fills else [],
         }
         # Texts are written with `ascii`, so they stay texts whatever they hold.
@@ -52,6 +55,12 @@ class Reproducer:
         lines += ["    'batches': [", *(f"        {batch!a}," for batch in batches), "    ],"]
         ending = 'if __name__ == "__main__":\n    sys.exit(main(CASE))\n'
         return "\n".join([inspect.getsource(reproduce), "", "CASE = {", *lines, "}", "", ending])
+
+    def _other_traffic(self) -> Iterator[list[dict[str, Any]]]:
+        for size in OTHER_SIZES:
+            probe = self.trials.planner.whole(name := f"traffic-{size}", size, SHORT_STEPS)
+            ids = self.trials.planner.contexts[name][: probe.shared] + probe.tail
+            yield [{"body": self._body(Request(ids, probe.budget, cache_salt=name, cold=True))}]
 
     def _guilty(self, trial: Trial) -> Replayed | None:
         return next(filter(self.trials.residuals.first_wrong, trial.checked), None)
@@ -125,7 +134,7 @@ def summary(trial: Trial) -> str:
     return ", and then ".join([" and ".join(parts), last] if parts else [last])
 
 
-def _in_words(probes: Sequence[Any]) -> str:
+def _in_words(probes: Sequence[Probe]) -> str:
     longest = max(probe.size for probe in probes)
     if len(probes) == 1:
         return f"one request of {longest:,} token{'s' * (longest > 1)}"

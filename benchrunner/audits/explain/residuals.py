@@ -14,6 +14,7 @@ from benchrunner.gates.audit.fidelity import Replayed, by_length, rows_of
 from benchrunner.gates.audit.noise_floor import NoiseFloor
 from benchrunner.gates.audit.same_gate import decoding_fault
 from benchrunner.gates.logprobs.token_diff import mean
+from benchrunner.gates.logprobs.tolerance import Tolerance
 
 
 def size(residual: np.ndarray) -> float:
@@ -66,13 +67,16 @@ class Residuals:
         return sum((row.drift or 0.0) - self.floors[request.probe.length].mean for row in request.rows)
 
     def first_wrong(self, request: Replayed) -> int | None:
-        """The position of the first step by which the reply is beyond doubt."""
-        if not self.fault(request):
-            return None
+        """The position of the first step that is far beyond the tolerance, or by which the reply is an outlier."""
         if request.reply.ran_on_at is not None:
             return request.probe.size + request.reply.ran_on_at
-        rows = request.rows
-        return rows[bisect_left(rows, True, key=lambda row: bool(self.fault(request.within(0, row.step + 1))))].position
+        if not self.is_off(request):
+            return None
+        # An outlier's limit allows for the spikes of expert models. In a reply that is off anyway, they need none.
+        rows, limit = request.rows, Tolerance(self.floors[request.probe.length].tolerance.mean).stretch_limits[0]
+        far = next((index for index, row in enumerate(rows) if max(row.drift or 0.0, row.margin) > limit), len(rows))
+        first = bisect_left(rows, True, hi=far, key=lambda row: bool(self.fault(request.within(0, row.step + 1))))
+        return rows[first].position if first < len(rows) else None
 
     def floor_of(self, requests: Sequence[Replayed]) -> NoiseFloor:
         return max((self.floors[request.probe.length] for request in requests), key=lambda floor: floor.mean)

@@ -172,7 +172,7 @@ class Shrinker:
             trials = self.trials.run([Script([], [probe]) for probe in prefixes])
             for trial in trials:
                 (shorter,) = trial.checked
-                position = self.residuals.first_wrong(shorter) or (trial.shows and shorter.rows[-1].position)
+                position = trial.shows and (self.residuals.first_wrong(shorter) or shorter.rows[-1].position)
                 if position and (position, shorter.probe.size) < (wrong, self.best.checked[0].probe.size):
                     wrong, self.best = position, trial
                     self.found(trial)

@@ -39,7 +39,7 @@ def converse(planner: Planner, turns: int) -> None:
     if turns >= short_prompts.PERIOD:
         # The blocks after an edit of the same length hold the same tokens at the same positions as the cached ones.
         other = planner.words(f"{NAME}-edit", KEPT_WORDS, mid_text=True)
-        after = 2 * min(engine.block or OPENING_WORDS, short_prompts.PERIOD)
+        after = 3 * min(engine.block or OPENING_WORDS, short_prompts.PERIOD)
         planner.send(changed(Role.EDITED, after, Edit(start=start, stop=start + len(other), ids=other)))
 
 

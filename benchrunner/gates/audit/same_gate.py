@@ -138,7 +138,8 @@ def _judged(floor: NoiseFloor, request: Replayed, stretch: Stretch, resent: Sequ
     is_in_float32 = floor.mean <= limits.LEAST_FLOOR_IF_ROUTED
     if count > (limits.MOST_OUTLIERS_IN_FLOAT32 if is_in_float32 else limits.MOST_OUTLIERS):
         doubt = f"With {count} such requests, that is more than rounding is likely to give. Try another --seed"
-        return Outlier(request, Verdict.INCONCLUSIVE, f"{reason}. {doubt}")
+        # Sending it again can no longer excuse it, but can still show that it is a fault.
+        return Outlier(request, Verdict.INCONCLUSIVE, f"{reason}. {doubt}", is_open=not again)
     if sum(len(other.rows) >= stretch.steps.stop for other in again) >= limits.RESENDS:  # a reply may end before it
         return Outlier(request, Verdict.PASS, reason)
     doubt = "That may be a fault or a rare effect of rounding, and only sending it again can tell"
