@@ -22,4 +22,11 @@ FAULTS = {
     "indexer_layout": Bug("vllm#52109", "a context outgrows the top-k of keys", "sparse", POSITION),
     "one_token_stale_state": Bug("vllm#32118", "a first chunk is one token", "hybrid", ("prompt_length",)),
     "padded_row_state": Bug("TensorRT-LLM#13151", "a batch is padded to a captured size", "hybrid", BATCH),
+    "lone_token_after_hit": Bug("sglang#29633", "a hit leaves one token to compute", "hybrid", CACHE),
+    "batch_state_misplaced": Bug(
+        "sglang#37836", "a hit on a prompt that was prefilled in a batch", "hybrid", CACHE + BATCH
+    ),
+    "lse_in_base_2": Bug("vllm#52796", "a prefill follows a hit or an earlier chunk", "dense", CACHE + POSITION),
+    "empty_context_merge": Bug("vllm#15492", "a new prompt shares a step with a continued one", "dense", BATCH),
+    "cascade_lse_layout": Bug("vllm#22003", "eight requests share a long prefix", "dense", BATCH),
 }

@@ -6,6 +6,7 @@ prefill, continuous batching and preemption. A fault is its row in `bugs.py` and
 """
 
 import contextlib
+import math
 import queue
 import threading
 import traceback
@@ -21,6 +22,8 @@ from tests.paged.bugs import FAULTS
 from tests.paged.models import KINDS
 
 GRAPH_SIZES = (1, 2, 4, 8, 16)
+CASCADE_REQUESTS, CASCADE_PREFIX = 8, 256  # from which on vLLM attends to a common prefix once
+SCAN_CHUNK = 64
 
 
 class Run:
@@ -54,6 +57,13 @@ class Run:
 def rotate(x, cos, sin):
     first, second = x.chunk(2, -1)
     return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+
+def merged(scores, split, misread):
+    """Attention over the keys before `split` and over the others, weighed by their log-sum-exps as they are read."""
+    parts = scores[..., :split], scores[..., split:]
+    shares = misread(torch.stack([part.logsumexp(-1) for part in parts], -1)).softmax(-1)
+    return torch.cat([part.softmax(-1) * shares[..., [n]] for n, part in enumerate(parts)], -1)
 
 
 def top(scores, token, count):
@@ -205,7 +215,14 @@ class Engine:
             for name, new in (("k", k), ("v", v))
         )
         scores = (torch.einsum("qhd,khd->hqk", q.float(), k.float()) * module.scaling).masked_fill_(~seen, -torch.inf)
-        return module.o_proj(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.float()).flatten(1).to(x.dtype))
+        weights = scores.softmax(-1)
+        if self.bug("lse_in_base_2", run.done and not run.decoding):
+            weights = merged(scores, run.done, lambda sums: sums / math.log(2))
+        if self.bug("cascade_lse_layout", run.decoding and self.common_prefix):  # one head's sum is read for another's
+            weights = merged(scores, self.common_prefix, lambda sums: sums.roll(1, 0))
+        if self.bug("empty_context_merge", not run.done and any(self.prefills.values())):  # its empty sum is +inf
+            weights = torch.zeros_like(weights)
+        return module.o_proj(torch.einsum("hqk,khd->qhd", weights, v.float()).flatten(1).to(x.dtype))
 
     def latent(self, number, module, x, slots, cos, sin, seen):
         """Latent attention, whose indexer chooses the keys that each query reads."""
@@ -262,6 +279,10 @@ class Engine:
         )
         after = torch.stack([state := state * keep[:, None, None] + add for keep, add in zip(kept, added, strict=True)])
         states[slots[run.done :]] = after
+        # The states that later hits start from are looked up on the whole batch's grid of chunks.
+        ends = [at for at in range(len(x) - 1) if (run.done + at + 1) % self.block == 0]
+        if self.bug("batch_state_misplaced", ends and self.prefilled % SCAN_CHUNK):
+            states[slots[run.done :][ends]] = after[[max(at - self.prefilled % SCAN_CHUNK, 0) for at in ends]]
         out = torch.einsum("thdn,tn->thd", after, read) + values * module.D.float()[:, None]
         return module.out_proj(module.norm(out.flatten(1), gate).to(x.dtype))
 
@@ -301,10 +322,18 @@ class Engine:
         if self.bug("padded_row_state", self.decodes and len(self.decodes) not in GRAPH_SIZES):
             self.forward(victim := self.decodes[0], [0])  # a padding row shares the state of a live request
             victim.state_from = victim.slots()[victim.done]
-        for run in list(self.running):
+        work = {}
+        for run in self.running:
             if ids := run.tokens[run.done : run.done + budget]:
                 budget -= len(ids)
-                self.advance(run, ids)
+                work[run] = ids
+        self.prefills, self.prefilled = {run: run.done for run in work if not run.decoding}, 0
+        tables = zip(*(run.blocks for run in self.running), strict=False)
+        common = self.block * len(list(takewhile(lambda blocks: len(set(blocks)) == 1, tables)))
+        self.common_prefix = common if len(self.running) >= CASCADE_REQUESTS and common >= CASCADE_PREFIX else 0
+        for run, ids in work.items():
+            self.advance(run, ids)
+            self.prefilled += len(ids) if run in self.prefills else 0
 
     def advance(self, run, ids):
         body, start = run.body, run.done
@@ -313,6 +342,8 @@ class Engine:
         ):  # placeholders stand for what it generated
             ids = [token if at < run.size else 0 for at, token in enumerate(ids, start)]
         hidden = self.forward(run, ids)
+        if self.bug("lone_token_after_hit", len(ids) == 1 and 0 < start == run.hit and start % SCAN_CHUNK == 0):
+            hidden = torch.zeros_like(hidden)  # a kernel for one row returns nothing usable
         self.counts["computed"] += len(ids)
         run.done, run.state_from = start + len(ids), None
         self.publish(run)
