@@ -40,6 +40,7 @@ class Role(StrEnum):
     DROPPED = "dropped"  # a conversation without an early part
     EDITED = "edited"  # or with other words there
     WIDE = "wide"  # one of many behind one prefix
+    SHARED_PREFILL = "shared prefill"  # it comes from the cache, where a batch's prefill put it
     RETURN = "return"  # to a context, after the cache was filled
     CROWDED = "crowded"  # it decodes while the cache runs out
     EXAMPLE = "example"  # of a stored run

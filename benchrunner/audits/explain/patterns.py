@@ -20,17 +20,12 @@ from benchrunner.store.audit import SHORT, Role
 FIRST_LATE_STEP = 3  # a fault from an earlier step is one of all decoding
 FEWEST_LATE_STEPS = 8
 FEWEST_SIZES = 8  # of short prompts that are off, to blame the cache without one that was also sent cold
+CHANGED = (Role.DROPPED, Role.EDITED)
 CACHE_PATHS = {
     (Role.RETURN,): "a prompt comes back after the cache was filled. Look at how blocks are evicted and restored",
-    (
-        Role.DROPPED,
-        Role.EDITED,
-    ): "a cached prompt comes again with an early part changed. Look at how the rest is reused",
-    (
-        Role.TURN,
-        Role.DROPPED,
-        Role.EDITED,
-    ): "a prompt holds one of its own replies. Look at how those tokens are cached",
+    (Role.SHARED_PREFILL,): "a prompt that was prefilled in a batch comes again. Look at what that prefill stores",
+    CHANGED: "a cached prompt comes again with an early part changed. Look at how the rest is reused",
+    (Role.TURN, *CHANGED): "a prompt holds one of its own replies. Look at how those tokens are cached",
 }
 
 

@@ -8,6 +8,7 @@ from benchrunner.store.audit import Probe, Role
 WIDE_AT_FIRST, WIDE = 17, 33
 SHORTEST_PREFIX = 96
 TOKENS_PER_BATCH, MOST_UNEQUAL = 1024, 4
+SCAN_CHUNK = 64  # recurrent layers save their state on a grid of this size, or of the cache's blocks
 
 
 def unequal(planner: Planner, length: int, other: Probe) -> None:
@@ -24,6 +25,20 @@ def unequal(planner: Planner, length: int, other: Probe) -> None:
             if planner.fits([*batch, companion]):
                 batch.append(companion)
         planner.send(*batch)
+
+
+def prefilled_together(planner: Planner, longest: int) -> None:
+    """New prompts that share a prefill, and then each from the cache, to read what that prefill stored."""
+    block = max(planner.engine.block or 1, SCAN_CHUNK)
+    if block > max(longest // 8, SCAN_CHUNK):  # it would cost too much
+        return
+    # An idle server starts on the first one alone, so that one is short.
+    sizes = (21, block + 7, block + 26)[-planner.engine.width :]
+    batch = [planner.whole(f"prefilled-{size}", size, LEAST_STEPS) for size in sizes]
+    if planner.fits(batch):
+        planner.send(*batch)
+        for probe in batch[-2:]:
+            planner.send(probe.changed(role=Role.SHARED_PREFILL, budget=QUOTE_STEPS // 2, sampled=False))
 
 
 def wide(planner: Planner, length: int, width: int) -> None:

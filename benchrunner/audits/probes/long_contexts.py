@@ -1,7 +1,9 @@
 """A long context: its prefill, quotes from every depth, long replies, and replies across the model's thresholds."""
 
+import math
+
 from benchrunner.audits.probes.planner import COLD_STEPS, QUOTE_STEPS, QUOTE_TOKENS, SHORT_STEPS, Planner
-from benchrunner.store.audit import LONG_REPLY, SHORT, Probe, Role
+from benchrunner.store.audit import LONG_REPLY, PERIOD, SHORT, Probe, Role
 
 USUAL_CHUNK = 512  # the smallest that servers prefill in by default
 LONG_REPLY_PROMPT, LONG_REPLY_TRIES, TRIES_AT_DEPTH = 112, 16, 8
@@ -43,6 +45,13 @@ def quotes(planner: Planner, name: str, length: int, size: int, number: int, off
         planner.quote(Role.QUOTE, length, name, shared, (index + offset) / number, steps, index)
         for index in range(number)
     ]
+
+
+def one_past_a_hit(planner: Planner, length: int) -> None:
+    """A hit that leaves one token to compute, which an engine can take for a decode step."""
+    unit, name = math.lcm(PERIOD, planner.engine.block or 1), name_of(length)
+    if end := (length - 2 * COLD_STEPS - len(planner.end)) // unit * unit:
+        planner.send(planner.prefix(Role.QUOTE, length, name, end + 1, SHORT_STEPS))
 
 
 def long_replies(planner: Planner, length: int) -> None:

@@ -60,7 +60,11 @@ def _whole(planner: Planner, lengths: Sequence[int]) -> None:
         if engine.caches and engine.width > 1:
             batches.wide(planner, length, batches.WIDE if shorter else batches.WIDE_AT_FIRST)
             batches.unequal(planner, length, others[-1])
+        if engine.caches:
+            long_contexts.one_past_a_hit(planner, length)
         long_contexts.crossings(planner, shorter, length)
+    if engine.caches and engine.width > 1:
+        batches.prefilled_together(planner, lengths[-1])
     if planner.converses:
         conversations.converse(planner, short_prompts.PERIOD)
         reaching = [cold for cold in colds if cold.size > 2 * QUOTE_STEPS + (engine.block or 0)]

@@ -38,6 +38,7 @@ class Traffic:
         yield "an edited turn", self._edited(Role.EDITED)
         yield "batches", self._batches()
         yield "a wide batch on one prefix", self._wide()
+        yield "a hit on a batch's prefill", self._shared_prefill()
         yield "a return after eviction", self._return()
         yield "preemption", self._preemption()
 
@@ -141,6 +142,11 @@ class Traffic:
         state, hits = self._hits(last)
         detail = f"{len(last)} requests behind {min(probe.shared for probe in last):,} tokens"
         return state, detail if state == SENT else f"{detail}; {hits}"
+
+    def _shared_prefill(self) -> State:
+        if not (probes := self._of(Role.SHARED_PREFILL)):
+            return self._left_out(True, True, "its blocks are too long. Audit at eight times their length")
+        return batches if (batches := self._batches())[0] == NOT_REACHED else self._hits(probes)
 
     def _unfilled(self) -> State | None:
         fills = [fill for probe in self._of(Role.RETURN) if (fill := self.audit.replies[probe.id].fill)]
