@@ -59,7 +59,7 @@ class QuickServer(PlainServer):
 
 def audited(name: str, folder: Path, seed: int, **flags: Any) -> Row:
     flags = {"model": SMOL, "lengths": [LENGTH], "seed": seed, "out": folder / f"{name}-{seed}", "resume": True} | flags
-    return row_of(name, benchrunner.audit(**flags)) | {"folder": flags["out"]}
+    return row_of(name, benchrunner.audit(**flags, keep_going=True)) | {"folder": flags["out"]}
 
 
 def row_of(name: str, summary: Summary) -> Row:

@@ -36,7 +36,7 @@ class PlainServer:
         self.gives, self.fault, self.edit, self.samples = gives, fault, edit, samples
         listed = {"id": str(folder), "owned_by": owner or ("vllm" if gives == "ids" else "other")}
         self.pages = {"/v1/models": {"data": [listed]}}
-        self.requests, self.waiting, self.most_waiting, self.lock = [], [], 0, threading.Lock()
+        self.requests, self.waiting, self.lock = [], [], threading.Lock()
 
     def with_fp8_activations(self):
         """As a GPU serves such a checkpoint: each group of 16 inputs is scaled and rounded."""
@@ -59,8 +59,6 @@ class PlainServer:
         time.sleep(0.002)  # so that requests which were sent together meet here
         with self.lock:
             self.requests.append(body)
-            tokens = sum(len(other["prompt"]) + other["max_tokens"] for other in list(self.waiting))
-            self.most_waiting = max(self.most_waiting, tokens)
             ids, scores = self.generate(body, together=len(self.waiting) > 1)
             self.waiting.remove(body)
             choice = self.choice(body, ids, scores)

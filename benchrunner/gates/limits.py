@@ -7,7 +7,7 @@ has the measurements, and tests/audits/test_error_rates.py simulates noise that 
 
 from dataclasses import dataclass
 
-VERSION = 2  # stored in every summary. Raise it if a stored pass could now fail, and such audits are judged again
+VERSION = 3  # stored in every summary. Raise it if a stored pass could now fail, and such audits are judged again
 
 # Error rates: how often a sound engine fails one test.
 

@@ -12,7 +12,7 @@ from benchrunner.gates import limits
 from benchrunner.gates.audit.fidelity import Replayed
 from benchrunner.gates.audit.noise_floor import NoiseFloor
 from benchrunner.gates.audit.same_gate import outliers, same_gate
-from benchrunner.gates.logprobs.token_diff import TokenDiff, kl_estimate, kl_lower_bound
+from benchrunner.gates.logprobs.token_diff import TokenDiff, kl_estimates, kl_lower_bound
 from benchrunner.store.audit import Probe, Reply, Role
 
 # The steps of each request of a default audit, by length.
@@ -73,5 +73,5 @@ def test_the_bound_is_below_the_kl_and_the_estimate_has_it_as_its_mean(seed, lis
     exact, top = np.exp(reference) @ (reference - engine), np.argsort(-engine)[:listed].tolist()
     assert kl_lower_bound(reference[top], engine[top]) <= exact + 1e-4
     orders = [[token, *(other for other in top if other != token)] for token in range(50)]
-    estimates = [kl_estimate(reference[order], engine[order], order[0] in top) for order in orders]
+    estimates = [kl_estimates(reference[order], engine[order], order[0] in top)[0] for order in orders]
     assert np.exp(engine) @ estimates == pytest.approx(exact, abs=1e-5)

@@ -164,9 +164,9 @@ def test_the_script_shows_the_fault_on_a_new_server_and_holds_no_secret(paged, s
 def test_a_stopped_explain_keeps_what_it_found_and_one_suspect_can_be_tried(paged, monkeypatch):
     with paged("window_ignored").serving() as pointing:
         audit(pointing, quick=True)
-        with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        with monkeypatch.context() as patch:
             patch.setattr("benchrunner.audits.explain.fitting.Fitter.fit", Mock(side_effect=Interrupted("stopped")))
-            benchrunner.explain("run", base_url=pointing["base_url"])
+            assert benchrunner.explain("run", base_url=pointing["base_url"]).verdict == "interrupted"
     kept = summary("run")
     assert (kept["verdict"], kept["cause"]["kind"]) == ("fail", "context_length")
     assert Path(kept["explanation"]["reproducer"]).exists()

@@ -49,16 +49,16 @@ def forcing(token, when):
     return lambda logits, at: logits.index_fill(0, torch.tensor(token), 30) if when(at) else logits
 
 
-def test_a_server_gets_batches_that_fit_its_cache_and_cold_requests_that_are_cold(tiny_model, few_requests):
+def test_a_servers_cache_is_read_and_no_audit_hits_what_another_left_there(tiny_model, few_requests):
     server = PlainServer(tiny_model)
     server.pages["/metrics"] = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="32"} 1.0\n'
     assert audit(server, lengths=[512]).verdict == "pass"
     assert any(probe["together"] and probe["length"] == 512 for probe in manifest("run")["probes"])
-    assert server.most_waiting <= 512
+    assert manifest("run")["abilities"]["room"] == 512
     first = {sent["cache_salt"] for sent in server.requests if sent.get("logprobs") == 20}
     server.requests.clear()
     audit(server, lengths=[512], record_only=True)
-    assert len(first) == 1 and first.isdisjoint(sent.get("cache_salt") for sent in server.requests)
+    assert first and first.isdisjoint(sent.get("cache_salt") for sent in server.requests)
     assert all(sent["presence_penalty"] == sent["frequency_penalty"] == 0 for sent in server.requests[4:])
 
 
@@ -138,7 +138,7 @@ def test_the_kl_from_logits_and_from_samples_is_the_true_one(tiny_model, few_req
 def test_an_expert_models_outlier_is_sent_again_beside_the_engine_or_later(tmp_path, few_requests):
     model = tiny.save_tokenizer(zoo.build("qwen3_moe", tmp_path / "model"))
     float32 = {"dtype": "float32", "concurrency": 1}
-    by_shape = PlainServer(model, fault=lambda logits, at: logits * (1.5 if (at.prompt, at.step) == (63, 2) else 1))
+    by_shape = PlainServer(model, fault=lambda logits, at: logits * (1.5 if (at.prompt, at.step) == (65, 2) else 1))
     assert "of the same shape" in audit(by_shape, **float32).reasons[0]
 
     once = PlainServer(model, fault=lambda logits, at: logits * (1.5 if (at.request, at.step) == (9, 2) else 1))

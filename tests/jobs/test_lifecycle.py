@@ -9,8 +9,9 @@ import pytest
 import benchrunner
 from benchrunner.errors import Interrupted, RunError
 from benchrunner.runtime.session import Session
+from benchrunner.store.audit import read_manifest
 from benchrunner.store.stored import Kind, kind_of
-from tests.support import SCRIPTED, manifest, summary
+from tests.support import SCRIPTED, summary
 
 
 @pytest.fixture
@@ -75,11 +76,11 @@ def test_an_audits_dry_run_counts_the_requests_that_it_then_sends(start):
     preview = start(Kind.AUDIT, "--dry-run", "--json").json
     assert not Path("out").exists() and preview["cost"]["weights"] > 0
     start(Kind.AUDIT)
-    probes = manifest("out")["probes"]
-    spares = [probe for probe in probes if probe["role"] == "long reply"][1:]
+    probes = read_manifest(Path("out")).probes
+    spares = [probe for probe in probes if probe.role == "long reply"][1:]
     sent = [probe for probe in probes if probe not in spares]
     assert preview["audit"]["requests"] == len(sent)
-    assert preview["audit"]["prompt_tokens"] == sum(probe["shared"] + len(probe["tail"]) for probe in sent)
+    assert preview["audit"]["prompt_tokens"] == sum(probe.size for probe in sent)
 
 
 def test_an_audits_dry_run_sizes_its_reference_in_float32(tiny_model):

@@ -45,6 +45,7 @@ class Shrinker:
             self._repeat(self._with_less_history)
             self._repeat(self._in_smaller_batches)
             self._find_first_position() if self.shows_cold_and_alone else self._repeat(self._shorter)
+            self._repeat(self._on_the_models_path)
             self._try(list(self._with_fewer_steps(self.best)))
 
     def _shows(self, request: Replayed) -> bool:
@@ -136,6 +137,19 @@ class Shrinker:
 
         for kept in sorted({blocks * eighths // 8 for eighths in (0, 1, 2, 4, 6)} - {blocks}) if blocks > 0 else ():
             yield Script(cut(script.history, (blocks - kept) * unit), cut(script.checked, (blocks - kept) * unit))
+
+    def _on_the_models_path(self, best: Trial) -> Iterator[Script]:
+        """A mended engine would not repeat a wrong choice before the fault shows, so that moves into the prompt."""
+        script = best.script
+        guilty = next(filter(self.residuals.first_wrong, best.checked), None)
+        if not guilty or not self.trials.planner.engine.takes_ids or script.fills:
+            return
+        steps = (self.residuals.first_wrong(guilty) or 0) - guilty.probe.size
+        if any(row.margin > 0 for row in guilty.rows[:steps]):
+            checked, index = list(script.checked), best.checked.index(guilty)
+            tail = checked[index].tail + guilty.reply.ids[:steps]
+            checked[index] = checked[index].changed(tail=tail, budget=checked[index].budget - steps)
+            yield replace(script, checked=checked)
 
     def _with_fewer_steps(self, best: Trial) -> Iterator[Script]:
         """Only a lone reply, since in a batch the others must go on."""

@@ -12,7 +12,7 @@ from benchrunner.gates.logprobs.token_diff import (
     TokenDiff,
     drift,
     kl_choice_bound,
-    kl_estimate,
+    kl_estimates,
     kl_greedy_bound,
     kl_lower_bound,
 )
@@ -123,9 +123,11 @@ def _row(
 def _sampled(row: TokenDiff, listed: Mapping[int, float], best: Mapping[int, float]) -> TokenDiff:
     """The reference's likeliest tokens stand in for those of an engine that lists none."""
     likeliest = listed or best
+    kl, kl_if_normal = kl_estimates(row.reference, row.engine, is_listed=row.token in listed)
     return replace(
         row,
-        kl=kl_estimate(row.reference, row.engine, is_listed=row.token in listed),
+        kl=kl,
+        kl_if_normal=kl_if_normal,
         is_rare=row.token not in likeliest,
         rare_chance=max(1 - math.fsum(map(math.exp, likeliest.values())), 0.0),
     )

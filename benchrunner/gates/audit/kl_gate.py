@@ -67,7 +67,10 @@ def why_only_a_bound(requests: Sequence[Replayed]) -> str | None:
 
 def divergence(requests: Sequence[Replayed], is_known: bool) -> Divergence | None:
     if is_known:
-        estimate = _estimate(requests, TRUE_KL)
+        estimate, steadier = _estimate(requests, TRUE_KL), _estimate(requests, attrgetter("kl_if_normal"))
+        if estimate and steadier:  # samples without their rare draws have too low a mean, and too narrow an interval
+            low, high = estimate.interval
+            estimate = estimate.changed(interval=(low, max(high, steadier.interval[1])))
         method = "sampled" if any(request.probe.sampled for request in requests) else "exact"
     else:
         estimate, method = _estimate(requests, KL_BOUND), "lower bound"

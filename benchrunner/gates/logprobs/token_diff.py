@@ -34,6 +34,7 @@ class TokenDiff:
     agrees: bool | None = None  # whether both have the same likeliest token
     kl_bound: float | None = None  # a lower bound, from the tokens that the engine reported
     kl: float | None = None  # the true value, or an unbiased estimate of it
+    kl_if_normal: float | None = None  # an estimate that rare samples move less
     is_rare: bool = False  # whether a sampled token is none of the likeliest
     rare_chance: float = 0.0  # how often it should be none of them
 
@@ -112,19 +113,21 @@ def kl_choice_bound(of_chosen: float, of_best: float) -> float:
     return kl_lower_bound([of_chosen, of_best], [even, even])
 
 
-def kl_estimate(reference: Sequence[float], engine: Sequence[float], is_listed: bool) -> float:
-    """An unbiased estimate of KL, if the first token was sampled at temperature 1 and the others are the likeliest.
+def kl_estimates(reference: Sequence[float], engine: Sequence[float], is_listed: bool) -> tuple[float, float]:
+    """Two estimates of KL, if the first token was sampled at temperature 1 and the others are the likeliest.
 
     The divergence is the bound over the listed tokens, plus that within the rest. A token that was not listed is a draw
-    from the rest. With r as the ratio of its two probabilities there, r log r - r + 1 has that part as its mean.
+    from the rest. With r as the ratio of its two probabilities there, r log r - r + 1 has that part as its mean, so the
+    first is unbiased. Much of that mean lies in rare draws, which a few hundred tokens often lack. The second takes half
+    the square of log r, which needs no rare draws, and is about right if the errors in the logits are normal.
     """
     if is_listed:
-        return kl_lower_bound(reference, engine)
+        return (bound := kl_lower_bound(reference, engine)), bound
     (exact, *exact_listed), (reported, *listed) = reference, engine
     log_weight = _rest(exact_listed) - _rest(listed)
     log_ratio = min(exact - reported - log_weight, 50.0)
-    within = math.exp(log_ratio) * (log_ratio - 1) + 1
-    return kl_lower_bound(exact_listed, listed) + math.exp(log_weight) * within
+    bound, weight = kl_lower_bound(exact_listed, listed), math.exp(log_weight)
+    return bound + weight * (math.exp(log_ratio) * (log_ratio - 1) + 1), bound + weight * log_ratio**2 / 2
 
 
 def _rest(logprobs: Sequence[float]) -> float:
