@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -197,3 +198,15 @@ def test_llama_cpp_passes_with_default_flags_and_its_8_bit_build_only_within_a_k
         assert (within.verdict, within.audit.short.kl.method) == ("pass", "sampled"), within.reasons
         assert benchrunner.audit(**server, lengths=[256], out="same").verdict == "fail"
         assert benchrunner.run("passkey", **server, **grid, baseline="original", same=True).verdict == "fail"
+
+
+@pytest.mark.system
+def test_llama_cpp_fails_with_a_shifted_cache_and_the_script_shows_it_on_a_new_server(gguf_model, tmp_path):
+    need("llama-server")
+    sound = ["llama-server", "-m", gguf_file.convert(gguf_model, tmp_path / "model.gguf"), "-np", 1, "-c", 1024]
+    with serving([*sound, "--cache-reuse", 32], tmp_path) as url:
+        assert benchrunner.audit(engine="openai", base_url=url, model=gguf_model, out="run").verdict == "fail"
+        assert benchrunner.explain("run", base_url=url).cause.kind == "prefix_cache"
+    for flags, code in ((["--cache-reuse", 32], 1), ([], 0)):
+        with serving([*sound, *flags], tmp_path) as url:
+            assert subprocess.run([sys.executable, "-I", "run/reproduce.py", url]).returncode == code

@@ -118,8 +118,8 @@ def kl_estimates(reference: Sequence[float], engine: Sequence[float], is_listed:
 
     The divergence is the bound over the listed tokens, plus that within the rest. A token that was not listed is a draw
     from the rest. With r as the ratio of its two probabilities there, r log r - r + 1 has that part as its mean, so the
-    first is unbiased. Much of that mean lies in rare draws, which a few hundred tokens often lack. The second takes half
-    the square of log r, which needs no rare draws, and is about right if the errors in the logits are normal.
+    first is unbiased. Much of that mean lies in rare draws, which a few hundred tokens often lack. The second takes
+    half the square of log r, which needs no rare draws, and is about right if the errors in the logits are normal.
     """
     if is_listed:
         return (bound := kl_lower_bound(reference, engine)), bound
