@@ -31,7 +31,9 @@ class Filler:
         elif not session.facts.cache_tokens and self.capacity:
             log.say(f"Filling its cache of {self.capacity:,} tokens. --fill sets a limit.")
         size = min(max(self.total // MOST_PROMPTS, USUAL_PROMPT), self.total // FEWEST_PROMPTS)
-        self.size = self._aligned(min(size, (session.facts.max_length or size) - CROWDED_STEPS))
+        size = min(size, (session.facts.max_length or size) - CROWDED_STEPS)
+        # A cache keeps only whole blocks, and none with a prompt's last token in it.
+        self.kept_of_each = max(size // self.block * self.block or size, 1)
         self.sent: list[Request] = []
         self._is_measured = False
 
@@ -42,9 +44,9 @@ class Filler:
     def up_to(self, share: float) -> list[Request]:
         """Returns the requests that it took."""
         before = len(self.sent)
-        while tokens_of(self.sent) < share * self.total:
+        while len(self.sent) * self.kept_of_each < share * self.total:
             name = f"filler-{len(self.sent)}"
-            probe = self.planner.whole(name, self.size, 1)
+            probe = self.planner.whole(name, self.kept_of_each + 1, 1)
             ids = self.planner.contexts.pop(name)[: probe.shared] + probe.tail
             self.sent.append(Request(ids, 1, cache_salt=self.salt))
             self.session.generate([[replace(self.sent[-1], cold=True)]])
@@ -61,7 +63,7 @@ class Filler:
         lasting = Sampling(min_new_tokens=CROWDED_STEPS if "min_new_tokens" in self.session.facts.supports else 0)
         crowd = []
         for request in reversed(self.sent):  # the latest are still cached, so they start to decode at once
-            size = min(len(request.ids), self._aligned(int(room * self.block)))
+            size = self._aligned(min(len(request.ids), int(room * self.block)))
             if size < 1 or self._halfway(size) > room:
                 break
             crowd.append(replace(request, ids=request.ids[:size], max_new_tokens=CROWDED_STEPS, sampling=lasting))

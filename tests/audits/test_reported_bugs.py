@@ -108,6 +108,12 @@ def test_a_cache_beyond_the_limit_is_not_filled(paged, fill, detail):
 
 
 @pytest.mark.system
+def test_a_cache_of_long_blocks_is_filled_to_its_last(paged):
+    with paged("torn_offload", sizes=replace(SIZES, block=128)).serving() as pointing:
+        assert audit(pointing, concurrency=1).verdict == "fail"
+
+
+@pytest.mark.system
 def test_a_size_that_is_not_stated_is_found_by_trial(paged):
     with paged("resume_loses_output", has_metrics=False, sizes=replace(SIZES, block=16)).serving() as pointing:
         assert audit(pointing).verdict == "fail"
