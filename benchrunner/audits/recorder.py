@@ -34,6 +34,7 @@ class Recorder:
         self.audit, self.session, self.keep = audit, session, keep
         self.engine = audit.manifest.abilities or Abilities(False, 1, None, False)
         self.salt = uuid.uuid4().hex
+        self._sent: set[int] = set()  # the batches that the cache has seen under this salt
         self._fillers: dict[int, Filler] = {}  # by variant
         # By batch: the requests that are not judged, which were sent before it and with it.
         self.fills: dict[int, list[Request]] = {}
@@ -56,12 +57,14 @@ class Recorder:
             return
         self._reader = Reader(self.session.tokenizer, self.session.settings)
         self._followers = {probe.continues: probe for probe in reversed(audit.manifest.probes)}
+        self._first_turns = {probe.context: probe.turn for probe in reversed(audit.manifest.probes)}
         self.session.load()  # before the clock starts, so that the pace is that of the requests
         to_fill = self.engine.most_to_fill * len({probe.variant for probe in expected.values() if probe.filled})
         with log.Countdown(phase, cost(expected.values()) + to_fill) as countdown:
             for _, members in groupby(probes, lambda probe: probe.turn):
                 if any(map(is_due, batch := list(members))):
                     countdown.total += cost(probe for probe in batch if probe.id not in expected)  # such as a spare
+                    self._warm_up(batch)
                     filled = self._fill_for(batch[0])
                     self.keep(self._send(batch))
                     countdown.advance(cost(batch) + filled)
@@ -78,6 +81,15 @@ class Recorder:
             cache_salt=f"{self.salt}-{probe.context}",
             cold=not probe.warm,
         )
+
+    def _warm_up(self, batch: Sequence[Probe]) -> None:
+        """After a resume the cache lacks what the batch is meant to hit. That is sent again, and its replies stay."""
+        probes = self.audit.manifest.probes
+        needed = {self._first_turns[probe.context] for probe in batch if probe.warm}
+        needed |= {probes[probe.continues].turn for probe in batch if probe.continues is not None}
+        for turn in sorted(needed - self._sent) if self.engine.caches else ():
+            self.session.generate([[self.request(probe) for probe in probes if probe.turn == turn]])
+        self._sent |= needed | {batch[0].turn}
 
     def _fill_for(self, probe: Probe) -> int:
         """Returns the tokens that it took."""

@@ -42,11 +42,14 @@ def settled(tokenizer: Tokenizer, ids: list[int], at: int) -> list[int]:
     for count in range(4):
         trial = ids[: at - count] + [word] * count + ids[at:]
         seam = trial[max(at - SEAM_TOKENS, 0) : at + SEAM_TOKENS]
-        # A chat template may trim the message.
-        ends_in_space = tokenizer.decode(trial[at - 1 : at]).isspace()
-        if splits_alike(tokenizer, seam, skipped=SEAM_TOKENS // 2) and not ends_in_space:
+        if splits_alike(tokenizer, seam, skipped=SEAM_TOKENS // 2) and not ends_in_space(tokenizer, trial[:at]):
             return trial
     return ids
+
+
+def ends_in_space(tokenizer: Tokenizer, ids: list[int]) -> bool:
+    """A chat template may trim such a message."""
+    return tokenizer.decode(ids[-2:])[-1:].isspace()
 
 
 @lru_cache(maxsize=1)

@@ -16,6 +16,7 @@ from benchrunner.audits.explain.shrinking import Shrinker
 from benchrunner.audits.explain.trials import Trial, Trials
 from benchrunner.errors import RunError, UsageError
 from benchrunner.files.atomic import replacing, write_json
+from benchrunner.files.secrets import HIDDEN
 from benchrunner.gates.audit import audit_summary
 from benchrunner.jobs.audit import Audit
 from benchrunner.reports import sections, terminal
@@ -93,7 +94,9 @@ class Explain(Audit):
         if recorded.name != ("openai" if asked.base_url else asked.name):
             flag = "--base-url" if recorded.name == "openai" else f"--engine {recorded.name}"
             raise UsageError(f"{self.settings.stored} was recorded on the {recorded.name} engine. Give {flag}.")
-        if recorded.name != "openai" and (missing := recorded.args.keys() - asked.args.keys()):
+        # The folder may be anyone's, so it cannot set the arguments of code that runs here. It has no secrets either.
+        needed = {name for name, value in recorded.args.items() if recorded.name != "openai" or HIDDEN in str(value)}
+        if missing := needed - asked.args.keys():
             raise UsageError(f"{self.settings.stored} was recorded with --engine-arg {min(missing)}. Give it again.")
         engine = replace(
             recorded,
@@ -117,21 +120,23 @@ class Explain(Audit):
         write_json(path := self.path / REQUEST, locating.smallest_request(self.stored, residuals))
         confined, onset = patterns.confined(residuals), patterns.onset(residuals)
         where = list(locating.describe(residuals))
+        if (script := self.path / REPRODUCER).exists():  # an earlier one stays until there is a new one
+            self.explanation = self.explanation.changed(reproducer=str(script))
         self._keep(confined or onset or NamedCause(UNKNOWN, UNFINISHED), where=where, request=str(path))
         if not self.live:
             self._keep(confined or self._imitated(residuals, onset))
             return
         with TemporaryDirectory() as scratch:
-            trials = Trials(
-                residuals, self.replayer, self.session, partial(self.open_candidate, self.live), Path(scratch)
-            )
+            judge = residuals.allowing(self.stored.manifest.replay.max_kl)
+            trials = Trials(judge, self.replayer, self.session, partial(self.open_candidate, self.live), Path(scratch))
             write = partial(self._write_reproducer, reproducer.Reproducer(trials))
             shrinker = Shrinker(trials, write)
             shrinker.run()
             if shrinker.shows_cold_and_alone and confined and confined.kind in NEED_OTHERS:
                 confined = None
             # The audit's own pattern is the more telling, where the two agree.
-            if shrinker.named and not (confined and confined.kind == shrinker.named.kind):
+            agrees = confined and shrinker.named and confined.kind == shrinker.named.kind
+            if shrinker.named and not agrees and shrinker.is_beyond_chance():
                 confined = shrinker.named
             onset = min(filter(None, (shrinker.onset, onset)), key=lambda cause: cause.value or 0, default=None)
             self._keep(confined or onset or NamedCause(UNKNOWN, UNFINISHED))

@@ -26,6 +26,7 @@ FILES = (REPLIES, REPLAYS, CONTEXTS, DISTRIBUTIONS, REQUEST, REPRODUCER)
 SHORT = 0  # the length under which all short prompts are filed
 EXACT = "float32"
 LONG_REPLY = 256
+WIDE_BATCH = 17  # at least
 PERIOD = 128  # every prompt length modulo this is sent
 
 

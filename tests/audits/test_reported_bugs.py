@@ -11,6 +11,7 @@ import pytest
 
 import benchrunner
 from benchrunner.errors import Interrupted, UsageError
+from benchrunner.files.atomic import write_rows
 from benchrunner.store.audit import StoredAudit
 from tests.paged import models
 from tests.paged.bugs import FAULTS
@@ -90,6 +91,15 @@ def test_an_audit_that_stopped_in_a_fill_fills_the_cache_again(sound):
     assert server.engine.counts["restored"] > restored
 
 
+@pytest.mark.system
+def test_a_resumed_audit_still_hits_what_a_batch_prefilled(paged):
+    with paged("batch_state_misplaced").serving() as pointing:
+        audit(pointing, fill=0, record_only=True)
+        first = next(probe["id"] for probe in manifest("run")["probes"] if probe["role"] == "shared prefill")
+        write_rows(Path("run/replies.jsonl"), [row for row in rows(Path("run/replies.jsonl")) if row["id"] < first])
+        assert audit(pointing, fill=0, resume=True).verdict == "fail"
+
+
 def test_a_quick_audit_says_what_it_left_out(sound):
     _, flags, _ = sound
     result = benchrunner.audit(**flags | {"out": "run"}, quick=True)
@@ -101,9 +111,10 @@ def test_a_quick_audit_says_what_it_left_out(sound):
 @pytest.mark.parametrize(("fill", "detail"), [(0, "--fill 0"), (1000, "holds 4,096 tokens. Allow that with --fill")])
 def test_a_cache_beyond_the_limit_is_not_filled(paged, fill, detail):
     with (server := paged()).serving() as pointing:
-        result = audit(pointing, fill=fill, concurrency=1)
+        result = audit(pointing, fill=fill, concurrency=2)
     (row,) = (row for row in result.audit.coverage if row.path == "a return after eviction")
     assert (result.verdict, row.state) == ("pass", "not reached") and detail in row.detail
+    assert states(result)["a wide batch on one prefix"] == "not reached"
     assert not any("fill" in request.get("cache_salt", "") for request in server.requests)
 
 

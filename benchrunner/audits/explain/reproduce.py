@@ -91,8 +91,9 @@ def steps_of(choice: dict[str, Any]) -> list[tuple[str, dict[str, float]]]:
     for index, token in enumerate([] if steps else reported.get("tokens") or ()):
         others = reported["top_logprobs"][index] if reported.get("top_logprobs") else {}
         steps.append((token, {**(others or {}), token: reported["token_logprobs"][index]}))
+    steps = [(token, {name: value for name, value in values.items() if value is not None}) for token, values in steps]
     # A server that speculates writes 0 and no alternatives.
-    return [(token, values if len(values) > 1 or values[token] else {}) for token, values in steps]
+    return [(token, values if len(values) > 1 or values.get(token) else {}) for token, values in steps]
 
 
 def log_odds(logprob: float) -> float:
@@ -115,13 +116,13 @@ def compare(expected: dict[str, Any], choice: dict[str, Any]) -> list[tuple[floa
                 errors.append((step["stopping"], "the reply stops, where the model goes on"))
             break
         token, reported = steps[number]
+        if any(map(math.isnan, reported.values())):
+            return [*errors, (math.inf, "a log-probability is NaN")]
         known = {name: (ids, text, value) for ids, text, value in step["model"] for name in (f"token_id:{ids}", text)}
         _, best_text, best = max(step["model"], key=lambda row: row[2])
         # A token that is not listed is less likely than the last of the model's best.
         chosen_id, chosen_text, chosen = known.get(token, (None, token, step["unlisted"]))
-        gaps = {
-            name: gap(value, known[name][2]) for name, value in reported.items() if name in known and value is not None
-        }
+        gaps = {name: gap(value, known[name][2]) for name, value in reported.items() if name in known}
         others = [value for name, value in gaps.items() if name != token]
         parts = ([gaps[token]] if token in gaps else []) + ([sum(others) / len(others)] if others else [])
         drift = sum(parts) / len(parts) if parts else 0.0
@@ -167,7 +168,8 @@ def judge(checked: list[tuple[dict[str, Any], dict[str, Any]]], case: dict[str, 
                     how_far = f"The error is {mean:.2g} nats, and rounding stays below {limit:.2g}."
                     return SHOWS, f"{where}, {errors[step][1]}.\n{how_far}"
         everything += [error for error, _ in errors]
-        is_whole &= len(errors) >= expected["needed"]
+        is_scored = any(values for _, values in steps_of(reply["choices"][0]))
+        is_whole &= len(errors) >= expected["needed"] and (is_scored or not expected["scored"])
     mean = sum(everything) / max(len(everything), 1)
     limit = min((limit for tokens, limit in case["mean_limits"] if tokens <= len(everything)), default=math.inf)
     if mean > limit:

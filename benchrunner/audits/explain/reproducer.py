@@ -110,6 +110,7 @@ class Reproducer:
         return {
             "prompt_tokens": request.probe.size,
             "needed": wrong - request.probe.size + 1 if wrong else 0,
+            "scored": any(row.engine for row in request.rows),
             "end_at": request.reply.ran_on_at,
             "limits": [round(_room(trial) * limit, 6) for limit in stretches],
             "steps": steps,

@@ -3,6 +3,8 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,6 +34,22 @@ class Residuals:
         self.lowest_floor = min(floor.mean for floor in self.floors.values())
         engine = evidence.audit.manifest.abilities
         self.thresholds = sorted(set((engine.thresholds or {}).values())) if engine else []
+
+    def allowing(self, max_kl: float | None) -> "Residuals":
+        """A quantized build is meant to differ. Its noise floor is the drift at which it would reach its limit."""
+        cold = rows_of([request for request in self.requests if not (request.probe.warm or request.probe.together)])
+        drift, kl = mean(row.drift for row in cold), mean(row.kl_bound for row in cold)
+        if not (max_kl and drift and kl):
+            return self
+        allowed = drift * math.sqrt(max_kl / kl)  # the divergence grows with the square of the drift
+        widened = copy(self)
+        widened.floors = {
+            length: replace(floor, mean=allowed, tolerance=Tolerance(limits.HEADROOM * allowed))
+            if allowed > floor.mean
+            else floor
+            for length, floor in self.floors.items()
+        }
+        return widened
 
     def of(self, requests: Sequence[Replayed], other: Logprobs | None = None) -> np.ndarray:
         """The candidate's residuals, or those of `other` log-probabilities of the same tokens."""

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from benchrunner import log
 from benchrunner.audits import recording
-from benchrunner.audits.explain import locating, patterns
+from benchrunner.audits.explain import locating
+from benchrunner.audits.explain.onset import EARLIEST_ONSET, POINT_STEPS, OnsetSearch
 from benchrunner.audits.explain.patterns import NamedCause
 from benchrunner.audits.explain.trials import Script, Trial, Trials
 from benchrunner.gates.audit.fidelity import Replayed, rows_of
@@ -14,8 +15,7 @@ from benchrunner.store.audit import PERIOD, Probe, Role
 
 MOST_ROUNDS = 5  # of each kind of shrinking
 MOST_TARGETS = 3  # requests to start from, if the fault does not come back in the first
-POINTS, POINT_STEPS = 6, 8  # the lengths that a round tries, and the steps of each reply
-EARLIEST_ONSET = 24  # a fault that shows before this is one of all lengths
+REPEATS, CONTROLS = 3, 8  # a random fault strikes just the repeats once in 165 times at most
 SUBTLE_STEPS = 256  # that are sent again, if no request shows the fault by itself
 
 
@@ -44,9 +44,22 @@ class Shrinker:
         if self.best and showing:
             self._repeat(self._with_less_history)
             self._repeat(self._in_smaller_batches)
-            self._find_first_position() if self.shows_cold_and_alone else self._repeat(self._shorter)
+            if self.shows_cold_and_alone:
+                self.onset = OnsetSearch(self.trials, self.best, self._keep).run()
+            else:
+                self._repeat(self._shorter)
             self._repeat(self._on_the_models_path)
             self._try(list(self._with_fewer_steps(self.best)))
+
+    def is_beyond_chance(self) -> bool:
+        """Whether it really takes what `named` says. A fault that strikes at random may have spared the first tries."""
+        assert self.best and self.named
+        script = self.best.script
+        history = list(map(_unfilled, script.history)) if self.named.kind == "concurrency" else []
+        one_by_one = [_unfilled(probe).changed(turn=-1 - index) for index, probe in enumerate(script.checked)]
+        trials = self.trials.run([script] * REPEATS + [Script(history, one_by_one)] * CONTROLS)
+        repeats, controls = trials[:REPEATS], trials[REPEATS:]
+        return len(repeats) == REPEATS and all(t.shows for t in repeats) and not any(t.shows for t in controls)
 
     def _shows(self, request: Replayed) -> bool:
         return self.residuals.severity([request]) > 1
@@ -55,9 +68,12 @@ class Shrinker:
         """The scripts come in order of preference."""
         trials = self.trials.run(scripts)
         if shown := next((trial for trial in trials if trial.shows), None):
-            self.best = shown
-            self.found(shown)
+            self._keep(shown)
         return trials
+
+    def _keep(self, trial: Trial) -> None:
+        self.best = trial
+        self.found(trial)
 
     def _repeat(self, smaller: Callable[[Trial], Iterator[Script]]) -> None:
         for _ in range(MOST_ROUNDS):
@@ -159,57 +175,6 @@ class Shrinker:
             steps = position - request.probe.size + POINT_STEPS // 2
             if steps < request.probe.budget:
                 yield replace(script, checked=[script.checked[0].changed(budget=steps)])
-
-    def _find_first_position(self) -> None:
-        """Sends prefixes of the prompt and its reply, at first those at thresholds and powers of two."""
-        assert self.best
-        (request,), planner = self.best.checked, self.trials.planner
-        prompt = self.trials.audit.prompt(request.probe)
-        # A chat reply cannot be moved into the message, so there only the prompt is cut.
-        planner.contexts["shrunk"] = (
-            prompt[: -len(planner.end)] if planner.end else prompt + self.trials.audit.tokens(request.probe)
-        )
-        longest, least = len(planner.contexts["shrunk"]), len(planner.head) + len(planner.end) + 1
-        wrong = self.residuals.first_wrong(request) or request.rows[-1].position
-        marks = [*(2**power for power in range(3, wrong.bit_length())), *self.residuals.thresholds, wrong]
-        sizes, right = {mark - POINT_STEPS // 2 for mark in marks}, 0
-        tried: list[Trial] = []
-        for _ in range(MOST_ROUNDS):
-            sizes = {size for size in sizes if least <= size < min(wrong, longest)} - {
-                t.checked[0].probe.size for t in tried
-            }
-            if not sizes:
-                break
-            prefixes = (
-                planner.prefix(Role.COLD, request.probe.length, "shrunk", size, POINT_STEPS) for size in sorted(sizes)
-            )
-            trials = self.trials.run([Script([], [probe]) for probe in prefixes])
-            for trial in trials:
-                (shorter,) = trial.checked
-                position = trial.shows and (self.residuals.first_wrong(shorter) or shorter.rows[-1].position)
-                if position and (position, shorter.probe.size) < (wrong, self.best.checked[0].probe.size):
-                    wrong, self.best = position, trial
-                    self.found(trial)
-            tried += trials
-            positions = (row.position for trial in tried for row in trial.checked[0].rows)
-            right = max((position for position in positions if position < wrong), default=0)
-            if wrong < EARLIEST_ONSET or right == wrong - 1:
-                # The steps just before it may be right by luck, so the last round tries the stretch before them.
-                sizes = set(range(wrong - POINTS * POINT_STEPS, wrong - POINT_STEPS, POINT_STEPS))
-                sizes = sizes if wrong >= EARLIEST_ONSET else set()
-            else:
-                sizes = {right + (wrong - right) * point // (POINTS + 1) for point in range(1, POINTS + 1)}
-        if right and wrong >= EARLIEST_ONSET and self._stays_wrong(request, wrong):
-            self.onset = patterns.context_length(right, wrong)
-
-    def _stays_wrong(self, request: Replayed, position: int) -> bool:
-        """Whether other texts go wrong from there on too. One prompt, or one length, could be at fault instead."""
-        planner, room = self.trials.planner, self.trials.recorded.manifest.longest - 2 * POINT_STEPS
-        sizes = [min(position + offset, room) for offset in (-POINT_STEPS // 2, 3, 37)]
-        others = [
-            planner.whole(f"other-{n}", size, 2 * POINT_STEPS, request.probe.length) for n, size in enumerate(sizes)
-        ]
-        return sum(trial.shows for trial in self.trials.run([Script([], [probe]) for probe in others])) >= 2
 
 
 def _unfilled(probe: Probe) -> Probe:

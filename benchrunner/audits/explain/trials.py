@@ -69,11 +69,17 @@ class Trials:
         return probe.changed(shared=shared, tail=tail, sampled=False)
 
     def run(self, scripts: Sequence[Script]) -> list[Trial]:
-        """One round. The engine and the reference take turns on the ranks, so a round tries many scripts."""
-        if not scripts:
+        """One round. The engine and the reference take turns on the ranks, so a round tries many scripts.
+
+        Those that cannot be sent as they are have no trial.
+        """
+        copied = [
+            (script, copies) for script in scripts if all(map(self._arrives_whole, copies := self._copies(script)))
+        ]
+        if not copied:
             return []
         self.open_engine()
-        sent = list(map(self._copies, scripts))
+        scripts, sent = [script for script, _ in copied], [copies for _, copies in copied]
         self.recorder.record([probe for copies in sent for probe in copies], "sending the requests again")
         checked = [copies[len(script.history) :] for script, copies in zip(scripts, sent, strict=True)]
         self.replayer.audit = self.audit
@@ -83,6 +89,14 @@ class Trials:
             self.replayer.audit = self.recorded
         judged = [fidelity.replayed(self.audit, probes, floor=EXACT) for probes in checked]
         return list(map(Trial, scripts, sent, judged, map(self.residuals.severity, judged)))
+
+    def _arrives_whole(self, probe: Probe) -> bool:
+        """A server that takes text could split a prompt that was cut anywhere into other tokens, or trim it."""
+        if self.planner.engine.takes_ids:
+            return True
+        ids, tokenizer = self.audit.context(probe.context)[: probe.shared] + probe.tail, self.planner.tokenizer
+        is_trimmed = self.planner.end and texts.ends_in_space(tokenizer, ids[: -len(self.planner.end)])
+        return texts.splits_alike(tokenizer, ids) and not is_trimmed
 
     def _copies(self, script: Script) -> list[Probe]:
         probes, variant = [*script.history, *script.checked], next(self._variants)
@@ -99,11 +113,9 @@ class Trials:
         rng = planner.random(f"{self.recorder.salt} {variant} {name}")
         # A server that takes text must split the new words as we do, and the old word after them too.
         for size in range(2, texts.SEAM_TOKENS // 2):
-            trial = [*ids[:start], rng.choice(openers), *rng.choices(others, k=size - 1), *ids[start + size :]][
-                : len(ids)
-            ]
-            if planner.engine.takes_ids or texts.splits_alike(
-                planner.tokenizer, trial[start : start + texts.SEAM_TOKENS]
-            ):
+            words = [rng.choice(openers), *rng.choices(others, k=size - 1)]
+            trial = (ids[:start] + words + ids[start + size :])[: len(ids)]
+            seam = trial[start : start + texts.SEAM_TOKENS]
+            if planner.engine.takes_ids or texts.splits_alike(planner.tokenizer, seam):
                 return trial
         return ids

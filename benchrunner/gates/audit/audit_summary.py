@@ -84,9 +84,8 @@ def summarize(audit: StoredAudit, findings: Sequence[Finding] = (), record_only:
     if gap and evidence:
         result = _measured(result, evidence).changed(stopped_early=True)
         findings += [gate for gate in evidence.gates() if gate.verdict == Verdict.FAIL]
-        stop = (
-            f"audit: it stopped at this plain failure, after {manifest.opening} requests. --keep-going judges the rest"
-        )
+        rest = "Record it again with --resume --keep-going" if audit.unanswered else "Add --keep-going"
+        stop = f"audit: it stopped at this plain failure, after {manifest.opening} requests. {rest} to judge the rest"
         findings.append(Finding(Verdict.MEASURED, stop))
     elif gap:
         is_interrupted = any(finding.verdict == Verdict.INTERRUPTED for finding in findings)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from benchrunner.store.audit import PERIOD, SHORT, Abilities, Probe, Role, StoredAudit
+from benchrunner.store.audit import PERIOD, SHORT, WIDE_BATCH, Abilities, Probe, Role, StoredAudit
 from benchrunner.store.summary import Coverage
 
 State = tuple[str, str]  # and its detail
@@ -22,6 +22,8 @@ class Traffic:
     def __init__(self, audit: StoredAudit, engine: Abilities) -> None:
         self.audit, self.engine = audit, engine
         self.sent = [probe for probe in audit.answered if probe.repeats is None]
+        counts = [count for probe in self.sent if probe.warm and (count := self._cached(probe)) is not None]
+        self.caches = engine.caches and (any(counts) or not counts)
         self.longest = max(probe.length for probe in self.sent)
 
     def paths(self) -> Iterator[tuple[str, State]]:
@@ -53,7 +55,7 @@ class Traffic:
         return probe.size + len(self.audit.tokens(probe))
 
     def _left_out(self, needs_cache: bool = False, needs_batches: bool = False, otherwise: str = "") -> State:
-        if needs_cache and not self.engine.caches:
+        if needs_cache and not self.caches:
             return NOT_REACHED, "the engine has no prefix cache"
         if needs_batches and self.engine.width == 1:
             return NOT_REACHED, "it gets one request at a time"
@@ -92,7 +94,7 @@ class Traffic:
 
     def _hits(self, probes: Sequence[Probe]) -> State:
         counts = [count for count in map(self._cached, probes) if count is not None]
-        if not probes or not self.engine.caches:
+        if not probes or not self.caches:
             return self._left_out(needs_cache=True)
         if not counts:
             return SENT, f"{len(probes)} requests. The engine does not count its cached tokens"
@@ -118,7 +120,7 @@ class Traffic:
         return PROVEN if reused else NOT_REACHED, f"{detail}; {reused} had one from the cache"
 
     def _edited(self, role: Role) -> State:
-        if not (probes := self._of(role)):
+        if not (probes := self._of(role)) or not self.caches:
             return self._left_out(needs_cache=True, otherwise="the chat template writes earlier turns anew")
         probe, cached = probes[0], self._cached(probes[0])
         assert probe.edit
@@ -135,7 +137,9 @@ class Traffic:
 
     def _wide(self) -> State:
         if not (probes := self._of(Role.WIDE)):
-            return self._left_out(True, True, "its cache has no room for one")
+            return self._left_out(needs_cache=True, needs_batches=True, otherwise="its cache has no room for one")
+        if self.engine.widest < WIDE_BATCH:
+            return NOT_REACHED, f"it gets at most {self.engine.widest} requests at a time"
         if (batches := self._batches())[0] == NOT_REACHED:
             return batches
         last = [probe for probe in probes if probe.turn == probes[-1].turn]
@@ -145,7 +149,8 @@ class Traffic:
 
     def _shared_prefill(self) -> State:
         if not (probes := self._of(Role.SHARED_PREFILL)):
-            return self._left_out(True, True, "its blocks are too long. Audit at eight times their length")
+            too_long = "its blocks are too long. Audit at eight times their length"
+            return self._left_out(needs_cache=True, needs_batches=True, otherwise=too_long)
         return batches if (batches := self._batches())[0] == NOT_REACHED else self._hits(probes)
 
     def _unfilled(self) -> State | None:
@@ -163,13 +168,17 @@ class Traffic:
         fill, cached = self.audit.replies[probe.id].fill, self._cached(probe)
         assert fill
         detail = f"after {fill.tokens:,} other tokens"
+        if not self.caches:
+            return self._left_out(needs_cache=True)
+        if cached is None and fill.tokens < self.longest:  # the cache holds at least the longest context
+            return NOT_REACHED, f"{detail} it may not have been evicted. Raise --fill"
         if cached is None:
             return SENT, detail
         if cached < probe.size / 2:
             return PROVEN, f"{detail}, {probe.size - cached:,} of its {probe.size:,} were computed again"
         if fill.capacity:
             return PROVEN, f"{detail} in a cache of {fill.capacity:,}, {cached:,} of its {probe.size:,} were restored"
-        return SENT, f"{detail} it still hit, so it was either restored or never evicted"
+        return NOT_REACHED, f"{detail} it still hit, so it may not have been evicted. Raise --fill"
 
     def _preemption(self) -> State:
         if unfilled := self._unfilled():
