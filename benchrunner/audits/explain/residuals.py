@@ -36,7 +36,7 @@ class Residuals:
         self.thresholds = sorted(set((engine.thresholds or {}).values())) if engine else []
 
     def allowing(self, max_kl: float | None) -> "Residuals":
-        """A quantized build is meant to differ. Its noise floor is the drift at which it would reach its limit."""
+        """A quantized build is meant to differ. Its tolerance is the drift at which it would reach its limit."""
         cold = rows_of([request for request in self.requests if not (request.probe.warm or request.probe.together)])
         drift, kl = mean(row.drift for row in cold), mean(row.kl_bound for row in cold)
         if not (max_kl and drift and kl):
@@ -44,8 +44,8 @@ class Residuals:
         allowed = drift * math.sqrt(max_kl / kl)  # the divergence grows with the square of the drift
         widened = copy(self)
         widened.floors = {
-            length: replace(floor, mean=allowed, tolerance=Tolerance(limits.HEADROOM * allowed))
-            if allowed > floor.mean
+            length: replace(floor, mean=allowed / limits.HEADROOM, tolerance=Tolerance(allowed))
+            if allowed > floor.tolerance.mean
             else floor
             for length, floor in self.floors.items()
         }

@@ -30,14 +30,14 @@ def unequal(planner: Planner, length: int, other: Probe) -> None:
 def prefilled_together(planner: Planner, longest: int) -> None:
     """New prompts that share a prefill, and then each from the cache, to read what that prefill stored."""
     block = max(planner.engine.block or 1, SCAN_CHUNK)
-    if block > max(longest // 8, SCAN_CHUNK):  # it would cost too much
+    if block > max(longest // 12, 2 * SCAN_CHUNK):  # it would cost too much
         return
     # An idle server starts on the first one alone, so that one is short.
-    sizes = (21, block + 7, block + 26)[-planner.engine.width :]
+    sizes = (21, block + 7, block + 26, block + 13)[-planner.engine.width :]
     batch = [planner.whole(f"prefilled-{size}", size, LEAST_STEPS) for size in sizes]
     if planner.fits(batch):
         planner.send(*batch)
-        for probe in batch[-2:]:
+        for probe in batch[-3:]:
             planner.send(probe.changed(role=Role.SHARED_PREFILL, budget=QUOTE_STEPS // 2, sampled=False))
 
 

@@ -149,7 +149,7 @@ class Traffic:
 
     def _shared_prefill(self) -> State:
         if not (probes := self._of(Role.SHARED_PREFILL)):
-            too_long = "its blocks are too long. Audit at eight times their length"
+            too_long = "its blocks are too long. Audit at 12 times their length"
             return self._left_out(needs_cache=True, needs_batches=True, otherwise=too_long)
         return batches if (batches := self._batches())[0] == NOT_REACHED else self._hits(probes)
 
