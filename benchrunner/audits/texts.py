@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from string import Formatter
 
 from benchrunner.models.tokenizer import Tokenizer
@@ -38,8 +39,7 @@ def write(tokenizer: Tokenizer, rng: random.Random, tokens: int) -> tuple[list[i
 
 def settled(tokenizer: Tokenizer, ids: list[int], at: int) -> list[int]:
     """`ids`, with plain words before position `at` if need be, so that a server that takes text splits it the same."""
-    word = tokenizer.encode("this and").ids[-1]
-    for count in range(4):
+    for count, word in product(range(4), plain_words(tokenizer)[1][:3]):
         trial = ids[: at - count] + [word] * count + ids[at:]
         seam = trial[max(at - SEAM_TOKENS, 0) : at + SEAM_TOKENS]
         if splits_alike(tokenizer, seam, skipped=SEAM_TOKENS // 2) and not ends_in_space(tokenizer, trial[:at]):

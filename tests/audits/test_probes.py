@@ -6,8 +6,10 @@ from itertools import groupby
 import pytest
 
 import benchrunner
+from benchrunner.audits import texts
 from benchrunner.audits.probes import schedule
 from benchrunner.audits.probes.planner import Planner
+from benchrunner.engines.openai.turns import Turns
 from benchrunner.settings.audit import ProbeSettings
 from benchrunner.store.audit import PERIOD, Abilities
 
@@ -53,3 +55,14 @@ def test_the_default_model_costs_less_than_three_prefills_and_a_quick_audit_a_te
     whole, quick = (benchrunner.audit(model=smol, dry_run=True, quick=quick).audit for quick in (False, True))
     assert whole.computed_tokens + whole.new_tokens < 3 * 8192
     assert 10 * (quick.computed_tokens + quick.new_tokens) <= whole.computed_tokens + whole.new_tokens
+
+
+@pytest.mark.parametrize("name", ["tiny", "smol"])
+def test_every_prompt_for_a_chat_server_survives_its_template(tokenizers, name):
+    tokenizer = tokenizers[name]
+    engine = Abilities(caches=True, width=8, widest=128, room=None, takes_chat=True, takes_ids=False)
+    planner = schedule.plan(Planner(tokenizer, ProbeSettings(), engine), [512])
+    for probe in (probe for probe in planner.probes if not probe.edit):
+        ids = planner.contexts[probe.context][: probe.shared] + probe.tail
+        text = tokenizer.decode(ids[len(tokenizer.leading_ids) :], special=True)
+        assert texts.splits_alike(tokenizer, ids) and Turns(tokenizer, {}).split(text)
