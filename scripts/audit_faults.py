@@ -126,6 +126,7 @@ def stops_early(done: Any) -> Any:
 
 
 BROKEN_LAYER = 11
+FIRST_QUOTE = 24  # among an audit's requests. Those before it are too short to stop early
 FAULTS = {
     "RoPE base 10,000": Fault(rope_base(0.1), "rope_base", 10_000),
     "RoPE base halved": Fault(rope_base(0.5), "rope_base", 50_000),
@@ -166,9 +167,9 @@ FAULTS = {
     "a checkpoint that lost a third of one layer's heads": Fault(None, "weights", layer=BROKEN_LAYER),
     "positions computed in bfloat16": Fault(COMMON["positions computed in bfloat16"]),
     "a third of one layer's heads lost at load": Fault(COMMON["a third of one layer's heads lost"]),
-    "one stale cache block": Fault(COMMON["one stale cache block of 16 tokens"]),
+    "one stale cache block": Fault(COMMON["one stale cache block of 16 tokens"], "context_length", 208),
     "norm epsilon 1e-6 instead of 1e-5": Fault(COMMON["norm epsilon 1e-6 instead of 1e-5"]),
-    "one reply stops early": Fault(in_replies(stops_early, only=12)),
+    "one reply stops early": Fault(in_replies(stops_early, only=FIRST_QUOTE)),
     "one token is off by one id": Fault(in_logits(lambda logits, step: logits.roll(1, 1) if step == 150 else logits)),
 }
 

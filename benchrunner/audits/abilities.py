@@ -44,6 +44,7 @@ def stated(settings: AuditSettings, facts: Facts, longest: int, counts_hits: boo
         block=facts.block_tokens,
         chunk=facts.chunk_tokens,
         thresholds=_thresholds(settings),
+        states_room=bool(facts.cache_tokens) or "cache_size" in facts.supports,
         most_to_fill=most_to_fill,
         unfilled=unfilled,
     )

@@ -154,6 +154,7 @@ class Abilities:
     block: int | None = None  # the tokens of a cache block and of a prefill chunk, if it states them
     chunk: int | None = None
     thresholds: dict[str, int] | None = None  # the lengths at which the model changes, if its config is at hand
+    states_room: bool = False  # whether it states its cache's size, now or once it is loaded
     most_to_fill: int = 0  # the tokens that may be spent on filling its cache
     unfilled: str | None = None  # or why it is not filled
 

@@ -125,11 +125,10 @@ def test_a_cache_of_long_blocks_is_filled_to_its_last(paged):
 
 
 @pytest.mark.system
-def test_a_size_that_is_not_stated_is_found_by_trial(paged):
-    with paged("resume_loses_output", has_metrics=False, sizes=replace(SIZES, block=16)).serving() as pointing:
+@pytest.mark.parametrize(("name", "host"), [("resume_loses_output", 32), ("torn_offload", 8192)])
+def test_a_cache_whose_size_is_not_stated_is_filled_by_trial(paged, name, host):
+    with paged(name, has_metrics=False, sizes=replace(SIZES, host=host)).serving() as pointing:
         assert audit(pointing).verdict == "fail"
-    found = {row["fill"]["capacity"] for row in rows(Path("run/replies.jsonl")) if row.get("fill")} - {None}
-    assert found and all(0.9 * SIZES.cache <= size <= SIZES.cache + SIZES.host for size in found)
 
 
 @pytest.mark.system

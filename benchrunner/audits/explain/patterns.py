@@ -205,11 +205,19 @@ def _late_decode(residuals: Residuals) -> NamedCause | None:
     has_control = max(step.position for step in rows_of(early)) > min(step.position for step in rows_of(late)) + 16
     if not (has_control and _is_clean(residuals, early)):
         return None
+    off = list(filter(residuals.is_off, residuals.requests))
+    if off and all(_starts_at_a_threshold(residuals, request) for request in off):
+        return None
     sentence = (
         f"The engine is right until decode step {first} and wrong from there on, although it reads longer prompts "
         "rightly. Look at how it extends the cache and the positions of a running request."
     )
     return NamedCause("late_decode", sentence, first)
+
+
+def _starts_at_a_threshold(residuals: Residuals, request: Replayed) -> bool:
+    first = residuals.first_wrong(request) or 0
+    return any(request.probe.size <= at <= first <= at + CROSSING_STEPS for at in residuals.thresholds)
 
 
 def onset(residuals: Residuals) -> NamedCause | None:

@@ -153,8 +153,11 @@ class Traffic:
             return self._left_out(needs_cache=True, needs_batches=True, otherwise=too_long)
         return batches if (batches := self._batches())[0] == NOT_REACHED else self._hits(probes)
 
+    def _returns(self) -> list[Probe]:
+        return [probe for probe in self._of(Role.RETURN) if probe.filled == 1]
+
     def _unfilled(self) -> State | None:
-        fills = [fill for probe in self._of(Role.RETURN) if (fill := self.audit.replies[probe.id].fill)]
+        fills = [fill for probe in self._returns() if (fill := self.audit.replies[probe.id].fill)]
         if not fills:
             return NOT_REACHED, self.engine.unfilled or "it was not planned"
         if not fills[0].tokens:
@@ -164,7 +167,7 @@ class Traffic:
     def _return(self) -> State:
         if unfilled := self._unfilled():
             return unfilled
-        probe = self._of(Role.RETURN)[0]
+        probe = self._returns()[0]
         fill, cached = self.audit.replies[probe.id].fill, self._cached(probe)
         assert fill
         detail = f"after {fill.tokens:,} other tokens"
