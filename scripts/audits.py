@@ -59,7 +59,7 @@ class QuickServer(PlainServer):
 
 def audited(name: str, folder: Path, seed: int, **flags: Any) -> Row:
     flags = {"model": SMOL, "lengths": [LENGTH], "seed": seed, "out": folder / f"{name}-{seed}", "resume": True} | flags
-    return row_of(name, benchrunner.audit(**flags, keep_going=True)) | {"folder": flags["out"]}
+    return row_of(name, benchrunner.audit(**flags)) | {"folder": flags["out"]}
 
 
 def row_of(name: str, summary: Summary) -> Row:
@@ -125,7 +125,7 @@ def servers(folder: Path, seed: int, only: str) -> Iterator[Row]:
     for name, (command, flags) in cases.items():
         if re.search(only, name):
             with serving(command, folder, timeout=600) as url:
-                yield audited(name, folder, seed, engine="openai", base_url=url, **flags)
+                yield audited(name, folder, seed, engine="openai", base_url=url, keep_going=True, **flags)
 
 
 def models(folder: Path, seed: int, only: str) -> Iterator[Row]:
