@@ -100,7 +100,7 @@ def test_a_server_with_default_flags_passes_its_audit_twice_and_can_be_sampled(
         assert manifest("run")["abilities"]["room"] > 1024
         # Its cache now holds the same short prompts, and the cold requests must miss it.
         monkeypatch.setattr("benchrunner.audits.probes.short_prompts.PERIOD", 8)
-        again = cli(*audit, "--max-kl", 0.01, "--lengths", 256, "--probes", 4, "--out", "again")
+        again = cli(*audit, "--max-kl", 0.01, "--lengths", 256, "--probes", 4, "--fill", 0, "--out", "again")
         assert (again.code, again.json["audit"]["short"]["kl"]["method"]) == (0, "sampled"), again.err
 
 
