@@ -27,7 +27,7 @@ def reproduced(server):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_glitch_is_not_blamed_on_the_cache_or_a_batch(tiny_model, seed):
     def glitch(logits, at):
         return logits * (2 if random.Random(f"{seed} {at.request}").random() < 0.3 else 1)

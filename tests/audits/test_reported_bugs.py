@@ -19,6 +19,10 @@ from tests.paged.server import PagedServer, Sizes
 from tests.support import manifest, rows, summary
 
 SIZES, THRESHOLD, LENGTH = Sizes(block=32, chunk=128, cache=4096, host=8192), 200, 512
+IN_OTHER_TESTS = (
+    "torn_offload", "partial_block_not_copied", "window_ignored", "longrope_stale_keys", "indexer_layout",
+    "padded_row_state", "batch_state_misplaced",
+)  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -132,10 +136,10 @@ def test_a_cache_whose_size_is_not_stated_is_filled_by_trial(paged, name, host):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("name", [name for name in FAULTS if name not in IN_OTHER_TESTS])
 def test_a_reported_bug_is_caught(paged, name):
     with paged(name).serving() as pointing:
-        assert audit(pointing).verdict == "fail"
+        assert audit(pointing, fill=SIZES.cache if name == "resume_loses_output" else 0).verdict == "fail"
 
 
 @pytest.mark.system
