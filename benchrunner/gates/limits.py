@@ -60,6 +60,7 @@ SPIKE_HEADROOM = 2.0  # a stretch may drift this much more than the noise floor'
 LONGEST_STRETCH = 16  # neighbouring tokens share their errors, so a longer stretch gets no tighter limit
 SPIKE = 8.0  # in noise floors. Rounding alone exceeds it on 1 token in 3,000, so a mean counts no more of any token
 FLOAT16_SHARE = 1 / 8  # of bfloat16's noise: it has three more bits
+EXACT_SHARE = 1 / 1024  # of that noise, which only float32 stays below
 FLOAT16_SUM_TOKENS = 512  # llama.cpp adds up attention in float16, and beyond this its drift grows with the length
 QUIET_RATIO = 5.0  # one group of an engine's requests may be this much noisier than its quietest
 LEAST_FLOOR_IF_ROUTED = 0.005  # even in float32 a near tie between two experts falls either way

@@ -73,6 +73,7 @@ class Probe(Stored):
     repeats: int | None = None  # the probe whose shape it has, if an outlier had it sent again
     variant: int = 0  # of the texts, which differ each time
     continues: int | None = None  # the probe whose reply stands in its prompt, after that probe's own prompt
+    spare_for: int | None = None  # it is sent only if that probe's reply ends early
     edit: Edit | None = None  # made last
     filled: float | None = None  # the share of the cache that is filled before it is sent
     episode: str | None = None  # probes of one episode depend on the cache, so they are sent all or not at all
@@ -261,6 +262,8 @@ class StoredAudit:
     def lacks(self, probe: Probe) -> bool:
         """One reply that is long enough makes the other tries needless."""
         is_spare = probe.role == Role.LONG_REPLY and probe.repeats is None and self.has_long_reply(probe.sampled)
+        if probe.spare_for in self.replies and probe.repeats is None:
+            is_spare = not self.replies[probe.spare_for].stopped
         reply = self.replies.get(probe.id)
         is_stale = reply and probe.continues is not None and reply.probe_sha256 != self.sha256_of(probe)
         return bool(is_stale) or (reply is None and not is_spare)

@@ -21,7 +21,7 @@ from tests.support import manifest, rows, summary
 SIZES, THRESHOLD, LENGTH = Sizes(block=32, chunk=128, cache=4096, host=8192), 200, 512
 IN_OTHER_TESTS = (
     "torn_offload", "partial_block_not_copied", "window_ignored", "longrope_stale_keys", "indexer_layout",
-    "padded_row_state", "batch_state_misplaced",
+    "padded_row_state", "batch_state_misplaced", "lse_in_base_2",
 )  # fmt: skip
 
 
@@ -120,6 +120,30 @@ def test_a_cache_beyond_the_limit_is_not_filled(paged, fill, detail):
     assert (result.verdict, row.state) == ("pass", "not reached") and detail in row.detail
     assert states(result)["a wide batch on one prefix"] == "not reached"
     assert not any("fill" in request.get("cache_salt", "") for request in server.requests)
+
+
+@pytest.mark.system
+def test_a_reply_that_ends_before_a_threshold_is_tried_again_nearer_to_it(paged):
+    with (server := paged("longrope_stale_keys")).serving() as pointing:
+        complete = server.complete
+
+        def ending_early(body):
+            status, reply = complete(body | {"max_tokens": 2} if len(body["prompt"]) == THRESHOLD - 8 else body)
+            if len(body["prompt"]) == THRESHOLD - 8:
+                reply["choices"][0]["finish_reason"] = "stop"
+            return status, reply
+
+        server.complete = ending_early
+        result = audit(pointing, fill=0, concurrency=1, keep_going=True)
+    spares = {probe["id"] for probe in manifest("run")["probes"] if probe.get("spare_for")}
+    assert spares and spares <= {row["id"] for row in rows(Path("run/replies.jsonl"))}
+    assert states(result)["a reply across the switch of RoPE"] == "sent"
+
+
+@pytest.mark.system
+def test_a_fault_in_every_group_cannot_pose_as_bfloat16(paged):
+    with paged("lse_in_base_2", sizes=Sizes(block=8, chunk=64)).serving() as pointing:
+        assert audit(pointing, fill=0).verdict == "fail"
 
 
 @pytest.mark.system

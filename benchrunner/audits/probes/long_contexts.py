@@ -9,6 +9,7 @@ USUAL_CHUNK = 512  # the smallest that servers prefill in by default
 LONG_REPLY_PROMPT, LONG_REPLY_TRIES, TRIES_AT_DEPTH = 112, 16, 8
 STORY = "Write a very long story, of {} chapters, about {} sailors."
 STEPS_BEFORE, CROSSING_STEPS = 8, 40
+SPARES_NEARER = (4, 7)  # in case the model ends its reply before a threshold
 
 
 def name_of(length: int) -> str:
@@ -76,7 +77,10 @@ def crossings(planner: Planner, shorter: int, length: int) -> None:
         size = threshold - STEPS_BEFORE
         is_new = shorter < size + CROSSING_STEPS <= length
         if is_new and size > len(planner.head) + len(planner.end):
-            planner.send(planner.prefix(Role.CROSSING, length, name_of(length), size, CROSSING_STEPS))
+            first = planner.send(planner.prefix(Role.CROSSING, length, name_of(length), size, CROSSING_STEPS))
+            for nearer in SPARES_NEARER:
+                spare = planner.prefix(Role.CROSSING, length, first.context, size + nearer, CROSSING_STEPS - nearer)
+                planner.send(spare.changed(spare_for=first.id))
 
 
 def _long_reply_at_depth(planner: Planner, length: int, shared: int, number: int) -> Probe:

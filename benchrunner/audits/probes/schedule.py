@@ -107,9 +107,10 @@ def _quick(planner: Planner, lengths: Sequence[int]) -> None:
 
 
 def without_spares(probes: Sequence[Probe]) -> list[Probe]:
-    """The probes that are sent if the first try at each long reply is long enough."""
+    """The probes that are sent if the first try at each long reply, and across each threshold, is long enough."""
     firsts = {probe.sampled: probe.id for probe in reversed(probes) if probe.role == Role.LONG_REPLY}
-    return [probe for probe in probes if probe.role != Role.LONG_REPLY or probe.id in firsts.values()]
+    needed = (probe for probe in probes if probe.spare_for is None or probe.repeats is not None)
+    return [probe for probe in needed if probe.role != Role.LONG_REPLY or probe.id in firsts.values()]
 
 
 def uncached_tokens(probes: Sequence[Probe], caches: bool) -> dict[int, int]:

@@ -56,7 +56,8 @@ def last_alone(planner: Planner) -> None:
 def _missing(planner: Planner, name: str, times: int) -> Iterator[Probe]:
     """Prefixes of one context, the longest first, at the lengths that the plan has fewer than `times` texts of."""
     # A question's size depends on its text, and a spare may not be sent.
-    fixed = [probe for probe in planner.probes if probe.role != Role.LONG_REPLY and "question" not in probe.context]
+    certain = (probe for probe in planner.probes if probe.role != Role.LONG_REPLY and probe.spare_for is None)
+    fixed = [probe for probe in certain if "question" not in probe.context]
     texts = {(probe.context, probe.size % PERIOD) for probe in fixed if probe.size >= SWEEP_FROM}
     counts = Counter(remainder for _, remainder in texts)
     first = SWEEP_FROM + len(planner.head) + len(planner.end)

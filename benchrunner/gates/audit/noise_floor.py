@@ -13,6 +13,7 @@ from benchrunner.gates import limits
 from benchrunner.gates.audit.fidelity import Replayed, groups, rare_groups, rows_of
 from benchrunner.gates.logprobs.token_diff import TokenDiff, mean
 from benchrunner.gates.logprobs.tolerance import Stretch, Tolerance, bernstein, by_chance
+from benchrunner.store.audit import SHORT
 
 ROUNDS = 8  # of clipping spikes, since their height depends on the mean that they are part of
 SHORT_TOKENS = 128  # about the size of a short prompt
@@ -38,10 +39,11 @@ class NoiseFloor:
         `stated` gives, for a length, the share of the rounded reference's drift that fits the engine's precision.
         """
         quietest, floors = {length: _quietest(requests) for length, requests in lengths.items()}, {}
+        coarsest = limits.FLOAT16_SHARE if _is_exact_when_shortest(lengths.get(SHORT, ())) else math.inf
         for length, requests in lengths.items():
             # A sum over more keys may round more, in proportion.
             quiet = min(ratio * max(length / (other or SHORT_TOKENS), 1) for other, ratio in quietest.items())
-            measured = limits.QUIET_RATIO / limits.HEADROOM * quiet
+            measured = min(limits.QUIET_RATIO / limits.HEADROOM * quiet, coarsest)
             scale = min(measured, stated(length))
             # With experts, a finer precision makes fewer errors and not smaller ones, so their mean is less steady.
             floors[length] = cls._of(requests, math.sqrt(scale) if is_routed else scale, is_routed, scale == measured)
@@ -169,6 +171,14 @@ def _typical(rows: Sequence[TokenDiff]) -> float:
     for _ in range(ROUNDS):
         typical = float(np.minimum(floors, limits.SPIKE * typical).mean())
     return typical
+
+
+def _is_exact_when_shortest(requests: Sequence[Replayed]) -> bool:
+    """Whether the engine computes in float32, even if a fault raises every group. Its larger products may be TF32."""
+    plain = [request for request in requests if not (request.probe.warm or request.probe.together)]
+    scored = _scored(rows_of([request for request in plain if request.probe.size <= SHORT_TOKENS // 2]))
+    drift = mean(row.drift for row in scored) or 0.0
+    return len(scored) >= limits.FEWEST_QUIET_TOKENS and drift < limits.EXACT_SHARE * _typical(scored)
 
 
 def _quietest(requests: Sequence[Replayed]) -> float:
