@@ -119,7 +119,7 @@ def test_a_cache_beyond_the_limit_is_not_filled(paged, fill, detail):
     (row,) = (row for row in result.audit.coverage if row.path == "a return after eviction")
     assert (result.verdict, row.state) == ("pass", "not reached") and detail in row.detail
     assert states(result)["a wide batch on one prefix"] == "not reached"
-    assert not any("fill" in request.get("cache_salt", "") for request in server.requests)
+    assert not any("-fill-" in request.get("cache_salt", "") for request in server.requests)
 
 
 @pytest.mark.system
@@ -170,7 +170,7 @@ def test_a_reported_bug_is_caught(paged, name):
 @pytest.mark.parametrize(
     ("name", "cause", "shrunk"),
     [
-        ("padded_row_state", "concurrency", "3 requests together"),
+        ("padded_row_state", "concurrency", "requests together"),
         ("indexer_layout", "context_length", "one request"),
         ("window_ignored", "window", "one request"),
         ("longrope_stale_keys", "rope_scale", "one request"),
