@@ -83,6 +83,10 @@ class Probe(Stored):
         change = len(self.edit.ids) - (self.edit.stop - self.edit.start) if self.edit else 0
         return self.shared + len(self.tail) + change
 
+    @property
+    def is_cold_and_alone(self) -> bool:
+        return not (self.warm or self.together)
+
 
 class Fill(Stored):
     """How far the cache had been filled when a request was sent."""

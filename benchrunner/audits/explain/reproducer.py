@@ -35,7 +35,7 @@ class Reproducer:
             self.server.close()
 
     def source(self, trial: Trial, cause: str) -> str:
-        batches, guilty = list(self._batches(trial)), self._guilty(trial)
+        batches, guilty = list(self._batches(trial)), self.trials.residuals.guilty(trial.checked)
         floor = self.trials.residuals.floor_of(trial.checked)
         rows = rows_of(trial.checked)
         counts = [count for count in (FEWEST_TO_SHOW * 2**power for power in range(8)) if count <= len(rows)]
@@ -61,9 +61,6 @@ class Reproducer:
             probe = self.trials.planner.whole(name := f"traffic-{size}", size, SHORT_STEPS)
             ids = self.trials.planner.contexts[name][: probe.shared] + probe.tail
             yield [{"body": self._body(Request(ids, probe.budget, cache_salt=name, cold=True))}]
-
-    def _guilty(self, trial: Trial) -> Replayed | None:
-        return next(filter(self.trials.residuals.first_wrong, trial.checked), None)
 
     def _batches(self, trial: Trial) -> Iterator[list[dict[str, Any]]]:
         recorder, checked = self.trials.recorder, {request.probe.id: request for request in trial.checked}
@@ -105,7 +102,7 @@ class Reproducer:
             listed = [[token, self.tokenizer.spelling(token), round(value, 6)] for token, value in model.items()]
             step = {"token": row.token, "model": listed, "unlisted": round(min(replay.best[row.step].values()), 6)}
             steps.append(step | ({"stopping": row.margin} if row.token is None else {}))
-        wrong = residuals.first_wrong(request) if request is self._guilty(trial) else None
+        wrong = residuals.first_wrong(request) if request is residuals.guilty(trial.checked) else None
         stretches = residuals.floors[request.probe.length].tolerance.stretch_limits
         return {
             "prompt_tokens": request.probe.size,

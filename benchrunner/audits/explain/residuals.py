@@ -37,7 +37,7 @@ class Residuals:
 
     def allowing(self, max_kl: float | None) -> "Residuals":
         """A quantized build is meant to differ. Its tolerance is the drift at which it would reach its limit."""
-        cold = rows_of([request for request in self.requests if not (request.probe.warm or request.probe.together)])
+        cold = rows_of([request for request in self.requests if request.probe.is_cold_and_alone])
         drift, kl = mean(row.drift for row in cold), mean(row.kl_bound for row in cold)
         if not (max_kl and drift and kl):
             return self
@@ -95,6 +95,10 @@ class Residuals:
         far = next((index for index, row in enumerate(rows) if max(row.drift or 0.0, row.margin) > limit), len(rows))
         first = bisect_left(rows, True, hi=far, key=lambda row: bool(self.fault(request.within(0, row.step + 1))))
         return rows[first].position if first < len(rows) else None
+
+    def guilty(self, requests: Sequence[Replayed]) -> Replayed | None:
+        """The first of them that has a wrong position."""
+        return next(filter(self.first_wrong, requests), None)
 
     def floor_of(self, requests: Sequence[Replayed]) -> NoiseFloor:
         return max((self.floors[request.probe.length] for request in requests), key=lambda floor: floor.mean)

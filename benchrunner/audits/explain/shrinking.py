@@ -157,7 +157,7 @@ class Shrinker:
     def _on_the_models_path(self, best: Trial) -> Iterator[Script]:
         """A mended engine would not repeat a wrong choice before the fault shows, so that moves into the prompt."""
         script = best.script
-        guilty = next(filter(self.residuals.first_wrong, best.checked), None)
+        guilty = self.residuals.guilty(best.checked)
         if not guilty or not self.trials.planner.engine.takes_ids or script.fills:
             return
         steps = (self.residuals.first_wrong(guilty) or 0) - guilty.probe.size

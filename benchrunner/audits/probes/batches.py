@@ -2,10 +2,10 @@
 
 from benchrunner.audits.probes import long_contexts
 from benchrunner.audits.probes.planner import LEAST_STEPS, QUOTE_STEPS, Planner
-from benchrunner.store.audit import WIDE_BATCH, Probe, Role
+from benchrunner.store.audit import Probe, Role
 
-# Just past the sizes that engines capture graphs for, and at which they change kernels.
-WIDE_AT_FIRST, WIDE = WIDE_BATCH, 33
+# Like WIDE_BATCH, just past a size that engines capture graphs for, and at which they change kernels.
+WIDER_BATCH = 33
 SHORTEST_PREFIX = 96
 TOKENS_PER_BATCH, MOST_UNEQUAL = 1024, 4
 SCAN_CHUNK = 64  # recurrent layers save their state on a grid of this size, or of the cache's blocks

@@ -7,7 +7,7 @@ from benchrunner.audits.probes import batches, conversations, full_cache, long_c
 from benchrunner.audits.probes.planner import COLD_STEPS, QUOTE_STEPS, SHORT_STEPS, Planner
 from benchrunner.errors import UsageError
 from benchrunner.settings.audit import ProbeSettings
-from benchrunner.store.audit import Probe, Role
+from benchrunner.store.audit import WIDE_BATCH, Probe, Role
 
 DEFAULT_LENGTH, SHORTEST_LENGTH, SMALLEST_WINDOW = 1024, 256, 448
 LONGEST_OPENING = 4096
@@ -58,7 +58,7 @@ def _whole(planner: Planner, lengths: Sequence[int]) -> None:
         if length == lengths[-1]:
             long_contexts.long_replies(planner, length)
         if engine.caches and engine.width > 1:
-            batches.wide(planner, length, batches.WIDE if shorter else batches.WIDE_AT_FIRST)
+            batches.wide(planner, length, batches.WIDER_BATCH if shorter else WIDE_BATCH)
             batches.unequal(planner, length, others[-1])
         if engine.caches:
             long_contexts.one_past_a_hit(planner, length)

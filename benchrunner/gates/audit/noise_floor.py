@@ -175,7 +175,7 @@ def _typical(rows: Sequence[TokenDiff]) -> float:
 
 def _is_exact_when_shortest(requests: Sequence[Replayed]) -> bool:
     """Whether the engine computes in float32, even if a fault raises every group. Its larger products may be TF32."""
-    plain = [request for request in requests if not (request.probe.warm or request.probe.together)]
+    plain = [request for request in requests if request.probe.is_cold_and_alone]
     scored = _scored(rows_of([request for request in plain if request.probe.size <= SHORT_TOKENS // 2]))
     drift = mean(row.drift for row in scored) or 0.0
     return len(scored) >= limits.FEWEST_QUIET_TOKENS and drift < limits.EXACT_SHARE * _typical(scored)
