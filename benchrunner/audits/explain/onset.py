@@ -66,7 +66,7 @@ class OnsetSearch:
         before = self.wrong // 2 - POINT_STEPS
 
         def shown(sizes: Iterable[int]) -> int:
-            probes = (self.planner.whole(f"other-{size}", size, steps, self.length) for size in sizes)
+            probes = (self.planner.whole(f"other-{n}-{size}", size, steps, self.length) for n, size in enumerate(sizes))
             return sum(trial.shows for trial in self._alone(probes))
 
         return shown(beyond) >= 2 and not shown([before])

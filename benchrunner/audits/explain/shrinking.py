@@ -58,8 +58,7 @@ class Shrinker:
         history = list(map(_unfilled, script.history)) if self.named.kind == "concurrency" else []
         one_by_one = [_unfilled(probe).changed(turn=-1 - index) for index, probe in enumerate(script.checked)]
         trials = self.trials.run([script] * REPEATS + [Script(history, one_by_one)] * CONTROLS)
-        repeats, controls = trials[:REPEATS], trials[REPEATS:]
-        return len(repeats) == REPEATS and all(t.shows for t in repeats) and not any(t.shows for t in controls)
+        return [trial.shows for trial in trials] == [True] * REPEATS + [False] * CONTROLS
 
     def _shows(self, request: Replayed) -> bool:
         return self.residuals.severity([request]) > 1
