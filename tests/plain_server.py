@@ -36,6 +36,7 @@ class PlainServer:
         self.gives, self.fault, self.edit, self.samples = gives, fault, edit, samples
         listed = {"id": str(folder), "owned_by": owner or ("vllm" if gives == "ids" else "other")}
         self.pages = {"/v1/models": {"data": [listed]}}
+        self.meeting_s = 0.002  # that each request waits, so that those which were sent together meet
         self.requests, self.waiting, self.lock = [], [], threading.Lock()
 
     def with_fp8_activations(self):
@@ -56,7 +57,7 @@ class PlainServer:
         if body.get("echo"):
             return None
         self.waiting.append(body)
-        time.sleep(0.002)  # so that requests which were sent together meet here
+        time.sleep(self.meeting_s)
         with self.lock:
             self.requests.append(body)
             ids, scores = self.generate(body, together=len(self.waiting) > 1)
