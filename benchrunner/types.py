@@ -91,6 +91,8 @@ class Request:
     cache_salt: str | None = None
     cold: bool = False
     wait_s: float = 0.0  # for a server: how long after the start of its batch to send it
+    # The positions at which later prompts of the run are expected to leave this one. None if they are not known.
+    branches: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

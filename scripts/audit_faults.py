@@ -50,8 +50,8 @@ def watched(engine: Any) -> Callable[[Any, int], Serving]:
     """Gives a slot's state, from the size of its batch."""
     opened, known = engine.runner.open, {}
 
-    def open_and_note(ids: Any, reserve: int) -> Any:
-        slot, reused = opened(ids, reserve)
+    def open_and_note(ids: Any, *options: Any) -> Any:
+        slot, reused = opened(ids, *options)
         known[slot] = len(ids), reused
         return slot, reused
 

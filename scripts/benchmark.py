@@ -33,12 +33,14 @@ from tests.servers import serving
 from tests.support import BIN, ROOT, SMOL, Launched, mpirun, rows
 
 PASSKEYS = ["passkey", "--lengths", "1k,2k", "--depth-steps", 5, "--samples", 1]
+QUESTIONS = ["kv_retrieval", "--lengths", "2k", "--samples", 1, "--shared-context"]
 # name: the model, and the examples
 CASES: dict[str, tuple[str, list[Any]]] = {
     "passkey": (SMOL, PASSKEYS),
-    "shared kv_retrieval": (SMOL, ["kv_retrieval", "--lengths", "2k", "--samples", 1, "--shared-context"]),
+    "shared kv_retrieval": (SMOL, QUESTIONS),
     "hybrid": ("hybrid", PASSKEYS),
     "experts": ("experts", PASSKEYS),
+    "shared kv_retrieval, experts": ("experts", QUESTIONS),
 }
 CORES = len(os.sched_getaffinity(0))
 Timed = dict[str, Any]  # startup_s, generate_s and replies

@@ -32,6 +32,7 @@ class Facts:
     revision: str | None = None
     batch_size: int = 1  # used when the user names none
     batch_tokens: int = 0  # batches may grow beyond that size while they hold at most this many tokens
+    sequence_tokens: int = 0  # as how many of those a further request's windows and recurrent states count
     prefix_reuse: bool = False
     takes_chat: bool = False  # it applies a chat template itself, so there can be no assistant prefill
     missing: str | None = None  # why it cannot load on this host. A dry run goes on all the same

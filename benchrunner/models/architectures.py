@@ -13,6 +13,9 @@ DENSE_LAYER_TYPES = frozenset(
     {"full_attention", "sliding_attention", "chunked_attention", "attention", "hybrid", "hybrid_sliding"}
     | {"linear_attention", "mamba", "conv", "moe", "mlp", "dummy"}
 )
+RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "hybrid", "hybrid_sliding")
+# What configs call the numbers that a recurrent layer keeps for each of its channels.
+STATE_SIZES = ("linear_key_head_dim", "linear_head_dim", "ssm_state_size", "mamba_d_state", "state_size")
 ROPE_SWITCH = "switch of RoPE"
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
@@ -113,10 +116,20 @@ class Layer:
     cached: int  # numbers for each token. A recurrent layer has none
     expanded: int  # those that a latent becomes, for each token, while its layer attends
     window: float
+    state: int  # the numbers of its recurrent state
     inner: int  # the width of its feed-forward part, for one token
 
     def cache(self, tokens: int) -> int:
         return int(self.cached * min(tokens, self.window))
+
+    def token_bytes(self, itemsize: int, tp: int) -> float:
+        """What each token adds to its cache on the fullest rank of TP."""
+        return self.cached * itemsize * math.ceil(self.kv_heads / tp) / self.kv_heads
+
+    def fixed_bytes(self, itemsize: int, tp: int, tokens: float) -> float:
+        """What a sequence of so many tokens holds in a window or a state. A state is in float32, and may be unsplit."""
+        in_window = min(tokens, self.window) if self.window < math.inf else 0
+        return self.token_bytes(itemsize, tp) * in_window + 4 * self.state
 
     def operations(self, new: float, position: float) -> float:
         """The arithmetic for `new` tokens at about this position."""
@@ -152,6 +165,8 @@ def _layer(module: Any, config: Any, kind: str) -> Layer:
     attends = ("attention" in kind or "hybrid" in kind) and kind != "linear_attention"
     is_local = "sliding" in kind or "chunked" in kind
     dense = field("intermediate_size", default=4 * config.hidden_size)
+    outputs = (part for name, part in module.named_modules() if name.endswith(("out_proj", "o_proj")))
+    mixer_width = max((getattr(part, "in_features", 0) for part in outputs), default=0)
     return Layer(
         weights=sum(sizes.values()),
         experts=experts,
@@ -162,5 +177,6 @@ def _layer(module: Any, config: Any, kind: str) -> Layer:
         cached=cached if attends else 0,
         expanded=expanded,
         window=field("sliding_window", "attention_chunk_size", default=math.inf) if is_local else math.inf,
+        state=mixer_width * field(*STATE_SIZES, default=0) if kind in RECURRENT_LAYER_TYPES else 0,
         inner=chosen * (field("moe_intermediate_size", default=dense) + config.hidden_size) if experts else dense,
     )

@@ -17,10 +17,13 @@ def vouched_identity(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[
 
 
 def run_identity(stored: Manifest, now: Mapping[str, Any]) -> dict[str, Any]:
-    """Prefix reuse that was asked for all along is no change, although an earlier release lacked it for the model."""
-    if stored.settings.engine.prefix_reuse and now.get("prefix_reuse"):
-        return stored.identity | {"prefix_reuse": True}
-    return stored.identity
+    """What was asked for all along is no change, although an earlier release lacked it for the model."""
+    asked, identity = stored.settings.engine, dict(stored.identity)
+    if asked.prefix_reuse and now.get("prefix_reuse"):
+        identity["prefix_reuse"] = True
+    if asked.batch_size is None and now.get("batch_size") == "auto":
+        identity["batch_size"] = "auto"
+    return identity
 
 
 def places_of_unnoted_baseline(run: StoredRun, typed: Path) -> list[Path]:

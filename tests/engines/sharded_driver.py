@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchrunner.engines import registry
+from benchrunner.engines.builtin.general_runner import GeneralRunner
 from benchrunner.errors import UsageError
 from benchrunner.runtime.mpi import launchers
 from benchrunner.runtime.mpi.world import World
@@ -18,14 +19,16 @@ def run(case, layout, group):
     options = {"dtype": case.get("dtype", "float32"), "args": case["args"], "longest": 400}
     engine = registry.create(EngineSettings(model=case["model"], device="cpu", layout=layout, **options))
     try:
-        batches = engine.facts().batch_tokens > 0
+        engine.facts()
         loaded, sampling = engine.load(group), Sampling(**case.get("sampling", {}))
     except UsageError as error:
         engine.close()
         return {"refused": str(error)}
     requests = [Request(ids, case["new"], sampling, i) for i, ids in enumerate(case["prompts"])]
     done = engine.generate(requests)
-    path = {} if batches else {"chunks": engine.runner.chunks, "our_attention": engine.runner.attention.active}
+    runner, path = engine.runner, {"batches": engine.runner.batches}
+    if isinstance(runner, GeneralRunner):
+        path |= {"chunks": runner.chunks, "our_attention": runner.attention.active}
     engine.close()
     return {"completions": [asdict(completion) for completion in done], **asdict(loaded), **path}
 

@@ -1,6 +1,7 @@
 """The general runner's attention. It holds no length x length scores or mask, and can span the ranks of CP."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,12 +10,23 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.parallel.axes import Axis
+from benchrunner.engines.builtin.runner import CacheFilled
 from benchrunner.errors import RunError
 from benchrunner.models.architectures import sparse_layer_types
 
 # Models pass these on to every attention function. The mask already holds the window.
 HARMLESS = frozenset({"dropout", "sliding_window", "position_ids", "cache_position", "logits_to_keep"})
 ALL_HEADS = [(slice(None), slice(None))]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass: several tokens of one sequence, or one token of each sequence of a batch."""
+
+    starts: list[int]  # the position of each sequence's first new token
+    tokens: int
+    visible: torch.Tensor | None = None  # in a batch: [sequences, cells], which of the pool's cells each one reads
+    stop_at_layer: int | None = None
 
 
 class Attention:
@@ -33,9 +45,9 @@ class Attention:
         self.applies = is_plain and is_pluggable and not sparse_layer_types(model.config)
         self.active = False
         self.saw_mask = False
-        self.new_tokens = 0  # the tokens of the current pass, whose keys every rank of CP has
+        self.work = Pass([0], 0)
         AttentionInterface.register(self.name, self._forward)
-        AttentionMaskInterface.register(self.name, _mask)
+        AttentionMaskInterface.register(self.name, self._mask)
 
     def use(self, active: bool) -> None:
         """Switches the model between this attention and the one that it was loaded with."""
@@ -56,70 +68,120 @@ class Attention:
         s_aux: torch.Tensor | None = None,
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
-        """query is [1, heads, tokens, dim]; the result is [1, tokens, heads, dim]."""
-        mask = self._checked(module, attention_mask, options)
+        """query is [sequences, heads, tokens, dim]; the result is [sequences, tokens, heads, dim]."""
+        mask = self._checked(module, attention_mask, options, has_rows=len(key) == len(query))
+        if getattr(module, "layer_idx", -1) == self.work.stop_at_layer:
+            raise CacheFilled
         scale, width = scaling or query.shape[-1] ** -0.5, value.shape[-1]
-        query, key, value = kernels.equally_wide(query[0], key[0], value[0])
-        outputs = [
-            self._attend(query[heads], key[kv], value[kv], mask, scale, softcap, s_aux) for heads, kv in self.runs
-        ]
-        return torch.cat(outputs)[None, ..., :width].transpose(1, 2).contiguous(), None
+        query, key, value = kernels.equally_wide(query, key, value)
+        outputs = []
+        for heads, kv in self.runs:
+            inputs = query[:, heads], key[:, kv], value[:, kv]
+            if mask is None:
+                outputs.append(self._over_pool(*inputs, scale, softcap, s_aux))
+            else:
+                outputs.append(_over_windows(*inputs, mask, scale, softcap, s_aux))
+        return torch.cat(outputs, dim=1)[..., :width].transpose(1, 2).contiguous(), None
 
-    def _checked(self, module: Any, mask: torch.Tensor | None, options: dict[str, Any]) -> torch.Tensor | None:
-        """Notes what would be ignored, and returns the mask as [new, all]."""
+    def _checked(
+        self, module: Any, mask: torch.Tensor | None, options: dict[str, Any], has_rows: bool
+    ) -> torch.Tensor | None:
+        """Notes what would be ignored. `has_rows` says that each sequence has its own row of keys, as in a window."""
         given = {name for name, value in options.items() if value is not None and not isinstance(value, bool)}
         self.unknown |= given - HARMLESS
         if options.get("is_causal") is False or not getattr(module, "is_causal", True):
             self.unknown.add("is_causal=False")
-        if mask is not None and (mask.dtype != torch.bool or mask.shape[:2] != (1, 1)):
+        if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1 or not has_rows):
             self.unknown.add("a mask of its own")
             mask = None
         self.saw_mask = self.saw_mask or mask is not None
         if self.unknown and self.trusted:
             raise RunError(f"the model's attention now takes {min(self.unknown)}, which is not implemented")
-        return None if mask is None else mask[0, 0]
+        return mask
 
-    def _attend(
+    def _over_pool(
         self,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        mask: torch.Tensor | None,
         scale: float,
         softcap: float | None,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        is_plain = softcap is None and sinks is None
-        if mask is not None:  # a window, which every rank keeps whole
-            if is_plain:
-                return kernels.attend_masked(query, key, value, scale, mask)
-            parts = [kernels.in_blocks(query, key, value, scale, softcap, mask)]
-        elif is_plain and self.axis.size == 1:
-            return kernels.attend(query, key, value, scale, None)
+        """Causal attention over every position. A batch's sequences stand in as the positions of one."""
+        visible, sequences = self.work.visible, len(query)
+        query, key, value = query.transpose(0, 1).flatten(1, 2), key[0], value[0]
+        if softcap is None and sinks is None and self.axis.size == 1:
+            if visible is None:
+                output = kernels.attend(query, key, value, scale, None)
+            else:
+                output = kernels.attend_masked(query, key, value, scale, visible)
         else:
-            parts = self._causal_parts(query, key, value, scale, softcap)
-        if sinks is not None:  # a sink takes a part of the attention, and has no value
-            parts.append(kernels.Part(torch.zeros_like(parts[0].output), sinks[:, None].expand_as(parts[0].lse)))
-        return kernels.merge(parts).output.to(query.dtype)
+            if visible is None:
+                parts = self._causal_parts(query, key, value, scale, softcap)
+            else:
+                cells = slice(visible.shape[1])
+                parts = [kernels.in_blocks(query, key[:, cells], value[:, cells], scale, softcap, visible)]
+            output = _merged(self._of_all_ranks(parts), sinks).to(query.dtype)
+        return output.unflatten(1, (sequences, -1)).transpose(0, 1)
 
     def _causal_parts(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, softcap: float | None
     ) -> list[kernels.Part]:
-        def over(keys: slice, causal: bool) -> kernels.Part:
-            return kernels.attend_part(query, key[:, keys], value[:, keys], scale, softcap, causal)
+        """Over this rank's keys: those that all the queries see, and those among the queries' own positions."""
+        axis, end = self.axis, self.work.starts[0] + self.work.tokens
+        start = end - query.shape[1]  # a model's late layers may drop the tokens whose logits are not wanted
+        past = slice(axis.share(start if end - start > 1 else end))
+        parts = [kernels.attend_part(query, key[:, past], value[:, past], scale, softcap, causal=False)]
+        if (new := slice(past.stop, axis.share(end))).stop > new.start:
+            first = (axis.rank - start) % axis.size
+            parts.append(kernels.attend_strided(query, key[:, new], value[:, new], scale, softcap, first, axis.size))
+        return parts
 
-        past = over(slice(None, -self.new_tokens), causal=False)
-        parts, queries = [past], query.shape[1]
-        if self.axis.size > 1:  # every rank's attention over its shard of the past, in one collective
-            packed = torch.cat([past.output, past.lse[..., None]], dim=-1)
-            parts = [kernels.Part(part[..., :-1], part[..., -1]) for part in self.axis.all_gather(packed)]
-        if queries < self.new_tokens:  # a model's late layers may drop the tokens whose logits are not wanted
-            parts.append(over(slice(-self.new_tokens, -queries), causal=False))
-        return [*parts, over(slice(-queries, None), causal=True)]
+    def _of_all_ranks(self, parts: list[kernels.Part]) -> list[kernels.Part]:
+        if self.axis.size == 1:
+            return parts
+        output, lse = kernels.merge(parts)
+        packed = self.axis.all_gather(torch.cat([output, lse[..., None]], dim=-1))
+        return [kernels.Part(part[..., :-1], part[..., -1]) for part in packed]
+
+    def _mask(self, **options: Any) -> torch.Tensor | None:
+        """None stands for plain causal attention. Any other pattern, such as a window, gets transformers' own mask."""
+        if options.get("mask_function") is causal_mask_function and options.get("attention_mask") is None:
+            return None
+        options["allow_is_causal_skip"] = False
+        if self.work.visible is None:
+            return sdpa_mask(**options)
+        masks, options = [], options | {"batch_size": 1, "allow_is_bidirectional_skip": False}
+        for position in self.work.starts:
+            first = position + 1 - options["kv_length"]  # below zero where the window is padded
+            mask = sdpa_mask(**options | {"q_offset": position, "kv_offset": first})
+            masks.append(mask & (torch.arange(first, position + 1, device=mask.device) >= 0))
+        return torch.cat(masks)
 
 
-def _mask(**options: Any) -> torch.Tensor | None:
-    """None stands for plain causal attention. Any other pattern, such as a window, gets transformers' own mask."""
-    if options.get("mask_function") is causal_mask_function and options.get("attention_mask") is None:
-        return None
-    return sdpa_mask(**options | {"allow_is_causal_skip": False})
+def _over_windows(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """Every rank of CP keeps a window whole. A batch's sequences stand in as further heads."""
+    sequences = len(query)
+    mask = mask.repeat_interleave(key.shape[1], dim=0) if sequences > 1 else mask[0, 0]
+    query, key, value = (tensor.flatten(0, 1) for tensor in (query, key, value))
+    if softcap is None and sinks is None:
+        output = kernels.attend_masked(query, key, value, scale, mask)
+    else:
+        part = kernels.in_blocks(query, key, value, scale, softcap, mask)
+        output = _merged([part], None if sinks is None else sinks.repeat(sequences)).to(query.dtype)
+    return output.unflatten(0, (sequences, -1))
+
+
+def _merged(parts: list[kernels.Part], sinks: torch.Tensor | None) -> torch.Tensor:
+    if sinks is not None:  # a sink takes a part of the attention, and has no value
+        parts = [*parts, kernels.Part(torch.zeros_like(parts[0].output), sinks[:, None].expand_as(parts[0].lse))]
+    return kernels.merge(parts).output

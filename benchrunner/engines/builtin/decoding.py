@@ -64,15 +64,18 @@ class Generation:
 
 
 def batches(runner: Runner, requests: Sequence[Request]) -> list[Sequence[Request]]:
-    return [requests] if runner.batches else [[request] for request in requests]
+    """A prompt of one token leaves no recurrent state to join to the others'."""
+    if runner.batches and all(len(request.ids) > 1 for request in requests):
+        return [requests]
+    return [[request] for request in requests]
 
 
 def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread_steps: int) -> list[Completion]:
     """Reading a token back waits for the device, so up to `unread_steps` run first. Any past a reply's end are lost."""
-    replies = [
-        Generation(request, sampler.Sampler(request, ending.tokens), *runner.open(request.ids, request.max_new_tokens))
-        for request in requests
-    ]
+    replies = []
+    for request in requests:
+        sequence, reused = runner.open(request.ids, request.max_new_tokens, request.branches)
+        replies.append(Generation(request, sampler.Sampler(request, ending.tokens), sequence, reused))
     running = replies
     while running:
         first = running[0]  # under LongRoPE it is the only one

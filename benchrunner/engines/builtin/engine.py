@@ -1,5 +1,7 @@
 import gc
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -90,13 +92,32 @@ class TransformersEngine(Checkpoint):
     @property
     def reuses(self) -> bool:
         """Where the rotation depends on a prompt's length, two prompts share no keys."""
+        return self.settings.prefix_reuse and not self._has_length_dependent_rope
+
+    @property
+    def _has_length_dependent_rope(self) -> bool:
         rope = str(getattr(self.config.get_text_config(), "rope_parameters", None) or configs.rope(self.config))
-        return self.settings.prefix_reuse and not any(kind in rope for kind in LENGTH_DEPENDENT)
+        return any(kind in rope for kind in LENGTH_DEPENDENT)
 
     @property
     def _is_our_tp_alone(self) -> bool:
-        """Whether our TP applies, without PP or CP. Only then can prompts share a batch, and MPI do the all-reduce."""
+        """Whether our TP applies, without PP or CP. Only then does the split runner run, and MPI the all-reduce."""
         return shards.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
+
+    @cached_property
+    def layers(self) -> list[architectures.Layer]:
+        return architectures.layer_sizes(self.skeleton)
+
+    @property
+    def batches(self) -> bool:
+        """Whether requests are expected to decode together. For the general runner, a trial has the last word."""
+        if self._has_length_dependent_rope:
+            return False
+        if self._is_our_tp_alone:
+            return True
+        if architectures.sparse_layer_types(self.config):
+            return False
+        return any(layer.cached and layer.window == math.inf for layer in self.layers)
 
     def facts(self) -> Facts:
         config, layout = self.config, self.settings.layout
@@ -107,7 +128,6 @@ class TransformersEngine(Checkpoint):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
         if self.args.collectives == "mpi" and layout.dp < layout.ranks and not self._is_our_tp_alone:
             raise UsageError("--engine-arg collectives=mpi cannot carry this model in this layout. Leave it out.")
-        batches = self._is_our_tp_alone and configs.rope(config)["rope_type"] not in LENGTH_DEPENDENT
         supports = SAMPLING | {
             "config",
             "float32_head",
@@ -118,9 +138,10 @@ class TransformersEngine(Checkpoint):
             "pp",
             "cp",
         }
-        if self.reuses and batches:
+        if self.reuses and self._is_our_tp_alone:
             supports |= {"answer_logprobs"}
         dtype = hardware.fast_dtype(self.settings.dtype, device, config)
+        batch_tokens, sequence_tokens = self._batch_room(getattr(torch, dtype).itemsize) if self.batches else (0, 0)
         return Facts(
             version=f"benchrunner {__version__}, transformers {transformers.__version__}, torch {torch.__version__}",
             max_length=self.args.max_length or configs.window(config),
@@ -129,17 +150,25 @@ class TransformersEngine(Checkpoint):
             device=device,
             revision=hub.commit_of(self.folder),
             prefix_reuse=self.reuses,
-            batch_tokens=self._batch_tokens(dtype) if batches and not self.settings.batch_size else 0,
-            serial=not batches,
+            batch_tokens=0 if self.settings.batch_size else batch_tokens,
+            sequence_tokens=sequence_tokens,
+            serial=not self.batches,
             chunk_tokens=self.args.prefill_chunk or PREFILL_CHUNK[device],
         )
 
-    def _batch_tokens(self, dtype: str) -> int:
-        config = self.config
-        kv_heads = max(len(shard.kv_heads) for shard in shards.for_ranks(config, self.settings.layout.tp))
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * getattr(torch, dtype).itemsize
-        return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS)
+    def _batch_room(self, itemsize: int) -> tuple[int, int]:
+        """The tokens that a default batch may hold, and as how many a sequence's windows and states count."""
+        config, layout, fixed = self.config, self.settings.layout, 0.0
+        if self._is_our_tp_alone:
+            kv_heads = max(len(shard.kv_heads) for shard in shards.for_ranks(config, layout.tp))
+            head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+            per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * itemsize
+        else:
+            full = [layer for layer in self.layers if layer.window == math.inf]
+            per_token = sum(layer.token_bytes(itemsize, layout.tp) for layer in full) / layout.pp
+            per_token = (per_token + max(layer.expanded for layer in full) * itemsize / layout.tp) / layout.cp
+            fixed = sum(layer.fixed_bytes(itemsize, layout.tp, math.inf) for layer in self.layers) / layout.pp
+        return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS), math.ceil(fixed / per_token)
 
     def load(self, group: Group) -> Loaded:
         from benchrunner.engines.builtin import loading, self_check
@@ -153,7 +182,8 @@ class TransformersEngine(Checkpoint):
         self.ending = decoding.Ending(configs.end_tokens(folder, config), decode)
         try:
             grid = self._connect(group, device)
-            self.runner = loading.Loader(settings, folder, config, group, grid, like, chunk, self.reuses).runner()
+            loader = loading.Loader(settings, folder, config, group, grid, like, chunk, self.reuses, self.batches)
+            self.runner = loader.runner()
         except self_check.Mismatch as mismatch:
             raise self._refusal(str(mismatch), group) from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -188,10 +218,11 @@ class TransformersEngine(Checkpoint):
 
     def generate(self, requests: Sequence[Request]) -> list[Completion]:
         self.check_vocabulary(max(max(request.ids) for request in requests))
+        batches = decoding.batches(self.runner, requests)
         with torch.inference_mode():
             return [
-                done
-                for batch in decoding.batches(self.runner, requests)
+                replace(done, serial=len(batches) > 1)
+                for batch in batches
                 for done in decoding.generate(self.runner, batch, self.ending, self.unread_steps)
             ]
 

@@ -106,6 +106,28 @@ def attend_part(
     return Part(output.reshape(heads, new, width).float(), lse.reshape(heads, new))
 
 
+def attend_strided(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    scale: float,
+    softcap: float | None,
+    first: int,
+    stride: int,
+) -> Part:
+    """Causal attention where the keys belong to the positions of queries `first`, `first + stride` and so on.
+
+    The queries from one key up to the next see the same keys, so they stand in as heads, and no mask is needed.
+    """
+    (heads, new, _), keys = query.shape, key.shape[1]
+    padded = pad(query[:, first:], (0, 0, 0, keys * stride - (new - first)))
+    as_heads = padded.unflatten(1, (keys, stride)).transpose(1, 2).flatten(0, 1)
+    part = attend_part(as_heads, key, value, scale, softcap, causal=True)
+    output, lse = (tensor.unflatten(0, (heads, stride)).transpose(1, 2).flatten(1, 2) for tensor in part)
+    # The queries before the first key see none.
+    return Part(pad(output, (0, 0, first, 0))[:, :new], pad(lse, (first, 0), value=MASKED)[:, :new])
+
+
 def in_blocks(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -123,16 +145,18 @@ def in_blocks(
         if softcap:
             scores = torch.tanh(scores / softcap) * softcap
         if mask is not None:
-            scores = scores.masked_fill(~mask[:, block], MASKED)
+            scores = scores.masked_fill(~mask[..., block], MASKED)
         output = scores.softmax(-1).to(value.dtype) @ value[:, None, block]
         total = merge([total, Part(output.flatten(0, 1).float(), scores.logsumexp(-1).flatten(0, 1))])
     return total
 
 
 def merge(parts: Sequence[Part]) -> Part:
-    lses = torch.stack([part.lse.float() for part in parts])
-    output = sum(part.output * weight[..., None] for part, weight in zip(parts, lses.softmax(0), strict=True))
-    return Part(output, lses.logsumexp(0))
+    output, lse = parts[0]
+    for part in parts[1:]:
+        output = output.lerp(part.output, torch.sigmoid(part.lse - lse)[..., None])
+        lse = torch.logaddexp(lse, part.lse)
+    return Part(output, lse)
 
 
 def _by_group(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:

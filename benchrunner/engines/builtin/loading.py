@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from benchrunner.engines.builtin.attention import Attention
 from benchrunner.engines.builtin.general_runner import GeneralRunner
-from benchrunner.engines.builtin.parallel import pipeline, plans, shards
+from benchrunner.engines.builtin.parallel import context, pipeline, plans, shards
 from benchrunner.engines.builtin.parallel.axes import Axes
 from benchrunner.engines.builtin.parallel.shards import Shard
 from benchrunner.engines.builtin.runner import Runner
@@ -37,6 +37,7 @@ class Loader:
     like: torch.Tensor  # has the dtype and the device
     chunk: int
     reuse: bool
+    batches: bool
 
     def runner(self) -> Runner:
         with torch.no_grad():
@@ -58,7 +59,7 @@ class Loader:
         runner = GeneralRunner(model, attention, stage, self.chunk, heartbeat)
         runner.chunks, runner.reuses, attention.trusted = True, self.reuse, True
         self.group.all_gather(None)
-        self._shed(runner, SelfCheck(runner, self.group, self.like.dtype))
+        self._tune(runner, model.model.layers, SelfCheck(runner, self.group, self.like.dtype))
         return runner
 
     def _with_transformers_loader(self) -> Runner:
@@ -83,8 +84,7 @@ class Loader:
         check = SelfCheck(runner, self.group, torch.bfloat16 if is_coarse else self.like.dtype)
         self.group.all_gather(None)  # a slow disk must not run down the timeouts of transformers' collectives
         check.choose_path(self.reuse, self._unsplit_logits)
-        if stage:
-            self._shed(runner, check)
+        self._tune(runner, layers, check)
         return runner
 
     def _stage(self, skeleton: Any) -> pipeline.Stage | None:
@@ -96,10 +96,16 @@ class Loader:
         costs = pipeline.costs(architectures.layer_sizes(skeleton), embedding, tokens)
         return pipeline.Stage(axes.pp, pipeline.balance(costs, axes.pp.size)[axes.pp.rank])
 
-    def _shed(self, runner: GeneralRunner, check: SelfCheck) -> None:
-        before = check.logits()  # this pass also measures the cache
-        if runner.stage:
-            runner.stage.shed_ends(runner.model, lambda: check.agrees_with(before))
+    def _tune(self, runner: GeneralRunner, layers: Any, check: SelfCheck) -> None:
+        """Keeps each saving that leaves the trial's logits as they are."""
+        if self.axes.pp.size * self.axes.cp.size > 1:
+            before = check.logits()  # this pass also measures the cache
+            if runner.stage:
+                runner.stage.shed_ends(runner.model, lambda: check.agrees_with(before))
+            if self.axes.cp.size > 1:
+                context.share_out(layers, self.axes.cp, lambda: check.agrees_with(before))
+        if self.batches:
+            check.try_batches()
 
     def _from_pretrained(self, kind: Any, config: Any, **options: Any) -> Any:
         if getattr(self.config, "quantization_config", None) and not options:  # it cannot be moved once loaded

@@ -11,6 +11,11 @@ from benchrunner.models import configs, rope
 from benchrunner.types import Passage
 
 LENGTH_DEPENDENT = ("dynamic", "longrope")
+RIDING_TOKENS = 32  # up to this many uncached tokens before a passage's scored part get no prefill pass, but join it
+
+
+class CacheFilled(Exception):
+    """Ends a prefill pass once the last layer has stored its keys and values: nothing after that is used."""
 
 
 class Runner(Protocol):
@@ -20,8 +25,11 @@ class Runner(Protocol):
     kv_bytes_per_token: int | None
     rope: "LengthDependentRope"
 
-    def open(self, ids: Sequence[int], reserve: int) -> tuple[Any, int]:
-        """Takes in all of a prompt but its last token. Returns the sequence, and how many tokens a cache supplied."""
+    def open(self, ids: Sequence[int], reserve: int, branches: Sequence[int] | None = None) -> tuple[Any, int]:
+        """Takes in all of a prompt but its last token. Returns the sequence, and how many tokens a cache supplied.
+
+        `branches` are as in Request. A batch's sequences are all opened before its first step.
+        """
 
     def step(self, sequences: Sequence[Any], tokens: torch.Tensor) -> torch.Tensor:
         """Appends a token to each sequence. Returns the logits [sequences, vocabulary] of what follows."""

@@ -10,12 +10,13 @@ from torch.utils._pytree import tree_leaves
 from transformers import GenerationConfig
 
 from benchrunner.engines.builtin.decoding import NOT_FINITE
-from benchrunner.engines.builtin.general_runner import GeneralRunner, grows
+from benchrunner.engines.builtin.general_runner import GeneralRunner
+from benchrunner.engines.builtin.history import SequenceState
 from benchrunner.engines.group import Group
 from benchrunner.errors import RunError
 from benchrunner.types import Passage
 
-TOKENS, CHUNK = 36, 8
+TOKENS, CHUNK, BATCH_STEPS = 36, 8, 3
 # The rows of logits that are compared. Passes of several tokens alternate with decode steps.
 ENDS = (27, 28, 31, 32, 35, 36)
 # The most by which a row may differ, as a fraction of its spread. The noise floor is well below it.
@@ -60,7 +61,7 @@ class SelfCheck:
     def _takes_chunks(self, whole: torch.Tensor, reuse: bool) -> bool:
         """Whether chunks agree with one whole pass: with our attention if possible, and else with the model's."""
         runner, attention = self.runner, self.runner.attention
-        has_windows = any(getattr(layer, "is_sliding", False) for layer in getattr(runner.history.cache, "layers", ()))
+        has_windows = self._has_windows()
         runner.chunks, runner.reuses = True, reuse
         if not self._everywhere(self._carries_its_state):
             return False
@@ -74,16 +75,22 @@ class SelfCheck:
             attention.use(False)
         return attention.axis.size == 1 and self._everywhere(lambda: self._is_close(self.logits(), whole))
 
+    def _has_windows(self) -> bool:
+        sequence, _ = self.runner.open(self.ids[:2], 1)
+        self.runner.step([sequence], torch.tensor(self.ids[1:2]))
+        self.runner.forget()
+        return any(getattr(layer, "is_sliding", False) for layer in getattr(sequence.cache, "layers", ()))
+
     def _carries_its_state(self) -> bool:
         """Some recurrent layers start from zero in any pass of several tokens. In 16 bits, rounding would hide that."""
         runner, tokens = self.runner, torch.tensor(self.ids[CHUNK : 2 * CHUNK])
         runner.forget()
-        waiting, _ = runner.open(self.ids[:CHUNK], CHUNK)
-        runner.step([waiting], tokens)
-        layers = getattr(runner.history.cache, "layers", None) or ()
+        sequence, _ = runner.open(self.ids[:CHUNK], CHUNK)
+        runner.step([sequence], tokens)
+        layers = getattr(sequence.cache, "layers", None) or ()
         states = tree_leaves([getattr(layer, "recurrent_states", None) for layer in layers])
         poisoned = [state.fill_(torch.nan) for state in states if isinstance(state, torch.Tensor)]
-        is_read = not runner.step([waiting], tokens).isfinite().all()
+        is_read = not runner.step([sequence], tokens).isfinite().all()
         runner.forget()
         return not self._anywhere(bool(poisoned)) or is_read
 
@@ -93,9 +100,11 @@ class SelfCheck:
         inputs = torch.tensor([prompt], device=runner.model.device)
         plain = GenerationConfig(max_new_tokens=len(ENDS), output_logits=True, return_dict_in_generate=True)
         runner.model.generation_config = plain
-        waiting, _ = runner.open(prompt, len(ENDS))
+        sequence, _ = runner.open(prompt, len(ENDS))
         output = runner.model.generate(inputs, attention_mask=torch.ones_like(inputs), pad_token_id=0)
-        logits = torch.cat([runner.step([waiting], token[None]) for token in output.sequences[0, len(prompt) - 1 : -1]])
+        logits = torch.cat(
+            [runner.step([sequence], token[None]) for token in output.sequences[0, len(prompt) - 1 : -1]]
+        )
         runner.forget()
         return self._is_close(logits, torch.cat(output.logits))
 
@@ -117,17 +126,51 @@ class SelfCheck:
         runner.chunk = CHUNK
         runner.forget()
         try:
-            runner.open(self.ids[: 2 * CHUNK + 1] + self.ids[::-1][:CHUNK], 1)
-            waiting, _ = runner.open(self.ids[: start + 1], TOKENS - start)
+            runner.release(runner.open(self._detour(), 1)[0])
+            sequence, _ = runner.open(self.ids[: start + 1], TOKENS - start)
             # A model that cannot take chunks is only ever given single tokens after its prompt.
             ends = ENDS if runner.chunks else range(ENDS[0], TOKENS + 1)
             tokens = torch.tensor(self.ids)
-            rows = {end: runner.step([waiting], tokens[begin:end]) for begin, end in pairwise((start, *ends))}
-            runner.kv_bytes_per_token = _growing_bytes(runner.history.cache) // TOKENS
+            rows = {end: runner.step([sequence], tokens[begin:end]) for begin, end in pairwise((start, *ends))}
+            runner.kv_bytes_per_token = _bytes_per_token(runner, sequence)
             return torch.cat([rows[end] for end in ENDS])
         finally:
             runner.chunk = chunk
             runner.forget()
+
+    def try_batches(self) -> None:
+        """Lets the runner decode in batches if two sequences of unequal length then give what they give alone."""
+        runner, attention = self.runner, self.runner.attention
+        if not attention.active or runner.rope.modules:
+            return
+        attention.trusted = False
+        runner.batches = self._everywhere(self._decodes_together)
+        runner.forget()
+        attention.unknown.clear()
+        attention.trusted = True
+
+    def _decodes_together(self) -> bool:
+        """A third sequence leaves after the first step."""
+        runner, lengths = self.runner, (CHUNK, TOKENS - BATCH_STEPS)
+        alone = torch.cat([logits for _, logits in runner.score([Passage(self.ids, 1)])])
+        if not getattr(runner.new_cache(), "layers", None):
+            return False
+        runner.forget()
+        prompts = [self.ids[: lengths[0] + 1], self.ids[: lengths[1] + 1], self._detour()]
+        sequences = [runner.open(prompt, BATCH_STEPS)[0] for prompt in prompts]
+        rows, wanted = [], []
+        for step in range(BATCH_STEPS):
+            positions = [length + step for length in lengths]
+            tokens = torch.tensor([self.ids[at] for at in (*positions, 0)], device=runner.model.device)
+            count = 2 if step else 3
+            rows.append(runner.step(sequences[:count], tokens[:count])[:2])
+            wanted += positions
+        is_sound = not (sequences[0].cache.was_asked_for_length or runner.attention.unknown)
+        return is_sound and self._is_close(torch.cat(rows), alone[wanted])
+
+    def _detour(self) -> list[int]:
+        """A prompt that starts like the trial's, and then leaves it."""
+        return self.ids[: 2 * CHUNK + 1] + self.ids[::-1][:CHUNK]
 
     def agrees_with(self, expected: torch.Tensor) -> bool:
         logits = self.logits()
@@ -151,6 +194,10 @@ def is_close(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -
     return bool(errors.isfinite().all() and worst < TOLERANCES[dtype])
 
 
-def _growing_bytes(cache: Any) -> int:
-    layers = getattr(cache, "layers", None) or ()
-    return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if grows(layer))
+def _bytes_per_token(runner: GeneralRunner, sequence: SequenceState) -> int:
+    """On this rank, in the layers that keep every position."""
+    layers = [
+        layer for layer in getattr(sequence.cache, "layers", None) or () if not getattr(layer, "is_sliding", True)
+    ]
+    outside_pool = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers if layer.keys is not None)
+    return outside_pool // TOKENS + runner.pool.bytes_per_cell // runner.attention.axis.size

@@ -14,17 +14,12 @@ from benchrunner.engines.builtin import kernels
 from benchrunner.engines.builtin.cache import Cache, Slot, Tree
 from benchrunner.engines.builtin.parallel.pipeline import Stage
 from benchrunner.engines.builtin.parallel.shards import Shard
-from benchrunner.engines.builtin.runner import LengthDependentRope
+from benchrunner.engines.builtin.runner import RIDING_TOKENS, CacheFilled, LengthDependentRope
 from benchrunner.engines.checkpoint import LOGIT_ROWS
 from benchrunner.types import Passage
 
 ATTENTION = "benchrunner"
-RIDING_TOKENS = 32  # up to this many uncached tokens before a passage's scored part get no prefill pass, but join it
 UNREAD = -1  # stands for a token that is still on the device. No prompt shares it
-
-
-class CacheFilled(Exception):
-    """Ends a prefill pass once the last layer has stored its keys and values: nothing after that is used."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +90,8 @@ class SplitRunner:
         self.cache = Cache(like, len(self.span), len(shard.kv_heads), head_dim, reuse and self.batches)
         self.kv_bytes_per_token: int | None = self.cache.bytes_per_token
 
-    def open(self, ids: Sequence[int], reserve: int) -> tuple[Slot, int]:
+    def open(self, ids: Sequence[int], reserve: int, branches: Sequence[int] | None = None) -> tuple[Slot, int]:
+        """A slot can be cut anywhere, so it need not know of `branches`."""
         self.rope.start(len(ids))
         return self._prefill(ids[:-1], len(ids) + reserve)
 
@@ -171,7 +167,7 @@ class SplitRunner:
 
         result = None
         with suppress(CacheFilled):
-            result = self.stage.run(forward, None, len(ids), bool(rows)) if self.stage else forward()
+            result = self.stage.run(forward, None, tokens.shape, bool(rows)) if self.stage else forward()
         for slot, new in parts:
             slot.ids.extend(new)
         self.heartbeat()

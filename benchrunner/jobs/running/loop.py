@@ -18,7 +18,7 @@ from benchrunner.runtime.ranks import Assignment, Call
 from benchrunner.runtime.session import Session
 from benchrunner.settings.run import RunSettings
 from benchrunner.store.folder import Folder
-from benchrunner.tasks.planning.batches import at_once, batches, context_batches
+from benchrunner.tasks.planning.batches import at_once, batches, branches, context_batches
 from benchrunner.tasks.planning.items import Item, TaskPlan
 from benchrunner.types import Record, Request
 
@@ -56,13 +56,16 @@ class Loop:
                 self._record(finished)
 
     def _calls(self, only: Collection[int] | None) -> Iterator[partial[Call]]:
-        engine, tokens = self.session.settings, self.session.facts.batch_tokens
+        engine, facts = self.session.settings, self.session.facts
         for plan, items in self.todo:
             chosen = [item for item in items if only is None or item.id in only]
-            for batch in batches(chosen, engine.batch_size or 1, tokens, engine.layout.dp):
-                yield partial(self._call, plan, batch)
+            start = 0
+            for batch in batches(chosen, engine.batch_size or 1, facts, engine.layout.dp):
+                yield partial(self._call, plan, chosen, range(start, start + len(batch)))
+                start += len(batch)
 
-    def _call(self, plan: TaskPlan, items: list[Item]) -> Call:
+    def _call(self, plan: TaskPlan, chosen: list[Item], batch: range) -> Call:
+        items = [chosen[index] for index in batch]
         prompts = [item.load() for item in items]
         seed, sampling = self.settings.data.seed, self.session.settings.sampling
         thinking, variables = plan.builder.thinking_budget > 0, plan.builder.template.variables
@@ -71,9 +74,13 @@ class Loop:
             for p in prompts
         ]
         facts, parts = self.session.facts, [slice(None)]
-        if items[0].context is not None:
+        if items[0].context is None:
+            for place, index in enumerate(batch):
+                requests[place] = replace(requests[place], branches=branches(chosen, index))
+        else:
             # A wording may put the question first, so what the prompts share is counted and not assumed.
             shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
+            requests = [replace(request, branches=(shared,)) for request in requests]
             size = at_once(items[0], shared, self.session.settings.batch_size, facts)
             parts = context_batches(len(items), size, facts.batch_tokens > 0)
         call = None

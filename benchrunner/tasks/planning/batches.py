@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 
 from benchrunner.engines.builtin.branches import tokens_added
 from benchrunner.engines.protocol import Facts
@@ -13,10 +13,12 @@ BATCHES_EACH = 4
 LARGEST = 16
 SHARED_AT_ONCE = 32
 SHARED_TOKENS = 1 << 24  # a batch's prompts are all in memory, and a long context can have hundreds of questions
+LOOKAHEAD = 1024  # prompts
+BRANCH_MARGIN = 64  # what two generated prompts share is an estimate, and a snapshot beyond a branch is of no use
 
 
-def batches(items: Sequence[Item], size: int, tokens: int, replicas: int) -> Iterator[list[Item]]:
-    """Batches of `size` examples, or more while they stay within `tokens`. No batch mixes shared contexts."""
+def batches(items: Sequence[Item], size: int, facts: Facts, replicas: int) -> Iterator[list[Item]]:
+    """Batches of `size` examples, or more while the engine has room. No batch mixes shared contexts."""
     if items and items[0].context is not None:
         for _, group in groupby(items, lambda item: (item.asked, item.context)):
             questions = list(group)
@@ -27,10 +29,11 @@ def batches(items: Sequence[Item], size: int, tokens: int, replicas: int) -> Ite
     held = 0
     batch: list[Item] = []
     for item in items:
-        held += item.tokens + item.budget
-        if len(batch) >= size and (len(batch) >= largest or held > tokens):
+        needed = item.tokens + item.budget + facts.sequence_tokens
+        if len(batch) >= size and (len(batch) >= largest or held + needed > facts.batch_tokens):
             yield batch
-            batch, held = [], item.tokens + item.budget
+            batch, held = [], 0
+        held += needed
         batch.append(item)
     if batch:
         yield batch
@@ -49,15 +52,22 @@ def most_held(items: Sequence[Item], batch_size: int | None, facts: Facts, repli
     def held(batch: Sequence[Item]) -> int:
         first, last = batch[0], batch[-1]
         if first.context is None:
-            return sum(item.tokens + item.budget for item in batch)
+            return sum(item.tokens + item.budget for item in batch) + (len(batch) - 1) * facts.sequence_tokens
         others = min(len(batch), at_once(last, last.shared, batch_size, facts)) - 1
         return first.tokens + first.budget + others * _added(last, last.shared, facts)
 
-    return max(map(held, batches(items, batch_size or 1, facts.batch_tokens, replicas)))
+    return max(map(held, batches(items, batch_size or 1, facts, replicas)))
 
 
 def _added(item: Item, shared: int, facts: Facts) -> int:
-    return tokens_added(shared if facts.prefix_reuse else 0, item.tokens, item.budget)
+    return tokens_added(shared if facts.prefix_reuse else 0, item.tokens, item.budget) + facts.sequence_tokens
+
+
+def branches(items: Sequence[Item], index: int) -> tuple[int, ...]:
+    """The positions at which the prompts after `items[index]` leave it."""
+    later = items[index + 1 : index + 1 + LOOKAHEAD]
+    shared = accumulate((item.shared - BRANCH_MARGIN for item in later), min)
+    return tuple(sorted({position for position in shared if position > 0}))
 
 
 def context_batches(questions: int, size: int, shares_within_batch: bool) -> list[slice]:

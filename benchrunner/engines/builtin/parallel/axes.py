@@ -25,6 +25,10 @@ class Axis:
     device: torch.device | None = None
     launched: Callable[[], None] = lambda: None
 
+    def share(self, count: int) -> int:
+        """How many of `count` things this rank gets, if they are dealt out in turn."""
+        return len(range(self.rank, count, self.size))
+
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         # A ring rounds after each rank's term. Two terms are rounded once in any dtype.
         total = (tensor.float() if self.size > 2 else tensor).contiguous()

@@ -1,46 +1,56 @@
-"""CP: each rank keeps every n-th position of the cache. Windows and recurrent states are small, and stay whole."""
+"""CP's share of a prefill's GEMMs. The pool spreads the keys over the ranks, and Attention joins their results."""
 
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers.cache_utils import DynamicLayer
+from torch.utils._pytree import tree_map_only
 
 from benchrunner.engines.builtin.parallel.axes import Axis
 
-
-class Striped(DynamicLayer):
-    """Attention is shown this rank's shard of the past, and then all of the new tokens."""
-
-    rank: int
-    ranks: int
-    seen = 0
-
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.seen:
-            self.keys, self.values, self.is_initialized = keys[:, :, :0], values[:, :, :0], True
-        shown = torch.cat([self.keys, keys], dim=2), torch.cat([self.values, values], dim=2)
-        stripe = slice((self.rank - self.seen) % self.ranks, None, self.ranks)
-        self.keys = torch.cat([self.keys, keys[:, :, stripe]], dim=2)
-        self.values = torch.cat([self.values, values[:, :, stripe]], dim=2)
-        self.seen += keys.shape[2]
-        return shown
-
-    def get_seq_length(self) -> int:
-        return self.seen
-
-    def crop(self, negative_tokens: int) -> None:
-        self.seen += negative_tokens
-        held = len(range(self.rank, self.seen, self.ranks))
-        self.keys, self.values = self.keys[:, :, :held], self.values[:, :, :held]
+FEWEST_TOKENS = 8  # for fewer, as in a decode step, the time goes to reading weights, which every rank must do
 
 
-def stripe(kv_cache: Any, axis: Axis) -> None:
-    for layer in kv_cache.layers:
-        if isinstance(layer, DynamicLayer) and not layer.is_sliding:
-            layer.__class__ = _striped_kind(type(layer))
-            layer.rank, layer.ranks = axis.rank, axis.size
+def share_out(layers: Any, axis: Axis, is_unchanged: Callable[[], bool]) -> None:
+    """Collective. Each rank computes its share of the tokens in modules that treat them apart, if a trial allows."""
+    hooks = [hook for module in _tokenwise(layers) for hook in _hooks(module, axis)]
+    if not is_unchanged():
+        for hook in hooks:
+            hook.remove()
 
 
-def _striped_kind(kind: Any) -> type:
-    """Some layers hold a recurrent state beside their keys."""
-    return Striped if kind is DynamicLayer else type(f"Striped{kind.__name__}", (Striped, kind), {})
+def _tokenwise(parent: Any) -> Iterator[Any]:
+    """The outermost such modules, since each costs one collective."""
+    for name, module in parent.named_children():
+        is_experts = hasattr(module, "has_gate")  # as transformers marks its stacked experts
+        is_mlp = type(module).__name__.endswith("MLP") and not hasattr(module, "experts")
+        if name == "kv_b_proj":  # it expands the cached latents, of which each rank has other ones
+            continue
+        if is_experts or is_mlp or isinstance(module, torch.nn.Linear):
+            yield module
+        else:
+            yield from _tokenwise(module)
+
+
+def _hooks(module: Any, axis: Axis) -> tuple[Any, Any]:
+    """The modules' tensors are all [..., tokens, width]."""
+    tokens = 0
+
+    def scatter(_: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal tokens
+        tokens = args[0].shape[-2] if args and args[0].ndim > 1 else 0
+        return tree_map_only(torch.Tensor, own_rows, (args, kwargs)) if tokens >= FEWEST_TOKENS else None
+
+    def own_rows(tensor: torch.Tensor) -> torch.Tensor:
+        each = math.ceil(tokens / axis.size)
+        rows = torch.arange(axis.rank * each, (axis.rank + 1) * each, device=tensor.device)
+        return tensor.index_select(-2, rows.clamp(max=tokens - 1))  # a collective needs equal shares
+
+    def gather(_: Any, args: Any, output: Any) -> Any:
+        return tree_map_only(torch.Tensor, all_rows, output) if tokens >= FEWEST_TOKENS else None
+
+    def all_rows(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat(axis.all_gather(tensor), dim=-2)[..., :tokens, :]
+
+    return module.register_forward_pre_hook(scatter, with_kwargs=True), module.register_forward_hook(gather)

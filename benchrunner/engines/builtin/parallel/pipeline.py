@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from benchrunner.engines.builtin.parallel.axes import Axis
+from benchrunner.engines.builtin.runner import CacheFilled
 from benchrunner.models.architectures import Layer, decoder_layers
 
 
@@ -66,12 +67,17 @@ class Stage:
             layers[self.span[-1]].register_forward_hook(self._send, with_kwargs=True)
         self.layers = layers
 
-    def run(self, forward: Callable[[], torch.Tensor], cache: Any, tokens: int, wanted: bool) -> torch.Tensor | None:
-        """The last stage's logits, on every stage, if they are wanted. If not, nobody waits, and the stages overlap."""
+    def run(
+        self, forward: Callable[[], torch.Tensor], cache: Any, shape: Sequence[int], wanted: bool
+    ) -> torch.Tensor | None:
+        """The last stage's logits, on every stage, if they are wanted. If not, nobody waits, and the stages overlap.
+
+        `shape` is that of the pass's token ids.
+        """
         self._received, logits = None, None
-        with suppress(StageDone):
+        with suppress(StageDone, CacheFilled):
             logits = forward()
-        self._advance_foreign_layers(cache, tokens)
+        self._advance_foreign_layers(cache, *shape)
         if wanted and not self.is_last:
             return self.axis.receive(self.axis.size - 1)
         if wanted:
@@ -114,9 +120,9 @@ class Stage:
         self.send((output, shared))
         raise StageDone
 
-    def _advance_foreign_layers(self, cache: Any, tokens: int) -> None:
+    def _advance_foreign_layers(self, cache: Any, sequences: int, tokens: int) -> None:
         """Positions and masks are read from the lengths of these layers, so each gets one number for each token."""
-        zeros = torch.zeros(1, 1, tokens, 1, device=self.axis.device)
+        zeros = torch.zeros(sequences, 1, tokens, 1, device=self.axis.device)
         for index, layer in enumerate(cache.layers if cache is not None else ()):
             if index not in self.span and hasattr(layer, "get_seq_length"):
                 if hasattr(layer, "keys"):

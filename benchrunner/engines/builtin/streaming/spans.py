@@ -4,7 +4,7 @@ import copy
 import ctypes
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
@@ -45,9 +45,9 @@ class TapedStage(pipeline.Stage):
             self.experts = layer.get_submodule(planning.experts_of(layer))
             pipeline.hollow(self.experts)
 
-    def run(self, forward: Callable[[], torch.Tensor], cache: Any, tokens: int, wanted: bool) -> torch.Tensor:
+    def run(self, forward: Callable[[], torch.Tensor], cache: Any, shape: Sequence[int], wanted: bool) -> torch.Tensor:
         """Before the last span there are no logits, and nothing waits for any."""
-        logits = super().run(forward, cache, tokens, wanted=False)
+        logits = super().run(forward, cache, shape, wanted=False)
         return torch.empty(0, 0) if logits is None else logits
 
     def receive(self) -> Any:
