@@ -31,6 +31,7 @@ LINEAR = {
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("llama", {}),
     "hybrid": ("qwen3_5_text", LINEAR),  # three recurrent layers for each one with attention
+    "windows": ("gpt_oss", {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 512}),
     "experts": ("qwen3_moe", {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}),
 }
 

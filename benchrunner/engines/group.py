@@ -81,10 +81,11 @@ class Group:
             return
         from mpi4py import MPI
 
-        request = self.comm.Iallreduce(MPI.IN_PLACE, buffer)
-        # MPI spins while it waits, which takes the core from the rank that it waits for when they share one.
-        while not request.Test():
-            os.sched_yield()
+        _wait(self.comm.Iallreduce(MPI.IN_PLACE, buffer))
+
+    def all_gather_bytes(self, part: Any, whole: Any) -> None:
+        """Fills a buffer of bytes with every rank's equally long part."""
+        _wait(self.comm.Iallgather(part, whole))
 
     def all_gather(self, value: T) -> list[T]:
         return gather_asleep(self.comm, value)
@@ -102,6 +103,12 @@ class Group:
         if one_host:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         return address, port, listener
+
+
+def _wait(request: Any) -> None:
+    """MPI spins while it waits, which takes the core from the rank that it waits for when they share one."""
+    while not request.Test():
+        os.sched_yield()
 
 
 def gather_asleep(comm: Any, value: T) -> list[T]:

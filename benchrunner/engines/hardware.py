@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from benchrunner.engines import allocator
 from benchrunner.engines.group import Group, assign_gpus
 from benchrunner.errors import UsageError
 
@@ -31,8 +32,7 @@ def claim(kind: str, group: Group) -> torch.device:
     """Sets up this rank's device and threads. Collective over the host."""
     torch.set_num_threads(group.place.threads)
     if kind == "cpu":
-        # Once glibc has freed a block this large it keeps smaller ones, and activations stop faulting in fresh pages.
-        torch.empty(31 << 20, dtype=torch.uint8)
+        allocator.keep_freed()
         return torch.device("cpu")
     index = assigned_gpu(group)
     if index is None:

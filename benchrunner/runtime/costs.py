@@ -2,16 +2,19 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import torch
 
 from benchrunner.engines import hardware
+from benchrunner.engines.builtin.branches import MOST_SNAPSHOTS
 from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
+from benchrunner.engines.builtin.loading import SMALL_PARAMETERS
 from benchrunner.engines.builtin.parallel import pipeline, shards
-from benchrunner.models import architectures, configs
+from benchrunner.models import configs
+from benchrunner.models.architectures import Layer
 from benchrunner.settings.engine import EngineSettings, Layout
 from benchrunner.store.summary import Cost
 
@@ -19,6 +22,8 @@ MOST_RANKS = 256
 MOST_TP = 8  # the GPUs of one node. TP across nodes is slow
 # The numbers that a pass holds at once for each token, in widths of the feed-forward part and of the hidden state.
 INNER_WIDTHS, HIDDEN_WIDTHS = 3, 8
+ALLOCATOR_SLACK = 3  # how many times that is in use, with the freed blocks that an allocator keeps for the next pass
+LIBRARY_BYTES = 64 << 20  # the kernels and work space of the GEMM library, and the tokenizer
 # Bytes for each weight, with its share of the scales.
 QUANTIZED = {"fp8": 1.0, "fbgemm_fp8": 1.0, "mxfp4": 0.53}
 
@@ -30,10 +35,11 @@ class Costs:
         self.device = "cuda" if expects_gpu and settings.device == "auto" else hardware.device_kind(settings.device)
         self.engine = TransformersEngine(settings if self.is_ours else replace(settings, args={}))
         self.config, model = self.engine.config, self.engine.skeleton
-        self.layers = architectures.layer_sizes(model)
+        self.layers = self.engine.layers
         self.dtype = hardware.fast_dtype(settings.dtype, self.device, self.config)
         self.itemsize: int = getattr(torch, self.dtype).itemsize
         self.embedding: int = model.get_input_embeddings().weight.numel()
+        self.parameters: int = model.num_parameters()
         self.stated_format = configs.quantization(self.engine.folder, self.config)
 
     def memory(self, layout: Layout, longest: int, held: int = 0) -> Cost:
@@ -64,9 +70,7 @@ class Costs:
 
     def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Cost:
         layers, tp = self.layers[stage.start : stage.stop], layout.tp
-        hidden, tokens_per_rank = self.config.get_text_config().hidden_size, math.ceil(longest / layout.cp)
         has_our_split = self.is_ours and shards.applies(self.config)
-        has_our_cache = has_our_split and layout.pp * layout.cp == 1
         is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
         ends = (stage.start == 0) + (stage.stop == len(self.layers))
         tables = min(ends, 1) if is_tied else ends
@@ -75,24 +79,52 @@ class Costs:
         weights = (unsplit_tables + (tables - unsplit_tables) / tp) * self.embedding * self.itemsize
         weights += sum(map(self._weight_bytes, layers)) / tp
 
-        def cached(layer: architectures.Layer) -> float:
-            fraction = math.ceil(layer.kv_heads / tp) / layer.kv_heads
-            if has_our_cache:  # which keeps all positions, whatever the window
-                return layer.cached * max(longest, held) * fraction
-            return layer.cache(longest if layer.window < math.inf else tokens_per_rank) * fraction
-
-        chunk = min(self.engine.args.prefill_chunk or PREFILL_CHUNK[self.device], longest)
-        activations = chunk * (INNER_WIDTHS * max(layer.inner for layer in layers) / tp + HIDDEN_WIDTHS * hidden)
-        if self.is_ours and not has_our_cache:
-            activations += max(map(cached, layers))  # transformers' cache grows by copying a layer
-            activations += max(layer.expanded for layer in layers) * tokens_per_rank / tp
-        # The other engines store the cache in 8 bits if the checkpoint says so.
-        cache_itemsize = 1 if configs.has_8_bit_cache(self.stated_format) and not self.is_ours else self.itemsize
-        cache = sum(map(cached, layers)) * cache_itemsize
-        parts = {"weights": int(weights), "cache": int(cache), "activations": int(activations * self.itemsize)}
+        cache = self._cache_bytes(layers, layout, longest, held)
+        activations = self._activation_bytes(layers, layout, longest, held)
+        if self.is_ours and not has_our_split and tp * layout.pp > 1 and self.parameters <= SMALL_PARAMETERS:
+            # The unsplit copy that checks the split is gone before any cache is filled.
+            activations = max(activations, self.parameters * self.itemsize - cache)
+        parts = {"weights": int(weights), "cache": int(cache), "activations": int(activations + LIBRARY_BYTES)}
         return Cost(dtype=self.dtype, **parts, total=sum(parts.values()), limit=None, operations=None)
 
-    def _weight_bytes(self, layer: architectures.Layer) -> float:
+    def _has_slots(self, layout: Layout) -> bool:
+        """Whether the split runner runs, whose cache keeps all positions, whatever the window."""
+        return self.is_ours and shards.applies(self.config) and layout.pp * layout.cp == 1
+
+    def _cache_bytes(self, layers: Sequence[Layer], layout: Layout, longest: int, held: int) -> float:
+        # The other engines store the cache in 8 bits if the checkpoint says so.
+        itemsize = 1 if configs.has_8_bit_cache(self.stated_format) and not self.is_ours else self.itemsize
+        tp, tokens = layout.tp, self._tokens_on_rank(layout, longest, held)
+        if self._has_slots(layout):
+            return tokens * sum(layer.token_bytes(itemsize, tp) for layer in layers)
+        full = [layer for layer in layers if layer.window == math.inf]
+        total = tokens * sum(layer.token_bytes(itemsize, tp) for layer in full)
+        fixed = sum(layer.fixed_bytes(itemsize, tp, longest) for layer in layers)
+        if not self.is_ours:
+            return total + fixed
+        # Between passes a window also holds the last chunk.
+        total += self._chunk(longest) * sum(layer.token_bytes(itemsize, tp) for layer in layers if layer not in full)
+        return total + fixed * (1 + (MOST_SNAPSHOTS + 1 if self.engine.reuses else 0))
+
+    def _activation_bytes(self, layers: Sequence[Layer], layout: Layout, longest: int, held: int) -> float:
+        hidden, tp = self.config.get_text_config().hidden_size, layout.tp
+        widths = INNER_WIDTHS * max(layer.inner for layer in layers) / tp + HIDDEN_WIDTHS * hidden
+        total = ALLOCATOR_SLACK * self._chunk(longest) * widths * self.itemsize
+        if self.is_ours and not self._has_slots(layout):
+            # One layer's keys are copied when the pool grows, and its latents are expanded when it attends.
+            tokens = self._tokens_on_rank(layout, longest, held)
+            full = [layer for layer in layers if layer.window == math.inf]
+            total += tokens * max((layer.token_bytes(self.itemsize, tp) for layer in full), default=0)
+            total += tokens * max(layer.expanded for layer in layers) * self.itemsize / tp
+        return total
+
+    def _tokens_on_rank(self, layout: Layout, longest: int, held: int) -> int:
+        return math.ceil(max(longest, held if self.is_ours and self.engine.batches else 0) / layout.cp)
+
+    def _chunk(self, longest: int) -> int:
+        return min(self.engine.args.prefill_chunk or PREFILL_CHUNK[self.device], longest)
+
+    def _weight_bytes(self, layer: Layer) -> float:
         method, size = self._quantization
         quantized = layer.experts if method == "mxfp4" else layer.weights
         return quantized * size + (layer.weights - quantized) * self.itemsize

@@ -13,8 +13,10 @@ from tests.support import ROOT, Launched, mpirun, rows, summary
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 RNG = random.Random(0)
 FIRST = [RNG.randrange(6, tiny.VOCABULARY) for _ in range(300)]
-PROMPTS = [FIRST, FIRST[:200] + FIRST[:-78:-1]]
+# They are one batch. The last two are shorter than any window, and the last leaves a rank of CP without a key.
+PROMPTS = [FIRST, FIRST[:200] + FIRST[:-78:-1], FIRST[100:130], FIRST[50:52]]
 SPARSE = {"qwen4_moe", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "glm5_next", "minimax_m3"}
+SERIAL = SPARSE | {"phi3", "llama4"}  # these two compute with the length of a sequence
 REFUSED = {"tp": {"glm5_next"}, "pp": set(), "cp": SPARSE}
 COMBINED = [(name, axis) for name in ("granitemoehybrid", "gemma3", "qwen3_moe") for axis in ("pp", "cp")]
 
@@ -67,6 +69,7 @@ def test_one_rank_takes_chunks_and_reuses_the_prefix(ran, plain, name):
     assert rank.get("chunks", True) and rank.get("our_attention", True) == (name not in SPARSE)
     # LongRoPE's keys depend on the length of the whole prompt.
     assert (rank["completions"][1]["computed_tokens"] < 150) == (name != "phi3")
+    assert rank["batches"] == (name not in SERIAL)
 
 
 @pytest.mark.parametrize("axis", REFUSED)
@@ -76,7 +79,7 @@ def test_two_ranks_give_the_same_and_each_holds_less(ran, plain, name, axis):
     if name in REFUSED[axis]:
         assert all(rank["refused"].endswith("Use --tp 1 --pp 2.") for rank in ranks)
         return
-    assert len(ranks) == 2
+    assert [rank["batches"] for rank in ranks] == [name not in SERIAL] * 2
     assert_like_plain(ranks, plain[name])
     weights, cache = (fullest(ran[name], figure) for figure in ("weight_bytes", "kv_bytes_per_token"))
     if axis == "cp":

@@ -9,7 +9,7 @@ import torch
 import transformers
 from pydantic import PositiveFloat, PositiveInt
 
-from benchrunner.engines import hardware
+from benchrunner.engines import allocator, hardware
 from benchrunner.engines.builtin import decoding, gemm, teacher_forcing
 from benchrunner.engines.builtin.parallel import axes, plans, shards
 from benchrunner.engines.builtin.runner import LENGTH_DEPENDENT, Runner
@@ -101,8 +101,12 @@ class TransformersEngine(Checkpoint):
 
     @property
     def _is_our_tp_alone(self) -> bool:
-        """Whether our TP applies, without PP or CP. Only then does the split runner run, and MPI the all-reduce."""
+        """Whether our TP applies, without PP or CP. Only then does the split runner run."""
         return shards.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
+
+    @property
+    def _runs_on_mpi(self) -> bool:
+        return self._is_our_tp_alone or self.settings.layout.tp * self.settings.layout.pp == 1
 
     @cached_property
     def layers(self) -> list[architectures.Layer]:
@@ -126,7 +130,7 @@ class TransformersEngine(Checkpoint):
         device = hardware.device_kind(self.settings.device)
         if self.args.collectives == ("nccl" if device == "cpu" else "gloo"):
             raise UsageError(f"--engine-arg collectives={self.args.collectives} does not run on {device}.")
-        if self.args.collectives == "mpi" and layout.dp < layout.ranks and not self._is_our_tp_alone:
+        if self.args.collectives == "mpi" and not self._runs_on_mpi:
             raise UsageError("--engine-arg collectives=mpi cannot carry this model in this layout. Leave it out.")
         supports = SAMPLING | {
             "config",
@@ -183,7 +187,8 @@ class TransformersEngine(Checkpoint):
         try:
             grid = self._connect(group, device)
             loader = loading.Loader(settings, folder, config, group, grid, like, chunk, self.reuses, self.batches)
-            self.runner = loader.runner()
+            with allocator.loading():
+                self.runner = loader.runner()
         except self_check.Mismatch as mismatch:
             raise self._refusal(str(mismatch), group) from None
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -212,7 +217,7 @@ class TransformersEngine(Checkpoint):
     def _connect(self, group: Group, device: torch.device) -> axes.Axes:
         if group.size == 1:
             return axes.Axes()
-        cpu_backend = "mpi" if self._is_our_tp_alone else "gloo"
+        cpu_backend = "mpi" if self._runs_on_mpi else "gloo"
         backend = self.args.collectives or ("nccl" if device.type == "cuda" else cpu_backend)
         return axes.connect(group, backend, device, self.settings.layout.pp, self.settings.layout.cp)
 

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 CPU_BLOCK = 256  # the CPU's kernel also computes the masked half of a causal block, so blocks are kept small
 KEY_BLOCK = 512  # keys whose scores are held at once, where no fused kernel applies
+FEW_QUERIES = 128  # fewer, as in a decode step, take more keys at once and read each of them only once
 MASKED = -1e30  # stands for minus infinity, with which merging two empty parts would give NaN
 
 
@@ -82,8 +83,13 @@ def equally_wide(*tensors: torch.Tensor) -> list[torch.Tensor]:
 def attend_masked(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, mask: torch.Tensor
 ) -> torch.Tensor:
-    query, key, value = _by_group(query, key, value)
-    return sdpa(query, key, value, attn_mask=mask, scale=scale).flatten(0, 1)
+    """The mask is [new, all], or [kv heads, 1, new, all]."""
+    if query.shape[1] >= FEW_QUERIES:
+        query, key, value = _by_group(query, key, value)
+        return sdpa(query, key, value, attn_mask=mask, scale=scale).flatten(0, 1)
+    grouped = query.reshape(len(key), 1, -1, query.shape[2])  # a group's heads stand in as positions
+    mask = mask.tile(len(query) // len(key), 1)
+    return sdpa(grouped, key[:, None], value[:, None], attn_mask=mask, scale=scale).reshape(query.shape)
 
 
 def attend_part(
@@ -137,17 +143,19 @@ def in_blocks(
     mask: torch.Tensor | None,
 ) -> Part:
     """Attention by plain GEMMs, over a few keys at a time."""
-    total = Part(torch.zeros_like(query, dtype=torch.float32), query.new_zeros(query.shape[:2]).float() + MASKED)
-    grouped = query.unflatten(0, (len(key), -1))
-    for start in range(0, key.shape[1], KEY_BLOCK):
-        block = slice(start, start + KEY_BLOCK)
-        scores = (grouped @ key[:, None, block].mT).float() * scale
+    heads, new, _ = query.shape
+    total = Part(torch.zeros_like(query, dtype=torch.float32), query.new_zeros(heads, new).float() + MASKED)
+    # A group's heads stand in as positions, so that its keys are read once.
+    grouped, size = query.reshape(len(key), -1, query.shape[2]), KEY_BLOCK * max(FEW_QUERIES // new, 1)
+    for start in range(0, key.shape[1], size):
+        block = slice(start, start + size)
+        scores = (grouped @ key[:, block].mT).float().unflatten(1, (-1, new)) * scale
         if softcap:
             scores = torch.tanh(scores / softcap) * softcap
         if mask is not None:
             scores = scores.masked_fill(~mask[..., block], MASKED)
-        output = scores.softmax(-1).to(value.dtype) @ value[:, None, block]
-        total = merge([total, Part(output.flatten(0, 1).float(), scores.logsumexp(-1).flatten(0, 1))])
+        output = scores.softmax(-1).flatten(1, 2).to(value.dtype) @ value[:, block]
+        total = merge([total, Part(output.reshape(heads, new, -1).float(), scores.logsumexp(-1).flatten(0, 1))])
     return total
 
 

@@ -22,7 +22,7 @@ from benchrunner.errors import UsageError
 from benchrunner.models import architectures, hub, weights
 from benchrunner.settings.engine import EngineSettings
 
-SMALL_BYTES = 1 << 30  # a checkpoint up to this size is also loaded unsplit, to check the split against
+SMALL_PARAMETERS = 1 << 29  # a model up to this size is also loaded unsplit, to check the split against
 EVERYTHING = slice(None)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -117,9 +117,9 @@ class Loader:
         return model if options else model.to(self.like.device)
 
     def _unsplit_logits(self, ids: list[int]) -> torch.Tensor | None:
-        is_split = self.axes.pp.size * self.axes.tp.size > 1
-        is_small = sum(file.stat().st_size for file in hub.weight_files(self.folder)) <= SMALL_BYTES
-        if not (is_split and is_small and self.group.rank == 0):
+        if self.axes.pp.size * self.axes.tp.size == 1 or self.group.rank > 0:
+            return None
+        if architectures.skeleton(self.config, self.settings.trust_remote_code).num_parameters() > SMALL_PARAMETERS:
             return None
         model = self._from_pretrained(architectures.auto_class(self.config), self.config)
         return model(input_ids=torch.tensor([ids], device=self.like.device), use_cache=False).logits[0]

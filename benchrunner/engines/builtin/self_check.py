@@ -62,9 +62,10 @@ class SelfCheck:
         """Whether chunks agree with one whole pass: with our attention if possible, and else with the model's."""
         runner, attention = self.runner, self.runner.attention
         has_windows = self._has_windows()
-        runner.chunks, runner.reuses = True, reuse
+        runner.chunks = True
         if not self._everywhere(self._carries_its_state):
             return False
+        runner.reuses = reuse
         if self._anywhere(attention.applies):
             attention.use(True)
             agrees = self._everywhere(lambda: self._is_close(self.logits(), whole) and not attention.unknown)

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchrunner.engines.group import Group
 
 NEVER = timedelta(days=7)  # a hang is the watchdog's to report, with the rank and example
+MOST_UNRECEIVED = 4  # messages. A short pass then does not leave the next stage waiting
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Axis:
     team: Any = None  # the process group
     device: torch.device | None = None
     launched: Callable[[], None] = lambda: None
+    sending: list[list[Any]] = field(default_factory=list)  # the transfers of each message that may be unfinished
 
     def share(self, count: int) -> int:
         """How many of `count` things this rank gets, if they are dealt out in turn."""
@@ -36,22 +38,34 @@ class Axis:
         dist.all_reduce(total, group=self.team)
         return total.to(tensor.dtype)
 
-    def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        tensor = tensor.contiguous()
-        gathered = [torch.empty_like(tensor) for _ in range(self.size)]
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        gathered = tensor.new_empty(self.size, *tensor.shape)
         self.launched()
-        dist.all_gather(gathered, tensor, group=self.team)
+        dist.all_gather(list(gathered), tensor.contiguous(), group=self.team)
         return gathered
 
     def send(self, value: Any, rank: int) -> None:
-        """Sends any nest of tuples, lists and dicts. Only the outline is pickled: tensors go from device to device."""
+        """Sends any nest of tuples, lists and dicts. Only the outline is pickled: tensors go from device to device.
+
+        It returns before the other rank has them, so that a stage can start on its next pass or prompt.
+        """
         outline = pickle.dumps(tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), value))
         header = [torch.tensor([len(outline)]), torch.frombuffer(bytearray(outline), dtype=torch.uint8)]
 
-        def send_tensor(tensor: torch.Tensor) -> None:
-            dist.send(tensor.to(self.device).contiguous(), group=self.team, group_dst=rank)
+        self.finish_sends(keep=MOST_UNRECEIVED - 1)
+        # Copies, since the model may change a tensor in place while it is on its way.
+        tensors = [
+            leaf.to(self.device, copy=True, memory_format=torch.contiguous_format)
+            for leaf in tree_leaves([header, value])
+            if isinstance(leaf, torch.Tensor)
+        ]
+        self.sending.append([dist.isend(tensor, group=self.team, group_dst=rank) for tensor in tensors])
 
-        tree_map_only(torch.Tensor, send_tensor, [header, value])
+    def finish_sends(self, keep: int = 0) -> None:
+        while len(self.sending) > keep:
+            for transfer in self.sending.pop(0):
+                transfer.wait()
 
     def receive(self, rank: int) -> Any:
         def receive_like(like: torch.Tensor) -> torch.Tensor:
@@ -66,12 +80,17 @@ class Axis:
 
 @dataclass(frozen=True)
 class MpiAxis(Axis):
-    """An axis for our TP, whose all-reduce on a CPU is faster in MPI than in gloo."""
+    """The only axis of a replica, for our TP or for CP. On a CPU their collectives are faster in MPI than in gloo."""
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.to("cpu", torch.float32).contiguous()
         self.team.all_reduce(total.numpy())
         return total.to(tensor)
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        part, gathered = tensor.cpu().contiguous(), torch.empty(self.size, *tensor.shape, dtype=tensor.dtype)
+        self.team.all_gather_bytes(*(buffer.flatten().view(torch.uint8).numpy() for buffer in (part, gathered)))
+        return gathered.to(tensor.device)
 
 
 @dataclass(frozen=True)
@@ -86,7 +105,8 @@ class Axes:
 def connect(group: Group, backend: str, device: torch.device, pp: int = 1, cp: int = 1) -> Axes:
     """`backend` is "mpi", "gloo" or "nccl". The group's remaining factor is TP."""
     if backend == "mpi":
-        return Axes(tp=MpiAxis(group.rank, group.size, group))
+        only = MpiAxis(group.rank, group.size, group)
+        return Axes(cp=only) if cp > 1 else Axes(tp=only)
     address, port, listener = group.rendezvous()
     held = {"master_listen_fd": listener.detach(), "wait_for_workers": False} if listener else {}
     store = dist.TCPStore(address, port, group.size, listener is not None, timedelta(minutes=5), **held)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from benchrunner.engines.builtin.parallel.axes import Axis
@@ -44,13 +45,13 @@ def _hooks(module: Any, axis: Axis) -> tuple[Any, Any]:
 
     def own_rows(tensor: torch.Tensor) -> torch.Tensor:
         each = math.ceil(tokens / axis.size)
-        rows = torch.arange(axis.rank * each, (axis.rank + 1) * each, device=tensor.device)
-        return tensor.index_select(-2, rows.clamp(max=tokens - 1))  # a collective needs equal shares
+        rows = tensor[..., axis.rank * each : (axis.rank + 1) * each, :]
+        return pad(rows, (0, 0, 0, each - rows.shape[-2]))  # a collective needs equal shares
 
     def gather(_: Any, args: Any, output: Any) -> Any:
         return tree_map_only(torch.Tensor, all_rows, output) if tokens >= FEWEST_TOKENS else None
 
     def all_rows(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.cat(axis.all_gather(tensor), dim=-2)[..., :tokens, :]
+        return axis.all_gather(tensor).movedim(0, -3).flatten(-3, -2)[..., :tokens, :]
 
     return module.register_forward_pre_hook(scatter, with_kwargs=True), module.register_forward_hook(gather)

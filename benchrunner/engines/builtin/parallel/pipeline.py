@@ -78,11 +78,14 @@ class Stage:
         with suppress(StageDone, CacheFilled):
             logits = forward()
         self._advance_foreign_layers(cache, *shape)
-        if wanted and not self.is_last:
-            return self.axis.receive(self.axis.size - 1)
-        if wanted:
+        if not wanted:
+            return logits
+        if self.is_last:
             for rank in range(self.axis.rank):
                 self.axis.send(logits, rank)
+        else:
+            logits = self.axis.receive(self.axis.size - 1)
+        self.axis.finish_sends()
         return logits
 
     def shed_ends(self, model: Any, is_unchanged: Callable[[], bool]) -> None:

@@ -1,16 +1,16 @@
 """Loading one span of a model's layers, as a pipeline stage whose neighbours are tapes."""
 
 import copy
-import ctypes
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 import torch
 
+from benchrunner.engines import allocator
 from benchrunner.engines.builtin import gemm
 from benchrunner.engines.builtin.engine import TransformersEngine
 from benchrunner.engines.builtin.parallel import pipeline
@@ -66,21 +66,13 @@ class TapedStage(pipeline.Stage):
 
 def load(engine: TransformersEngine, cut: Callable[[Any], None], device: torch.device, state: Any = None) -> Any:
     """In float32, with only the weights that `cut` leaves. They come from `state` if there is one."""
-    _return_memory()
     kind, config = architectures.text_class(engine.skeleton, copy.deepcopy(engine.config))
     options = {"dtype": torch.float32, "trust_remote_code": engine.settings.trust_remote_code}
     if device.type != "cpu":
         options["device_map"] = {"": device}
     folder = engine.with_weights() if state is None else None
-    model = weights.load(pipeline.cutting(kind, cut), folder, config, state_dict=state, **options)
-    _return_memory()
-    return model
-
-
-def _return_memory() -> None:
-    torch.cuda.empty_cache()
-    with suppress(AttributeError):  # only glibc has this, and only glibc needs it
-        ctypes.CDLL(None).malloc_trim(0)
+    with allocator.loading():
+        return weights.load(pipeline.cutting(kind, cut), folder, config, state_dict=state, **options)
 
 
 @contextmanager
