@@ -43,7 +43,7 @@ def claim(kind: str, group: Group) -> torch.device:
 
 
 def choose_cuda_kernels() -> None:
-    # cuDNN's attention builds a plan for every new key length, and each decode step has one.
+    # cuDNN's attention plans anew for each key length, so torch must not choose it for decode steps.
     torch.backends.cuda.enable_cudnn_sdp(False)
     # NVIDIA's images turn on TF32, whose GEMMs are about a thousand times coarser than float32's.
     torch.set_float32_matmul_precision("highest")

@@ -24,9 +24,14 @@ def run(case, layout, group):
     except UsageError as error:
         engine.close()
         return {"refused": str(error)}
-    requests = [Request(ids, case["new"], sampling, i) for i, ids in enumerate(case["prompts"])]
+    runner, gemm_rows = engine.runner, [0]
+    for name, module in runner.model.named_modules():
+        if name.endswith(("q_proj", "q_b_proj", "qkv_proj")):
+            module.register_forward_hook(lambda _, args, output: gemm_rows.append(args[0].shape[-2]))
+    branches = case.get("branches")
+    requests = [Request(ids, case["new"], sampling, i, branches=branches) for i, ids in enumerate(case["prompts"])]
     done = engine.generate(requests)
-    runner, path = engine.runner, {"batches": engine.runner.batches}
+    path = {"batches": runner.batches, "most_gemm_rows": max(gemm_rows)}
     if isinstance(runner, GeneralRunner):
         path |= {"chunks": runner.chunks, "our_attention": runner.attention.active}
     engine.close()

@@ -28,7 +28,7 @@ def models(tmp_path_factory):
 
 def drive(folder, ranks, cases):
     """For each case, what each of its ranks reports."""
-    common = {"prompts": PROMPTS, "new": 6, "args": {"prefill_chunk": 128}}
+    common = {"prompts": PROMPTS, "new": 6, "args": {"prefill_chunk": 128}, "branches": [200]}
     (folder / "cases.json").write_text(json.dumps({name: common | case for name, case in cases.items()}, default=str))
     driver = [sys.executable, ROOT / "tests/engines/sharded_driver.py", "cases.json"]
     result = Launched([*mpirun(ranks), *driver], folder).wait(800)
@@ -84,6 +84,7 @@ def test_two_ranks_give_the_same_and_each_holds_less(ran, plain, name, axis):
     weights, cache = (fullest(ran[name], figure) for figure in ("weight_bytes", "kv_bytes_per_token"))
     if axis == "cp":
         assert [rank["kv_bytes_per_token"] for rank in ranks] == [cache // 2] * 2
+        assert [rank["most_gemm_rows"] for rank in ranks] == [fullest(ran[name], "most_gemm_rows") // 2] * 2
     else:
         assert fullest(ranks, "weight_bytes") < weights
     if axis == "pp":  # another stage's layer costs 8 bytes a token

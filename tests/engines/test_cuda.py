@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchrunner.engines import hardware
-from benchrunner.engines.builtin import kernels
+from benchrunner.engines.builtin import cudnn, kernels
 from benchrunner.engines.builtin.parallel import axes
 from benchrunner.runtime.mpi.launchers import Launcher
 from benchrunner.runtime.mpi.world import World
@@ -78,6 +78,22 @@ def test_attention_in_parts_gives_the_log_sum_exp_that_plain_gemms_do(dtype, new
     expected = kernels.in_blocks(query.float(), key.float(), value.float(), 0.125, None, mask)
     fused = kernels.attend_part(query, key, value, 0.125, None, causal)
     torch.testing.assert_close(fused, expected, rtol=0, atol=1e-4 + 4 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("new", "seen"), [(1024, 0), (1500, 0), (1025, 1), (2048, 4096), (1100, 77_777)])
+def test_a_prefill_cut_into_cudnns_shapes_gives_what_plain_gemms_do(dtype, new, seen):
+    torch.manual_seed(0)
+    shapes = ((6, new), *[(2, seen + new)] * 2)
+    query, key, value = (torch.randn(heads, n, 128, device="cuda", dtype=dtype) for heads, n in shapes)
+    if not cudnn.suits(query):
+        pytest.skip("needs Hopper or later")
+    assert kernels._cudnn_is_right(dtype, 128, query.device)
+    query *= 4  # a few keys then carry the weight, so that a lost block shows
+    mask = torch.ones(new, seen + new, dtype=torch.bool, device="cuda").tril(seen)
+    expected = kernels.in_blocks(query.float(), key.float(), value.float(), 0.09, None, mask).output
+    error = 2 * torch.finfo(dtype).eps * value.abs().max().item()
+    torch.testing.assert_close(kernels.attend(query, key, value, 0.09, None).float(), expected, rtol=0, atol=error)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "qwen3_next"])

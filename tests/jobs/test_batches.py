@@ -1,6 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchrunner.engines.protocol import Facts
 from benchrunner.tasks.planning.batches import batches
 from benchrunner.tasks.planning.items import Item
 from tests.support import manifest, rows, summary
@@ -9,11 +10,11 @@ from tests.support import manifest, rows, summary
 @given(st.lists(st.integers(1, 5000), max_size=90), st.integers(1, 4), st.integers(0, 9000), st.integers(1, 4))
 def test_batches_keep_the_order_and_grow_only_within_their_tokens(sizes, size, tokens, replicas):
     items = [Item(number, 0, 0, each, 0, 0, None) for number, each in enumerate(sizes)]
-    made = list(batches(items, size, tokens, replicas))
+    made = list(batches(items, size, Facts("", batch_tokens=tokens, sequence_tokens=100), replicas))
     assert [item for batch in made for item in batch] == items
     assert all(len(batch) >= size for batch in made[:-1])
     for batch in made:
-        assert len(batch) <= size or sum(item.tokens for item in batch) <= tokens
+        assert len(batch) <= size or sum(item.tokens + 100 for item in batch) <= tokens
         assert len(batch) <= max(size, -(-len(items) // (4 * replicas)))
 
 

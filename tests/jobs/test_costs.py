@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transformers import LlamaConfig
+from transformers import Gemma3TextConfig, LlamaConfig, Qwen3NextConfig
 
 from benchrunner.runtime import memory
 from benchrunner.runtime.mpi.launchers import Launcher
@@ -38,6 +38,23 @@ def test_what_cannot_fit_is_refused_with_a_layout_that_can(cli, seventy):
     assert cli(*seventy, "--gpu-memory", "80g").refused(
         "On 8 GPUs"
     )  # in this CPU's float32, before any weights are sought
+
+
+@pytest.mark.parametrize(
+    ("config", "copy_bytes"),
+    [
+        (Qwen3NextConfig(), 36 * 32 * 128 * 128 * 4),  # its recurrent states, in float32
+        (Gemma3TextConfig(sliding_window=1024), 22 * 1024 * 2 * 4 * 256 * 2),  # its windows
+    ],
+)
+def test_the_snapshots_that_prefix_reuse_takes_are_counted(cli, tmp_path, config, copy_bytes):
+    config.save_pretrained(tmp_path / "model")
+    flags = ("passkey", "--model", tiny.save_tokenizer(tmp_path / "model"), "--lengths", "32k", "--dry-run", "--json")
+    reusing, plain = (
+        cli(*flags, "--batch-size", 1, "--dtype", "bfloat16", *more).json["cost"]["cache"]
+        for more in ((), ["--no-prefix-reuse"])
+    )
+    assert reusing - plain == 9 * copy_bytes
 
 
 def test_slurm_states_the_cost_beside_its_script(cli, seventy):

@@ -1,12 +1,15 @@
 """Causal attention of new tokens over a cached prefix, on fused kernels and with no length x length mask."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from benchrunner.engines.builtin import cudnn
 
 CPU_BLOCK = 256  # the CPU's kernel also computes the masked half of a causal block, so blocks are kept small
 KEY_BLOCK = 512  # keys whose scores are held at once, where no fused kernel applies
@@ -37,6 +40,8 @@ def attend(
     if window is not None and total > window:
         band = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
         return attend_masked(query, key, value, scale, band.triu(total - new - window + 1))
+    if cudnn.suits(query) and _cudnn_is_right(query.dtype, query.shape[2], query.device):
+        return on_cudnn(query, key, value, scale)
     query, key, value = _by_group(query, key, value)
     if query.is_cpu:
         output = in_two_parts(query, key, value, scale)
@@ -45,6 +50,34 @@ def attend(
     else:
         output = lower_right(query, key, value, scale)
     return output.flatten(0, 1)
+
+
+def on_cudnn(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
+    """cuDNN aligns its causal mask to the first key, so the new keys and each block of the prefix go apart."""
+    query, seen, covered = query.contiguous(), key.shape[1] - query.shape[1], 0
+    total = Part(*cudnn.attend(query, key[:, seen:], value[:, seen:], scale, causal=True))
+    for block in cudnn.blocks(seen):
+        total = merge([total, Part(*cudnn.attend(query, key[:, block], value[:, block], scale, causal=False))])
+        covered = block.stop
+    if covered < seen:
+        total = merge([total, attend_part(query, key[:, covered:seen], value[:, covered:seen], scale, None, False)])
+    return total.output.to(query.dtype)
+
+
+@cache
+def _cudnn_is_right(dtype: torch.dtype, width: int, device: torch.device) -> bool:
+    """torch's call to cuDNN is private, and changes with both. So it is first held to plain GEMMs on this device."""
+    new, seen = cudnn.QUERY_STEP + 1, cudnn.KEY_BLOCKS[-1] + 1
+    generator, scale = torch.Generator().manual_seed(0), 4 * width**-0.5  # sharp, so that a lost block shows
+    shapes = (2, new, width), (1, seen + new, width), (1, seen + new, width)
+    query, key, value = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    mask = torch.ones(new, seen + new, dtype=torch.bool, device=device).tril(seen)
+    expected = in_blocks(query.float(), key.float(), value.float(), scale, None, mask).output
+    try:
+        error = on_cudnn(query, key, value, scale) - expected
+    except RuntimeError:
+        return False
+    return bool(error.abs().max() < 2 * torch.finfo(dtype).eps * value.abs().max())
 
 
 def lower_right(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
