@@ -137,11 +137,12 @@ def test_no_secret_reaches_the_folder(scripted):
     assert not any(secret in stored for secret in ("sk-very-secret", "hunter22", "abc123"))
 
 
-def test_a_run_from_before_its_model_could_reuse_prefixes_resumes(cli, tiny_model):
+def test_a_run_from_before_its_model_could_reuse_prefixes_or_batch_resumes(cli, tiny_model):
     flags = ("passkey", "--model", tiny_model, "--lengths", 200, "--depths", 50, "--threshold", "none", "--out", "run")
     assert cli(*flags).code == 0
     assert cli(*flags, "--no-prefix-reuse").refused("prefix_reuse")
     stored = json.loads(Path("run/manifest.json").read_text())
-    stored["identity"]["prefix_reuse"] = False
+    assert cli(*flags, "--batch-size", 2).refused("batch_size")
+    stored["identity"] |= {"prefix_reuse": False, "batch_size": 1}
     Path("run/manifest.json").write_text(json.dumps(stored))
     assert cli(*flags, "--json").json["examples"] == {"generated": 0, "resumed": 2}

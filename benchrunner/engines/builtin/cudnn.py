@@ -46,7 +46,8 @@ def attend(
         inputs = [_padded(query), *(_padded(part).repeat_interleave(heads // len(key), 0) for part in (key, value))]
     else:  # a group's heads stand in as positions
         inputs = [_padded(query).reshape(len(key), -1, width), key, value]
-    output, lse, *_ = kernel(*(part.contiguous()[None] for part in inputs), causal=causal, scale=scale)
+    query, key, value = (part.contiguous()[None] for part in inputs)
+    output, lse, *_ = kernel(query, key, value, causal, scale)
     return output.reshape(heads, -1, width)[:, :new].float(), lse.reshape(heads, -1)[:, :new]
 
 
