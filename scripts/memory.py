@@ -28,7 +28,7 @@ CASES: dict[str, tuple[int, list[Any], list[Any]]] = {
     "TP 2": (2, ["--tp", 2], ONE_PROMPT),
     "PP 2": (2, ["--pp", 2], ONE_PROMPT),
     "CP 2": (2, ["--cp", 2], ONE_PROMPT),
-    "batches": (1, [], ["--lengths", "2k", "--depth-steps", 12]),
+    "batches": (1, [], ["--lengths", "300,1k", "--depth-steps", 24]),
 }
 
 

@@ -33,6 +33,7 @@ def claim(kind: str, group: Group) -> torch.device:
     torch.set_num_threads(group.place.threads)
     if kind == "cpu":
         allocator.keep_freed()
+        allocator.limit_kept_kernels()
         return torch.device("cpu")
     index = assigned_gpu(group)
     if index is None:

@@ -23,7 +23,7 @@ MOST_TP = 8  # the GPUs of one node. TP across nodes is slow
 # The numbers that a pass holds at once for each token, in widths of the feed-forward part and of the hidden state.
 INNER_WIDTHS, HIDDEN_WIDTHS = 3, 8
 ALLOCATOR_SLACK = 3  # how many times that is in use, with the freed blocks that an allocator keeps for the next pass
-LIBRARY_BYTES = 64 << 20  # the kernels and work space of the GEMM library, and the tokenizer
+LIBRARY_BYTES = 96 << 20  # the kernels and work space of the GEMM library, and the tokenizer
 # Bytes for each weight, with its share of the scales.
 QUANTIZED = {"fp8": 1.0, "fbgemm_fp8": 1.0, "mxfp4": 0.53}
 
@@ -71,19 +71,19 @@ class Costs:
     def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Cost:
         layers, tp = self.layers[stage.start : stage.stop], layout.tp
         has_our_split = self.is_ours and shards.applies(self.config)
-        is_tied = getattr(self.config.get_text_config(), "tie_word_embeddings", False)
-        ends = (stage.start == 0) + (stage.stop == len(self.layers))
-        tables = min(ends, 1) if is_tied else ends
+        tables = 1 if getattr(self.config.get_text_config(), "tie_word_embeddings", False) else 2
+        kept_tables = min(tables, (stage.start == 0) + (stage.stop == len(self.layers)))
         # transformers' plans split the head, and leave an untied embedding whole.
-        unsplit_tables = int(self.is_ours and not has_our_split and not is_tied and stage.start == 0)
-        weights = (unsplit_tables + (tables - unsplit_tables) / tp) * self.embedding * self.itemsize
+        unsplit_tables = int(self.is_ours and not has_our_split and tables == 2 and stage.start == 0)
+        weights = (unsplit_tables + (kept_tables - unsplit_tables) / tp) * self.embedding * self.itemsize
         weights += sum(map(self._weight_bytes, layers)) / tp
-
         cache = self._cache_bytes(layers, layout, longest, held)
         activations = self._activation_bytes(layers, layout, longest, held)
-        if self.is_ours and not has_our_split and tp * layout.pp > 1 and self.parameters <= SMALL_PARAMETERS:
-            # The unsplit copy that checks the split is gone before any cache is filled.
-            activations = max(activations, self.parameters * self.itemsize - cache)
+        if self.is_ours and tp * layout.pp > 1:
+            # Until the check at load is over, a stage holds both tables, and a small model has an unsplit copy.
+            is_copied = not has_our_split and self.parameters <= SMALL_PARAMETERS
+            at_load = (tables - kept_tables) * self.embedding + is_copied * self.parameters
+            activations = max(activations, at_load * self.itemsize - cache)
         parts = {"weights": int(weights), "cache": int(cache), "activations": int(activations + LIBRARY_BYTES)}
         return Cost(dtype=self.dtype, **parts, total=sum(parts.values()), limit=None, operations=None)
 

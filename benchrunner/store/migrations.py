@@ -21,7 +21,8 @@ def run_identity(stored: Manifest, now: Mapping[str, Any]) -> dict[str, Any]:
     asked, identity = stored.settings.engine, dict(stored.identity)
     if asked.prefix_reuse and now.get("prefix_reuse"):
         identity["prefix_reuse"] = True
-    if asked.batch_size is None and now.get("batch_size") == "auto":
+    named_batch_size = any(word.startswith("--batch-size") for word in stored.command)
+    if identity.get("batch_size") == 1 and not named_batch_size and now.get("batch_size") == "auto":
         identity["batch_size"] = "auto"
     return identity
 

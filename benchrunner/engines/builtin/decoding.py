@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -64,10 +65,11 @@ class Generation:
 
 
 def batches(runner: Runner, requests: Sequence[Request]) -> list[Sequence[Request]]:
-    """A prompt of one token leaves no recurrent state to join to the others'."""
-    if runner.batches and all(len(request.ids) > 1 for request in requests):
-        return [requests]
-    return [[request] for request in requests]
+    """A prompt of one token goes alone, since it leaves no recurrent state to join to the others'."""
+    found: list[Sequence[Request]] = []
+    for together, run in groupby(requests, lambda request: runner.batches and len(request.ids) > 1):
+        found += [list(run)] if together else [[request] for request in run]
+    return found
 
 
 def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread_steps: int) -> list[Completion]:

@@ -226,7 +226,7 @@ class TransformersEngine(Checkpoint):
         batches = decoding.batches(self.runner, requests)
         with torch.inference_mode():
             return [
-                replace(done, serial=len(batches) > 1)
+                replace(done, serial=len(batches) == len(requests) > 1)
                 for batch in batches
                 for done in decoding.generate(self.runner, batch, self.ending, self.unread_steps)
             ]
