@@ -92,7 +92,7 @@ class Request:
     cold: bool = False
     wait_s: float = 0.0  # for a server: how long after the start of its batch to send it
     # The positions at which later prompts of the run are expected to leave this one. None if they are not known.
-    branches: tuple[int, ...] | None = None
+    forks: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from scripts import random_models
 from tests import tiny, zoo
 from tests.support import BIN, ROOT, Launched, mpirun
 
-TINY = {"dense": "llama", "hybrid": "qwen3_5", "windows": "gpt_oss", "experts": "qwen3_moe"}
+TINY = {"dense": "llama", "hybrid": "qwen3_5", "windows": "gpt_oss", "latents": "deepseek_v3", "experts": "qwen3_moe"}
 ONE_PROMPT = ["--lengths", "8k", "--depths", 0]
 # name: the ranks, their layout, and the prompts
 CASES: dict[str, tuple[int, list[Any], list[Any]]] = {
@@ -28,7 +28,7 @@ CASES: dict[str, tuple[int, list[Any], list[Any]]] = {
     "TP 2": (2, ["--tp", 2], ONE_PROMPT),
     "PP 2": (2, ["--pp", 2], ONE_PROMPT),
     "CP 2": (2, ["--cp", 2], ONE_PROMPT),
-    "batches": (1, [], ["--lengths", "300,1k", "--depth-steps", 24]),
+    "batches": (1, [], ["--lengths", "300,1k", "--depth-steps", 16]),
 }
 
 

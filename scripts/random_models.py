@@ -28,10 +28,12 @@ LINEAR = {
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
 }
+LATENT = {"num_attention_heads": 16, "num_key_value_heads": 16, "num_hidden_layers": 2, "q_lora_rank": 256}
 SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("llama", {}),
     "hybrid": ("qwen3_5_text", LINEAR),  # three recurrent layers for each one with attention
     "windows": ("gpt_oss", {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 512}),
+    "latents": ("deepseek_v3", LATENT),
     "experts": ("qwen3_moe", {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 512}),
 }
 

@@ -23,18 +23,19 @@ from benchrunner.gates.findings import conclude
 from benchrunner.jobs import folders
 from benchrunner.jobs.check import Checks
 from benchrunner.jobs.running import manifest
+from benchrunner.jobs.running.loop import workload_of
 from benchrunner.jobs.signoff.plan_file import BASELINE, SignoffPlan
 from benchrunner.models import configs
 from benchrunner.references import choosing
 from benchrunner.reports import terminal
 from benchrunner.runtime import layouts, memory
 from benchrunner.runtime.session import Session
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.audit import AuditSettings
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.settings.run import RunSettings
 from benchrunner.store.summary import AuditPreview, Cost, DryRun, TaskPreview
 from benchrunner.tasks import catalog
-from benchrunner.tasks.planning.batches import most_held
 from benchrunner.tasks.planning.items import TaskPlan
 from benchrunner.tasks.planning.planner import plan_tasks
 
@@ -74,7 +75,7 @@ def of_audit(settings: AuditSettings, session: Session) -> DryRun:
         ),
     ]
     log.say(terminal.plan(settings.smoke, engine, (), rows))
-    cost, reference_cost = memory.estimate(engine, longest, requests=requests), None
+    cost, reference_cost = memory.estimate(engine, Workload(longest), requests=requests), None
     log.say("\n".join(memory.sentences(cost)) if cost else "The engine's memory cannot be estimated.")
     if not settings.record_only:
         device = "cuda" if settings.engine.gpu_memory else hardware.device_kind(settings.engine.device)
@@ -136,9 +137,8 @@ def _dry_run(session: Session, out: Path, longest: int, **figures: Any) -> DryRu
 
 def cost_of(plans: Sequence[TaskPlan], engine: EngineSettings, facts: Facts, job: memory.Job = None) -> Cost | None:
     items = [item for plan in plans for item in plan.items]
-    held = max(most_held(plan.items, engine.batch_size, facts, engine.layout.dp) for plan in plans)
     requests = [(item.tokens, item.tokens - item.shared * facts.prefix_reuse, item.budget) for item in items]
-    return memory.estimate(engine, max(item.tokens + item.budget for item in items), held, requests, job)
+    return memory.estimate(engine, workload_of(plans, engine, facts), requests, job)
 
 
 def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int | None) -> Cost | None:
@@ -147,7 +147,7 @@ def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int 
     asked = replace(asked, gpu_memory=gpu_memory or asked.gpu_memory)
     job: memory.Job = "cuda" if gpu else "cpu"
     if asked.name not in memory.ESTIMATED:
-        return memory.estimate(asked, 0)
+        return memory.estimate(asked, Workload(0))
     if (asked.name, asked.device) == ("transformers", "auto") and (gpu or asked.gpu_memory):
         asked = replace(asked, device="cuda")
     try:
@@ -165,7 +165,7 @@ def of_batch_job(started: Sequence[Any], ranks: int, gpu: bool, gpu_memory: int 
         stated = [part.data.lengths or (CHECKED_TOKENS,) for part in runs]
         stated += [part.probing.lengths or ("max",) for part in started if isinstance(part, AuditSettings)]
         sizes = [(facts.max_length or 0) if n == "max" else int(n) for lengths in stated for n in lengths]
-        return memory.estimate(asked, max(sizes, default=CHECKED_TOKENS), job=job)
+        return memory.estimate(asked, Workload(max(sizes, default=CHECKED_TOKENS)), job=job)
     except UsageError as error:
         if isinstance(error, memory.DoesNotFit) or asked.gpu_memory:
             raise
@@ -222,7 +222,7 @@ def of_signoff(plan: SignoffPlan, session: Session, is_dry: bool = True) -> DryR
     if plan.audit:
         lengths += (audited := schedule.lengths_of(plan.audit.probing, session.facts.max_length, smoke=False))
         log.say(f"Audit: at {', '.join(map(str, reversed(audited)))} tokens")
-    cost = memory.estimate(session.settings, max(lengths))
+    cost = memory.estimate(session.settings, Workload(max(lengths)))
     if costs := [part.cost for part in parts.values() if part.cost]:
         fullest = max([*costs, cost or costs[0]], key=lambda cost: cost.total)
         cost = fullest.changed(operations=sum(part.operations or 0 for part in costs))

@@ -16,7 +16,7 @@ from benchrunner.gates.summary import summarize
 from benchrunner.jobs import resuming
 from benchrunner.jobs.job import StoredJob
 from benchrunner.jobs.running import manifest
-from benchrunner.jobs.running.loop import Loop
+from benchrunner.jobs.running.loop import Loop, workload_of
 from benchrunner.reports import terminal
 from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
@@ -24,7 +24,6 @@ from benchrunner.settings.run import LATEST, RunSettings
 from benchrunner.store.manifest import Manifest
 from benchrunner.store.stored import MANIFEST, Kind, StoredRun
 from benchrunner.store.summary import Examples, Summary, Timing
-from benchrunner.tasks.planning.batches import most_held
 from benchrunner.tasks.planning.planner import plan_tasks
 from benchrunner.types import Record
 
@@ -68,11 +67,9 @@ class Run(StoredJob):
         self.plans = plans = plan_tasks(settings, session.tokenizer, session.facts, session.ranks.check)
         if not quiet:
             log.say(terminal.plan(settings.smoke, session.settings, plans))
-        self._longest = longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
+        self._longest = max(item.tokens + item.budget for plan in plans for item in plan.items)
         if not (self.path / MANIFEST).exists():  # before the weights are fetched. A finished run loads none
-            engine = session.settings
-            held = max(most_held(plan.items, engine.batch_size, session.facts, engine.layout.dp) for plan in plans)
-            memory.check(engine, longest, held)
+            memory.check(session.settings, workload_of(plans, session.settings, session.facts))
         self.manifest = manifest.build(settings, session, plans)
         if settings.gates.baseline:
             self.baseline = Baseline(settings.gates)

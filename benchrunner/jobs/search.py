@@ -13,6 +13,7 @@ from benchrunner.jobs.run import Run
 from benchrunner.reports import terminal
 from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.run import SearchSettings
 from benchrunner.settings.values import Lengths
 from benchrunner.store.folder import Folder
@@ -45,7 +46,7 @@ class Search(StoredJob):
         self._choose_range()
         goal = f"{self.task.name} from {self.longest} down to {self.shortest} tokens, for {self.threshold:g}%"
         log.say(terminal.plan(asked.smoke, session.settings, (), [("Search", goal)]))
-        memory.check(session.settings, self.longest + asked.data.thinking_tokens)
+        memory.check(session.settings, Workload(self.longest + asked.data.thinking_tokens, forks=0))
         before = read_summary(self.path, f"previous-{SUMMARY}")
         if before and before.verdict in (Verdict.MEASURED, Verdict.FAIL) and "weights" not in session.identity:
             self.asked = replace(asked, fresh=not asked.resume)  # as for a finished run of a server

@@ -16,6 +16,7 @@ DENSE_LAYER_TYPES = frozenset(
 RECURRENT_LAYER_TYPES = ("linear_attention", "mamba", "hybrid", "hybrid_sliding")
 # What configs call the numbers that a recurrent layer keeps for each of its channels.
 STATE_SIZES = ("linear_key_head_dim", "linear_head_dim", "ssm_state_size", "mamba_d_state", "state_size")
+LATENT_COPIES = 2.5  # of a layer's expanded latents, which are held at once while it attends
 ROPE_SWITCH = "switch of RoPE"
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 

@@ -20,6 +20,7 @@ from benchrunner.references.streamed import StreamedReference
 from benchrunner.references.trusted import TrustedServer
 from benchrunner.runtime import layouts, memory
 from benchrunner.runtime.session import Session
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.audit import ITSELF, AuditSettings, ReplaySettings
 from benchrunner.settings.engine import EngineSettings, Layout, Parallelism
 from benchrunner.settings.run import JobSettings
@@ -59,7 +60,7 @@ def create(
 
 def cost(settings: EngineSettings, limit: int | None, longest: int, tokens: int = 0) -> Cost | None:
     """Of the resident model if that fits in `limit`, and else of the streamed one, with so many tokens in all."""
-    resident = memory.estimate(settings, longest, job="cuda" if settings.device == "cuda" else "cpu")
+    resident = memory.estimate(settings, Workload(longest), job="cuda" if settings.device == "cuda" else "cpu")
     if not (resident and limit) or HEADROOM * resident.total <= limit:
         return resident and resident.changed(limit=limit)
     plan = planning.plan(settings, limit, longest)

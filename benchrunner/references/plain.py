@@ -27,6 +27,7 @@ from benchrunner.references.model import refuse_adapter_or_window
 from benchrunner.references.plain_streamed import PlainStreamed
 from benchrunner.runtime import memory
 from benchrunner.runtime.session import Session
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.checks import ReferenceModelSettings
 
 ROWS = 256  # positions whose logits are held at once
@@ -145,7 +146,7 @@ class PlainReference(Checkpoint):
         }
         settings = EngineSettings(**checkpoint, dtype=self.asked.dtype, device="cpu", dequantize=True)
         on_host = memory.free("cpu", world, True) * sum(place.node == world.place.node for place in world.places)
-        needed = memory.estimate(settings, max(map(len, missing.values())), job="cpu")
+        needed = memory.estimate(settings, Workload(max(map(len, missing.values())), forks=0), job="cpu")
         if not needed or HEADROOM * needed.total <= (self.asked.memory or on_host):
             return None
         limit = self.asked.memory or memory.free(device, world, is_shared=True)

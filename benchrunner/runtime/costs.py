@@ -14,7 +14,8 @@ from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
 from benchrunner.engines.builtin.loading import SMALL_PARAMETERS
 from benchrunner.engines.builtin.parallel import pipeline, shards
 from benchrunner.models import configs
-from benchrunner.models.architectures import Layer
+from benchrunner.models.architectures import LATENT_COPIES, Layer
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.engine import EngineSettings, Layout
 from benchrunner.store.summary import Cost
 
@@ -42,11 +43,10 @@ class Costs:
         self.parameters: int = model.num_parameters()
         self.stated_format = configs.quantization(self.engine.folder, self.config)
 
-    def memory(self, layout: Layout, longest: int, held: int = 0) -> Cost:
-        """`held` is the most tokens of a batch, if that is more than the longest sequence."""
-        tokens_per_rank = math.ceil(longest / layout.cp)
+    def memory(self, layout: Layout, workload: Workload) -> Cost:
+        tokens_per_rank = math.ceil(workload.longest / layout.cp)
         stages = pipeline.balance(pipeline.costs(self.layers, self.embedding, tokens_per_rank), layout.pp)
-        return max((self._of_stage(stage, layout, longest, held) for stage in stages), key=lambda memory: memory.total)
+        return max((self._of_stage(stage, layout, workload) for stage in stages), key=lambda memory: memory.total)
 
     def operations(self, prompt: int, computed: int, new: int) -> float:
         """The arithmetic of one request, of whose prompt the last `computed` tokens are not cached."""
@@ -68,7 +68,7 @@ class Costs:
                     if works:
                         yield Layout(ranks, tp, pp, cp)
 
-    def _of_stage(self, stage: range, layout: Layout, longest: int, held: int) -> Cost:
+    def _of_stage(self, stage: range, layout: Layout, workload: Workload) -> Cost:
         layers, tp = self.layers[stage.start : stage.stop], layout.tp
         has_our_split = self.is_ours and shards.applies(self.config)
         tables = 1 if getattr(self.config.get_text_config(), "tie_word_embeddings", False) else 2
@@ -77,8 +77,8 @@ class Costs:
         unsplit_tables = int(self.is_ours and not has_our_split and tables == 2 and stage.start == 0)
         weights = (unsplit_tables + (kept_tables - unsplit_tables) / tp) * self.embedding * self.itemsize
         weights += sum(map(self._weight_bytes, layers)) / tp
-        cache = self._cache_bytes(layers, layout, longest, held)
-        activations = self._activation_bytes(layers, layout, longest, held)
+        cache = self._cache_bytes(layers, layout, workload)
+        activations = self._activation_bytes(layers, layout, workload)
         if self.is_ours and tp * layout.pp > 1:
             # Until the check at load is over, a stage holds both tables, and a small model has an unsplit copy.
             is_copied = not has_our_split and self.parameters <= SMALL_PARAMETERS
@@ -91,38 +91,46 @@ class Costs:
         """Whether the split runner runs, whose cache keeps all positions, whatever the window."""
         return self.is_ours and shards.applies(self.config) and layout.pp * layout.cp == 1
 
-    def _cache_bytes(self, layers: Sequence[Layer], layout: Layout, longest: int, held: int) -> float:
+    def _cache_bytes(self, layers: Sequence[Layer], layout: Layout, workload: Workload) -> float:
         # The other engines store the cache in 8 bits if the checkpoint says so.
         itemsize = 1 if configs.has_8_bit_cache(self.stated_format) and not self.is_ours else self.itemsize
-        tp, tokens = layout.tp, self._tokens_on_rank(layout, longest, held)
+        tp, tokens = layout.tp, self._tokens_on_rank(layout, workload)
         if self._has_slots(layout):
             return tokens * sum(layer.token_bytes(itemsize, tp) for layer in layers)
         full = [layer for layer in layers if layer.window == math.inf]
         total = tokens * sum(layer.token_bytes(itemsize, tp) for layer in full)
-        fixed = sum(layer.fixed_bytes(itemsize, tp, longest) for layer in layers)
-        if not self.is_ours:
-            return total + fixed
-        # Between passes a window also holds the last chunk.
-        total += self._chunk(longest) * sum(layer.token_bytes(itemsize, tp) for layer in layers if layer not in full)
-        return total + fixed * (1 + (MOST_SNAPSHOTS + 1 if self.engine.reuses else 0))
 
-    def _activation_bytes(self, layers: Sequence[Layer], layout: Layout, longest: int, held: int) -> float:
+        def windows_and_states(position: float) -> float:
+            return sum(layer.fixed_bytes(itemsize, tp, position) for layer in layers)
+
+        if not self.is_ours:
+            return total + windows_and_states(workload.longest)
+        # Between passes a window also holds the last chunk.
+        windows = [layer for layer in layers if layer.window < math.inf]
+        total += self._chunk(workload) * sum(layer.token_bytes(itemsize, tp) for layer in windows)
+        snapshots = min(workload.forks, MOST_SNAPSHOTS) if self.engine.reuses else 0
+        positions = [workload.longest * (index + 1) / snapshots for index in range(snapshots)]
+        return total + sum(map(windows_and_states, [*positions, workload.longest]))
+
+    def _activation_bytes(self, layers: Sequence[Layer], layout: Layout, workload: Workload) -> float:
         hidden, tp = self.config.get_text_config().hidden_size, layout.tp
         widths = INNER_WIDTHS * max(layer.inner for layer in layers) / tp + HIDDEN_WIDTHS * hidden
-        total = ALLOCATOR_SLACK * self._chunk(longest) * widths * self.itemsize
+        total = ALLOCATOR_SLACK * self._chunk(workload) * widths * self.itemsize
         if self.is_ours and not self._has_slots(layout):
             # One layer's keys are copied when the pool grows, and its latents are expanded when it attends.
-            tokens = self._tokens_on_rank(layout, longest, held)
+            tokens = self._tokens_on_rank(layout, workload)
             full = [layer for layer in layers if layer.window == math.inf]
             total += tokens * max((layer.token_bytes(self.itemsize, tp) for layer in full), default=0)
-            total += tokens * max(layer.expanded for layer in layers) * self.itemsize / tp
+            total += LATENT_COPIES * tokens * max(layer.expanded for layer in layers) * self.itemsize / tp
         return total
 
-    def _tokens_on_rank(self, layout: Layout, longest: int, held: int) -> int:
-        return math.ceil(max(longest, held if self.is_ours and self.engine.batches else 0) / layout.cp)
+    def _tokens_on_rank(self, layout: Layout, workload: Workload) -> int:
+        return math.ceil(
+            max(workload.longest, workload.held if self.is_ours and self.engine.batches else 0) / layout.cp
+        )
 
-    def _chunk(self, longest: int) -> int:
-        return min(self.engine.args.prefill_chunk or PREFILL_CHUNK[self.device], longest)
+    def _chunk(self, workload: Workload) -> int:
+        return min(self.engine.args.prefill_chunk or PREFILL_CHUNK[self.device], workload.longest)
 
     def _weight_bytes(self, layer: Layer) -> float:
         method, size = self._quantization

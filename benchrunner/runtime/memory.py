@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -10,6 +11,7 @@ import psutil
 
 from benchrunner import log
 from benchrunner.errors import UsageError
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.engine import EngineSettings
 from benchrunner.store.summary import Cost
 
@@ -29,8 +31,7 @@ class DoesNotFit(UsageError):
 
 def estimate(
     settings: EngineSettings,
-    longest: int,
-    held: int = 0,
+    workload: Workload,
     requests: Iterable[tuple[int, int, int]] = (),
     job: Job = None,
 ) -> Cost | None:
@@ -41,26 +42,26 @@ def estimate(
     costs = _costs(settings, job == "cuda")
     if costs is None:
         return None
-    memory = costs.memory(settings.layout, longest, held)
+    memory = costs.memory(settings.layout, workload)
     limit = settings.gpu_memory or None
     if not limit and not job:
         limit = _smallest_gpu(settings)
     if limit and memory.total > limit:
         message = (
-            f"At {longest} tokens in {costs.dtype}, a rank needs {gib(memory.total)} ({gib(memory.weights)} of weights "
-            f"and {gib(memory.cache)} of cache), and a GPU has {gib(limit)}."
+            f"At {workload.longest} tokens in {costs.dtype}, a rank needs {gib(memory.total)} "
+            f"({gib(memory.weights)} of weights and {gib(memory.cache)} of cache), and a GPU has {gib(limit)}."
         )
         if not costs.is_ours and any(map(SAVES_MEMORY.search, settings.args)):
             log.warn(f"warning: {message} That leaves out what your --engine-args save.")
         else:
-            raise DoesNotFit(f"{message} {_cure(costs, settings, longest, limit)} {OVERRIDE}")
+            raise DoesNotFit(f"{message} {_cure(costs, settings, workload, limit)} {OVERRIDE}")
     operations = sum(costs.operations(*request) for request in requests)
     return memory.changed(limit=limit, operations=operations or None)
 
 
-def check(settings: EngineSettings, longest: int, held: int = 0) -> None:
-    if longest and (settings.gpu_memory or (settings.name in ESTIMATED and _smallest_gpu(settings))):
-        estimate(settings, longest, held)
+def check(settings: EngineSettings, workload: Workload) -> None:
+    if workload.longest and (settings.gpu_memory or (settings.name in ESTIMATED and _smallest_gpu(settings))):
+        estimate(settings, workload)
 
 
 def free(device: str, world: "World", is_shared: bool) -> int:
@@ -136,12 +137,14 @@ def _smallest_gpu(settings: EngineSettings) -> int | None:
     return min(torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
 
 
-def _cure(costs: "Costs", settings: EngineSettings, longest: int, limit: int) -> str:
-    if costs.memory(settings.layout, longest).total <= limit:
+def _cure(costs: "Costs", settings: EngineSettings, workload: Workload, limit: int) -> str:
+    now, alone = settings.layout, replace(workload, held=0)
+    if costs.memory(now, alone).total <= limit:
         return "Use a smaller --batch-size, such as 1."
-    now = settings.layout
+    if costs.memory(now, replace(alone, forks=0)).total <= limit:
+        return "Use --no-prefix-reuse and --batch-size 1, which keep no copies of its windows and states."
     for layout in costs.layouts(max(now.ranks, now.tp * now.pp * now.cp)):
-        needed = costs.memory(layout, longest).total
+        needed = costs.memory(layout, alone).total
         if needed <= limit:
             sizes = {"tp": layout.tp, "pp": layout.pp, "cp": layout.cp}
             flags = " ".join(f"--{axis} {size}" for axis, size in sizes.items() if size > 1 or axis == "tp")

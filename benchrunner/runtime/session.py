@@ -25,6 +25,7 @@ from benchrunner.runtime import layouts, memory, replies
 from benchrunner.runtime.mpi import launchers
 from benchrunner.runtime.mpi.messages import Order
 from benchrunner.runtime.ranks import Call, Ranks
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.engine import EngineSettings, Layout
 from benchrunner.settings.fields import flag_of, in_identity, needing_support
 from benchrunner.settings.run import JobSettings
@@ -164,7 +165,7 @@ class Session:
 
     def load(self) -> list[Loaded]:
         if not self._loaded:
-            memory.check(self.settings, self._longest)
+            memory.check(self.settings, Workload(self._longest, forks=0))
             self.identity  # noqa: B018 (rank 0 fetches the weights before the others look for them)
             self._loaded = self.ranks.load(replace(self.settings, longest=self._longest))
             limit = min((rank.max_length for rank in self._loaded if rank.max_length), default=self._longest)

@@ -272,7 +272,7 @@ class Task(Definition):
         spec = self.generator
         if isinstance(spec, KeyedSpec):
             return spec.haystack != "needles" and spec.keys == spec.values == spec.queries == 1
-        return isinstance(spec, NeedleSpec)
+        return spec.chains == 1 if isinstance(spec, ChainSpec) else isinstance(spec, NeedleSpec)
 
     @property
     def holds_many_answers(self) -> bool:

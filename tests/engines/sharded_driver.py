@@ -28,8 +28,8 @@ def run(case, layout, group):
     for name, module in runner.model.named_modules():
         if name.endswith(("q_proj", "q_b_proj", "qkv_proj")):
             module.register_forward_hook(lambda _, args, output: gemm_rows.append(args[0].shape[-2]))
-    branches = case.get("branches")
-    requests = [Request(ids, case["new"], sampling, i, branches=branches) for i, ids in enumerate(case["prompts"])]
+    forks = case.get("forks")
+    requests = [Request(ids, case["new"], sampling, i, forks=forks) for i, ids in enumerate(case["prompts"])]
     done = engine.generate(requests)
     path = {"batches": runner.batches, "most_gemm_rows": max(gemm_rows)}
     if isinstance(runner, GeneralRunner):

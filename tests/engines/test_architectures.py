@@ -28,7 +28,7 @@ def models(tmp_path_factory):
 
 def drive(folder, ranks, cases):
     """For each case, what each of its ranks reports."""
-    common = {"prompts": PROMPTS, "new": 6, "args": {"prefill_chunk": 128}, "branches": [200]}
+    common = {"prompts": PROMPTS, "new": 6, "args": {"prefill_chunk": 128}, "forks": [200]}
     (folder / "cases.json").write_text(json.dumps({name: common | case for name, case in cases.items()}, default=str))
     driver = [sys.executable, ROOT / "tests/engines/sharded_driver.py", "cases.json"]
     result = Launched([*mpirun(ranks), *driver], folder).wait(800)

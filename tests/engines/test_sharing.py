@@ -28,7 +28,7 @@ def test_batches_of_prompts_that_branch_anywhere_give_plain_generates_tokens(mod
         start = rng.choice(prompts)
         prompts.append(start[: rng.randrange(len(start) + 1)] + rng.sample(SHORT, rng.randrange(2, 30)))
     hints = (None, (), tuple(sorted(rng.sample(range(1, 100), 20))))
-    requests = [Request(ids, rng.randrange(1, 7), branches=rng.choice(hints)) for ids in prompts]
+    requests = [Request(ids, rng.randrange(1, 7), forks=rng.choice(hints)) for ids in prompts]
     done = [reply for batch in (slice(4), slice(4, 5), slice(5, 9)) for reply in engine.generate(requests[batch])]
     assert engine.runner.batches and not any(reply.serial for reply in done)
     for request, reply, (ids, logprobs) in zip(
@@ -42,7 +42,7 @@ def test_batches_of_prompts_that_branch_anywhere_give_plain_generates_tokens(mod
 def test_questions_hold_one_copy_of_their_context_and_decode_in_one_pass(models, name):
     engine, context, passes = load(models[name], chunk=512), LONG * 10, []
     engine.runner.model.lm_head.register_forward_hook(lambda module, args, output: passes.append(len(output)))
-    done = engine.generate([Request([*context, 7 + n, 8, 9], 2, branches=(1000,)) for n in range(6)])
+    done = engine.generate([Request([*context, 7 + n, 8, 9], 2, forks=(1000,)) for n in range(6)])
     assert [reply.computed_tokens for reply in done] == [1003] + [3] * 5
     assert engine.runner.pool.used == 1000 + 6 * 4 and passes == [6, 6]
 
@@ -57,14 +57,17 @@ def test_prefill_stops_at_the_last_layers_keys(models):
 
 def test_a_hybrid_is_copied_only_where_later_prompts_branch(models):
     engine = load(models["qwen3_next"])
-    first = Request(LONG, 1, branches=(23, 61))
+    first = Request(LONG, 1, forks=(23, 61))
     engine.generate([first])
     assert sorted(engine.runner.history.snapshots) == [23, 61]
-    later = [Request(LONG[:61] + SHORT, 1, branches=(23,)), Request(LONG[:23] + SHORT, 1, branches=())]
+    later = [Request(LONG[:61] + SHORT, 1, forks=(23,)), Request(LONG[:23] + SHORT, 1, forks=())]
     assert [engine.generate([request])[0].computed_tokens for request in later] == [37, 37]
     assert not engine.runner.history.snapshots
-    engine.generate([replace(first, branches=tuple(range(1, 99)))])
-    assert len(engine.runner.history.snapshots) == MOST_SNAPSHOTS + 1
+    engine.generate([replace(first, forks=tuple(range(1, 99)))])
+    assert len(engine.runner.history.snapshots) == MOST_SNAPSHOTS
+    for size in range(100, 130):  # each prompt adds a fork, and all of them are needed later
+        engine.generate([Request((LONG + SHORT)[: size + 2], 1, forks=tuple(range(1, size + 1)))])
+        assert len(engine.runner.history.snapshots) == MOST_SNAPSHOTS
 
 
 def test_a_run_tells_a_hybrid_where_its_prompts_branch(cli, models):

@@ -49,12 +49,14 @@ def test_what_cannot_fit_is_refused_with_a_layout_that_can(cli, seventy):
 )
 def test_the_snapshots_that_prefix_reuse_takes_are_counted(cli, tmp_path, config, copy_bytes):
     config.save_pretrained(tmp_path / "model")
-    flags = ("passkey", "--model", tiny.save_tokenizer(tmp_path / "model"), "--lengths", "32k", "--dry-run", "--json")
-    reusing, plain = (
-        cli(*flags, "--batch-size", 1, "--dtype", "bfloat16", *more).json["cost"]["cache"]
-        for more in ((), ["--no-prefix-reuse"])
-    )
-    assert reusing - plain == 9 * copy_bytes
+    flags = ("--model", tiny.save_tokenizer(tmp_path / "model"), "--lengths", "32k", "--depth-steps", 5, "--dry-run")
+
+    def cache(task, *more):
+        return cli(task, *flags, "--batch-size", 1, "--dtype", "bfloat16", "--json", *more).json["cost"]["cache"]
+
+    plain = cache("passkey", "--no-prefix-reuse")
+    assert cache("passkey") - plain == 4 * copy_bytes  # each depth but the first is a fork
+    assert cache("kv_retrieval") == plain
 
 
 def test_slurm_states_the_cost_beside_its_script(cli, seventy):

@@ -14,7 +14,7 @@ from benchrunner.engines.builtin.pool import Pool
 
 
 class Batch(DynamicCache):
-    """The sequences' caches as one. Windows and recurrent states get a row each, and other keys stay in the pool."""
+    """Takes the place of the sequences' caches. Their windows and recurrent states get a row each."""
 
     def __init__(self, members: Sequence[SequenceState], pool: Pool) -> None:
         super().__init__()
@@ -30,8 +30,6 @@ class Batch(DynamicCache):
             self.layers.append(joined := layers[longest])
             for name in _state_names(joined):
                 setattr(joined, name, tree_map(_stacked, *(getattr(layer, name) for layer in layers)))
-        for member in members:
-            member.cache = self
 
     def keep(self, members: Sequence[SequenceState]) -> None:
         """The other sequences leave for good."""

@@ -1,13 +1,11 @@
 """How sequences share a prefix. Planning needs these rules without torch.
 
-A branch is a sequence that reads a shared prefix in place, without a copy.
+A fork is a position at which two prompts diverge. A branch is a sequence that reads the prefix before it in place.
 """
 
 BRANCH_RATIO = 4  # a branch shares at least this many tokens for each that it adds
 LONGEST_BRANCH_PROMPT = 256  # a branch's attention takes a mask, which grows with the tokens of a pass
-MOST_SNAPSHOTS = 8  # of one prompt's windows and recurrent states
-MOST_FORKS = 3  # further snapshots, at positions where two prompts diverged
-MOST_IF_COMPRESSED = 4  # a compressed layer's snapshot grows with the prompt
+MOST_SNAPSHOTS = 11  # of one prompt's windows and recurrent states
 
 
 def can_branch(shared: int, prompt: int, capacity: int) -> bool:

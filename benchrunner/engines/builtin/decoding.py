@@ -68,7 +68,8 @@ def batches(runner: Runner, requests: Sequence[Request]) -> list[Sequence[Reques
     """A prompt of one token goes alone, since it leaves no recurrent state to join to the others'."""
     found: list[Sequence[Request]] = []
     for together, run in groupby(requests, lambda request: runner.batches and len(request.ids) > 1):
-        found += [list(run)] if together else [[request] for request in run]
+        neighbours = list(run)
+        found += [neighbours] if together else [[request] for request in neighbours]
     return found
 
 
@@ -76,7 +77,7 @@ def generate(runner: Runner, requests: Sequence[Request], ending: Ending, unread
     """Reading a token back waits for the device, so up to `unread_steps` run first. Any past a reply's end are lost."""
     replies = []
     for request in requests:
-        sequence, reused = runner.open(request.ids, request.max_new_tokens, request.branches)
+        sequence, reused = runner.open(request.ids, request.max_new_tokens, request.forks)
         replies.append(Generation(request, sampler.Sampler(request, ending.tokens), sequence, reused))
     running = replies
     while running:

@@ -170,7 +170,8 @@ class TransformersEngine(Checkpoint):
         else:
             full = [layer for layer in self.layers if layer.window == math.inf]
             per_token = sum(layer.token_bytes(itemsize, layout.tp) for layer in full) / layout.pp
-            per_token = (per_token + max(layer.expanded for layer in full) * itemsize / layout.tp) / layout.cp
+            expanded = architectures.LATENT_COPIES * max(layer.expanded for layer in full) * itemsize / layout.tp
+            per_token = (per_token + expanded) / layout.cp
             fixed = sum(layer.fixed_bytes(itemsize, layout.tp, math.inf) for layer in self.layers) / layout.pp
         return min(int(self.args.cache_gib * 2**30 / per_token), BATCH_TOKENS), math.ceil(fixed / per_token)
 

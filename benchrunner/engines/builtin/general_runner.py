@@ -40,18 +40,18 @@ class GeneralRunner:
         self._has_plain_cache = False  # known after the model's first pass
         self.forget()
 
-    def open(
-        self, ids: Sequence[int], reserve: int, branches: Sequence[int] | None = None
-    ) -> tuple[SequenceState, int]:
+    def open(self, ids: Sequence[int], reserve: int, forks: Sequence[int] | None = None) -> tuple[SequenceState, int]:
         self.rope.start(len(ids))
-        return self._prefill(ids[:-1], len(ids) + reserve, branches)
+        return self._prefill(ids[:-1], len(ids) + reserve, forks)
 
     def step(self, sequences: Sequence[SequenceState], tokens: torch.Tensor) -> torch.Tensor:
         first = sequences[0]
         if isinstance(first.cache, Batch):
             first.cache.keep(sequences)
         elif len(sequences) > 1:
-            Batch(sequences, self.pool)
+            batch = Batch(sequences, self.pool)
+            for sequence in sequences:
+                sequence.cache = batch
         else:
             first.waiting += tokens.tolist()
             return self._feed(first, len(first.waiting), rows=1)
@@ -91,13 +91,13 @@ class GeneralRunner:
         return cache
 
     def _prefill(
-        self, ids: Sequence[int], capacity: int, branches: Sequence[int] | None = None, leave: int = 0
+        self, ids: Sequence[int], capacity: int, forks: Sequence[int] | None = None, leave: int = 0
     ) -> tuple[SequenceState, int]:
         """Brings `ids` into a new sequence, but for at most `leave` of them. Also returns how many were cached."""
         sequence, history = self._start(ids), self.history
         reused = len(sequence.ids)
         self.pool.reserve(capacity - reused)
-        stops = history.plan_snapshots(len(ids), self.chunk, branches) if self._rewinds(sequence.cache) else []
+        stops = history.plan_snapshots(len(ids), self.chunk, forks) if self._rewinds(sequence.cache) else []
         for stop in stops:
             while missing := stop - len(sequence.ids):
                 self._feed(sequence, min(missing, self.chunk), rows=0)

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from benchrunner.engines.builtin.branches import MOST_FORKS, MOST_IF_COMPRESSED, MOST_SNAPSHOTS
+from benchrunner.engines.builtin.branches import MOST_SNAPSHOTS
 from benchrunner.engines.builtin.cache import common_prefix
 from benchrunner.engines.builtin.pool import NO_CELLS, PooledLayer
+
+MOST_IF_COMPRESSED = 7  # a compressed layer's snapshot grows with the prompt
+MOST_PAST_FORKS = 3  # where no forks are known, so many snapshots go to the latest ones, and the others to a grid
 
 
 @dataclass(eq=False)
@@ -24,7 +27,7 @@ class SequenceState:
 class History:
     last: SequenceState = field(default_factory=SequenceState)
     snapshots: dict[int, Any] = field(default_factory=dict)  # copies of its cache, by position
-    forks: list[int] = field(default_factory=list)  # the latest positions at which two prompts diverged
+    past_forks: list[int] = field(default_factory=list)
 
     def rewind(self, ids: Sequence[int], empty: Any) -> tuple[int, Any]:
         """The furthest position in `ids` that can be reached, and the cache there. `empty` is a new pooled cache."""
@@ -34,27 +37,29 @@ class History:
                 layer.length = shared
             return shared, empty
         self.snapshots = {at: cache for at, cache in self.snapshots.items() if at <= shared}
-        self.forks = [*(at for at in self.forks if at in self.snapshots and at != shared), shared][-MOST_FORKS:]
+        earlier = [at for at in self.past_forks if at in self.snapshots and at != shared]
+        self.past_forks = [*earlier, shared][-MOST_PAST_FORKS:]
         reached = max(self.snapshots, default=0)
         return reached, copied(self.snapshots[reached]) if reached else empty
 
-    def plan_snapshots(self, tokens: int, chunk: int, branches: Sequence[int] | None) -> list[int]:
+    def plan_snapshots(self, tokens: int, chunk: int, forks: Sequence[int] | None) -> list[int]:
         """Where the last prompt, which will have so many tokens, is to be copied. Drops the copies that nothing needs.
 
-        `branches` are the positions at which later prompts leave it, if they are known.
+        `forks` are the positions at which later prompts leave it, if they are known.
         """
         cache, held = self.last.cache, len(self.last.ids)
         if _is_all_in_pool(cache):
             return []
         is_compressed = any(hasattr(layer, "compressed_states") for layer in cache.layers)
         most = MOST_IF_COMPRESSED if is_compressed else MOST_SNAPSHOTS
-        if branches is None:
-            wanted = {*_grid(tokens, chunk, most), *self.forks}
+        if forks is None:
+            wanted = {*_grid(tokens, chunk, most - MOST_PAST_FORKS), *self.past_forks}
         else:
-            wanted = self.snapshots.keys() & branches
-            ahead = sorted(at for at in branches if held < at <= tokens)
-            # The last is where the very next prompt starts.
-            wanted |= {*_spread(ahead[:-1], most - len(wanted)), *ahead[-1:]}
+            reachable = sorted(at for at in forks if at in self.snapshots or held < at <= tokens)
+            # The last is where the very next prompt starts. Of the others, those that exist already come first.
+            wanted = set(reachable[-1:])
+            wanted.update(_spread([at for at in reachable[:-1] if at <= held], most - len(wanted)))
+            wanted.update(_spread([at for at in reachable[:-1] if at > held], most - len(wanted)))
         self.snapshots = {at: kept for at, kept in self.snapshots.items() if at in wanted}
         return sorted(at for at in wanted if held < at <= tokens)
 

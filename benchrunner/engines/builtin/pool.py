@@ -23,6 +23,10 @@ class Pool:
         self.axis, self.device = axis, device
         self.buffers: dict[tuple[int, str], torch.Tensor] = {}  # by layer and kind: [1, heads, capacity, dim]
         self.used = self.reserved = 0
+        # In the current pass: the tokens that this rank keeps, the cells that they go to, and the cells that are read.
+        self._kept: slice | torch.Tensor = slice(0)
+        self._written = slice(0, 0)
+        self._read: slice | torch.Tensor = slice(0)
 
     def __deepcopy__(self, memo: Any) -> "Pool":
         """A copy of a cache shares its pool."""

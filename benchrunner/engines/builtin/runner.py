@@ -25,10 +25,10 @@ class Runner(Protocol):
     kv_bytes_per_token: int | None
     rope: "LengthDependentRope"
 
-    def open(self, ids: Sequence[int], reserve: int, branches: Sequence[int] | None = None) -> tuple[Any, int]:
+    def open(self, ids: Sequence[int], reserve: int, forks: Sequence[int] | None = None) -> tuple[Any, int]:
         """Takes in all of a prompt but its last token. Returns the sequence, and how many tokens a cache supplied.
 
-        `branches` are as in Request. A batch's sequences are all opened before its first step.
+        `forks` are as in Request. A batch's sequences are all opened before its first step.
         """
 
     def step(self, sequences: Sequence[Any], tokens: torch.Tensor) -> torch.Tensor:

@@ -90,8 +90,8 @@ class SplitRunner:
         self.cache = Cache(like, len(self.span), len(shard.kv_heads), head_dim, reuse and self.batches)
         self.kv_bytes_per_token: int | None = self.cache.bytes_per_token
 
-    def open(self, ids: Sequence[int], reserve: int, branches: Sequence[int] | None = None) -> tuple[Slot, int]:
-        """A slot can be cut anywhere, so it need not know of `branches`."""
+    def open(self, ids: Sequence[int], reserve: int, forks: Sequence[int] | None = None) -> tuple[Slot, int]:
+        """A slot can be cut anywhere, so it need not know of `forks`."""
         self.rope.start(len(ids))
         return self._prefill(ids[:-1], len(ids) + reserve)
 

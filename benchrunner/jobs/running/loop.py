@@ -9,6 +9,7 @@ from functools import partial
 from os.path import commonprefix
 
 from benchrunner import log
+from benchrunner.engines.protocol import EngineSettings, Facts
 from benchrunner.errors import RunError
 from benchrunner.files import digests
 from benchrunner.jobs.running import grading
@@ -16,9 +17,10 @@ from benchrunner.log import QUIET_S, clock
 from benchrunner.runtime import replies
 from benchrunner.runtime.ranks import Assignment, Call
 from benchrunner.runtime.session import Session
+from benchrunner.runtime.workload import Workload
 from benchrunner.settings.run import RunSettings
 from benchrunner.store.folder import Folder
-from benchrunner.tasks.planning.batches import at_once, batches, branches, context_batches
+from benchrunner.tasks.planning.batches import at_once, batches, context_batches, forks, most_forks, most_held
 from benchrunner.tasks.planning.items import Item, TaskPlan
 from benchrunner.types import Record, Request
 
@@ -26,6 +28,14 @@ from benchrunner.types import Record, Request
 QUADRATIC_FROM = 32768
 # Every example of a small run gets a line. A large one gets about this many, and one whenever it has been quiet.
 LINES = 50
+
+
+def workload_of(plans: Sequence[TaskPlan], engine: EngineSettings, facts: Facts) -> Workload:
+    return Workload(
+        longest=max(item.tokens + item.budget for plan in plans for item in plan.items),
+        held=max(most_held(plan.items, engine.batch_size, facts, engine.layout.dp) for plan in plans),
+        forks=max(most_forks(plan.items) for plan in plans),
+    )
 
 
 class Loop:
@@ -74,15 +84,15 @@ class Loop:
             for p in prompts
         ]
         facts, parts = self.session.facts, [slice(None)]
-        if items[0].context is None:
-            for place, index in enumerate(batch):
-                requests[place] = replace(requests[place], branches=branches(chosen, index))
-        else:
+        hints = [forks(chosen, index) for index in batch]
+        if items[0].context is not None:
             # A wording may put the question first, so what the prompts share is counted and not assumed.
             shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
-            requests = [replace(request, branches=(shared,)) for request in requests]
+            end_of_context = min(shared, min(len(request.ids) for request in requests) - 1)
+            hints = [(*hints[-1], end_of_context)] * len(items)
             size = at_once(items[0], shared, self.session.settings.batch_size, facts)
             parts = context_batches(len(items), size, facts.batch_tokens > 0)
+        requests = [replace(request, forks=hint) for request, hint in zip(requests, hints, strict=True)]
         call = None
         for part in reversed(parts):
             label = f"{plan.task.name} example {', '.join(str(item.id) for item in items[part])}"

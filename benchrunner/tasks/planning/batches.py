@@ -14,7 +14,7 @@ LARGEST = 16
 SHARED_AT_ONCE = 32
 SHARED_TOKENS = 1 << 24  # a batch's prompts are all in memory, and a long context can have hundreds of questions
 LOOKAHEAD = 1024  # prompts
-BRANCH_MARGIN = 64  # what two generated prompts share is an estimate, and a snapshot beyond a branch is of no use
+FORK_MARGIN = 64  # what two generated prompts share is an estimate, and a snapshot beyond a fork is of no use
 
 
 def batches(items: Sequence[Item], size: int, facts: Facts, replicas: int) -> Iterator[list[Item]]:
@@ -63,11 +63,16 @@ def _added(item: Item, shared: int, facts: Facts) -> int:
     return tokens_added(shared if facts.prefix_reuse else 0, item.tokens, item.budget) + facts.sequence_tokens
 
 
-def branches(items: Sequence[Item], index: int) -> tuple[int, ...]:
+def forks(items: Sequence[Item], index: int) -> tuple[int, ...]:
     """The positions at which the prompts after `items[index]` leave it."""
     later = items[index + 1 : index + 1 + LOOKAHEAD]
-    shared = accumulate((item.shared - BRANCH_MARGIN for item in later), min)
+    shared = accumulate((item.shared - FORK_MARGIN for item in later), min)
     return tuple(sorted({position for position in shared if position > 0}))
+
+
+def most_forks(items: Sequence[Item]) -> int:
+    """An upper bound on those of one prompt. The end of a shared context is one too."""
+    return len({item.shared for item in items if item.shared > FORK_MARGIN}) + (items[0].context is not None)
 
 
 def context_batches(questions: int, size: int, shares_within_batch: bool) -> list[slice]:

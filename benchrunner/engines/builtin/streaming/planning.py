@@ -20,8 +20,8 @@ KEPT, MOST_KEPT = 0.25, 6 << 30  # what an allocator and a CUDA context keep: a 
 SMALLEST_CHUNK = 32
 # The numbers that a pass holds at once for each token, in widths of the feed-forward part and of the hidden state.
 INNER_WIDTHS, HIDDEN_WIDTHS = 4, 12
-# Copies that exist at once: of the longest sequence's cache, of a block of logits, and of an expanded latent.
-CACHE_COPIES, LOGIT_COPIES, LATENT_COPIES = 3, 4, 2.5
+# Copies that exist at once: of the longest sequence's cache, and of a block of logits.
+CACHE_COPIES, LOGIT_COPIES = 3, 4
 SHORT_TOKENS = 8192  # the most that a batch of short prompts holds in the cache. A short chunk takes fewer of them
 STORED_BYTES = {"fp8": 1.0, "mxfp4": 0.6}  # about, for each weight of a checkpoint that is not at hand
 
@@ -124,7 +124,7 @@ class Sizes:
             cache = sum(CACHE_COPIES * layer.cache(longest) for layer in layers)
         chunk = min(chunk, longest)
         running = chunk * (INNER_WIDTHS * max(layer.inner for layer in layers) + HIDDEN_WIDTHS * self.text.hidden_size)
-        running += LATENT_COPIES * longest * max(layer.expanded for layer in layers)
+        running += architectures.LATENT_COPIES * longest * max(layer.expanded for layer in layers)
         if architectures.sparse_layer_types(self.engine.config):  # their own attention holds a chunk's scores
             running += 3 * chunk * longest * max(layer.heads for layer in layers)
         if has_head:  # a CPU may widen the rounded head again
