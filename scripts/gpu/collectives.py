@@ -13,7 +13,8 @@ from tests.support import Result, rows
 # name: the ranks, and their flags
 LAYOUTS = {"one rank": (1, []), "TP 2": (2, ["--tp", 2]), "PP 2": (2, ["--pp", 2]), "CP 2": (2, ["--cp", 2])}
 SUBGROUPS = {"TP 2, PP 2": (4, ["--tp", 2, "--pp", 2]), "TP 2, CP 2": (4, ["--tp", 2, "--cp", 2])}
-GRID = ["--lengths", "600,1500", "--depths", "30,100", "--samples", 1, "--engine-arg", "prefill_chunk=256"]
+GRID = ["--lengths", "600,1500", "--depths", "30,100", "--samples", 1]
+PASSES = ["--batch-size", 2, "--engine-arg", "prefill_chunk=256"]
 STALL_S = 15
 
 
@@ -54,4 +55,4 @@ def _passkey(machine: Machine, model: Path, engine: str, ranks: int, layout: lis
     out = Path(tempfile.mkdtemp(dir=machine.folder))
     flags = ["--model", model, "--engine", f"scripts.gpu.engines:{engine}", "--device", machine.device, "--out", out]
     flags += ["--dtype", "float32", "--threshold", "none"]
-    return machine.python("benchrunner", "passkey", *GRID, *flags, *layout, ranks=ranks), out
+    return machine.python("benchrunner", "passkey", *GRID, *PASSES, *flags, *layout, ranks=ranks), out

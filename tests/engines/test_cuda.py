@@ -99,8 +99,9 @@ def test_a_prefill_cut_into_cudnns_shapes_gives_what_plain_gemms_do(dtype, new, 
 @pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "qwen3_next"])
 def test_sinks_latents_and_recurrent_states_take_our_attention_and_match_plain_generate(tmp_path, name):
     engine = load(zoo.build(name, tmp_path), device="cuda")
-    assert engine.runner.attention.active
+    assert engine.runner.attention.active and engine.runner.batches
     assert_like_plain(one_by_one(engine), tmp_path)
+    assert_like_plain(engine.generate([Request(ids, 8) for ids in PROMPTS]), tmp_path)
 
 
 def test_the_float32_reference_holds_no_scores(cli, tmp_path):
