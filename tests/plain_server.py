@@ -57,12 +57,15 @@ class PlainServer:
     def complete(self, body):
         if body.get("echo"):
             return None
-        self.waiting.append(body)
+        self.waiting.append(company := {"together": False, "thread": threading.get_ident()})
+        if len(waiting := list(self.waiting)) > 1:  # all of them, or the order of the threads would decide
+            for other in waiting:
+                other["together"] = True
         time.sleep(self.meeting_s)
         with self.lock:
             self.requests.append(body)
-            ids, scores = self.generate(body, together=len(self.waiting) > 1)
-            self.waiting.remove(body)
+            ids, scores = self.generate(body, company["together"])
+            self.waiting.remove(company)
             choice = self.choice(body, ids, scores)
         if self.edit:
             self.edit(choice, body)
