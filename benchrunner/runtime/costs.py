@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 
 from benchrunner.engines import hardware
+from benchrunner.engines.allocator import LARGE_BYTES
 from benchrunner.engines.builtin.branches import MOST_SNAPSHOTS
 from benchrunner.engines.builtin.engine import PREFILL_CHUNK, TransformersEngine
 from benchrunner.engines.builtin.loading import SMALL_PARAMETERS
@@ -24,6 +25,7 @@ MOST_TP = 8  # the GPUs of one node. TP across nodes is slow
 # The numbers that a pass holds at once for each token, in widths of the feed-forward part and of the hidden state.
 INNER_WIDTHS, HIDDEN_WIDTHS = 3, 8
 ALLOCATOR_SLACK = 3  # how many times that is in use, with the freed blocks that an allocator keeps for the next pass
+OUTGROWN_BYTES = 4 * LARGE_BYTES  # expanded latents grow with each pass, and leave blocks that no later one fits in
 LIBRARY_BYTES = 96 << 20  # the kernels and work space of the GEMM library, and the tokenizer
 # Bytes for each weight, with its share of the scales.
 QUANTIZED = {"fp8": 1.0, "fbgemm_fp8": 1.0, "mxfp4": 0.53}
@@ -121,7 +123,8 @@ class Costs:
             tokens = self._tokens_on_rank(layout, workload)
             full = [layer for layer in layers if layer.window == math.inf]
             total += tokens * max((layer.token_bytes(self.itemsize, tp) for layer in full), default=0)
-            total += LATENT_COPIES * tokens * max(layer.expanded for layer in layers) * self.itemsize / tp
+            latents = LATENT_COPIES * tokens * max(layer.expanded for layer in layers) * self.itemsize / tp
+            total += latents + min(latents, OUTGROWN_BYTES)
         return total
 
     def _tokens_on_rank(self, layout: Layout, workload: Workload) -> int:
