@@ -126,13 +126,11 @@ def needed_operations(records: list[dict[str, Any]]) -> float:
     return total
 
 
-def contenders(bench: Bench, cases: list[str], more: bool) -> dict[tuple[str, str], Callable[[str], Timed]]:
+def contenders(bench: Bench, more: bool) -> dict[tuple[str, str], Callable[[str], Timed]]:
     found: dict[tuple[str, str], Callable[[str], Timed]] = {}
-    for case in cases:
+    for case in CASES:
         found[case, "benchrunner"] = bench.ours
         found[case, "generate loop"] = partial(bench.peer, name="generate_loop")
-    if len(cases) == 1:
-        return found
     found["passkey", "lm-eval"] = partial(bench.peer, name="lm_eval")
     can_split = bench.device == "cpu" or torch.cuda.device_count() > 1
     for axis in ("pp", "cp", *(["tp"] if more else [])) if can_split else ():
@@ -168,20 +166,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--dtype", choices=["float32", "float16"], default="float32")
     parser.add_argument("--more", action="store_true")
-    parser.add_argument("--brief", action="store_true", help="only the default model's passkeys against the loop")
     args, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
-    cases = ["passkey"] if args.brief else list(CASES)
-    saved_as = torch.backends.cpu.get_cpu_capability().lower() if args.brief else device
     timed: dict[tuple[str, str], list[Timed]] = {}
     rates = []
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), args.dtype, device)
+        profiles = {case: bench.profile(case) for case in ("passkey", "experts") if device == "cpu"}
         for _ in range(args.rounds):
             rates.append(bench.product_rate())
-            for key, contender in contenders(bench, cases, args.more).items():
+            for key, contender in contenders(bench, args.more).items():
                 timed.setdefault(key, []).append(contender(key[0]))
                 print(*key, figures(timed[key], timed[key[0], "benchrunner"]), flush=True)
-        profile = bench.profile("passkey") if device == "cpu" else None
     ours = timed["passkey", "benchrunner"]
     records, rate = ours[0]["records"], median(rates)
     result = {
@@ -190,16 +185,16 @@ def main() -> None:
         "versions": {name: metadata.version(name) for name in ("torch", "transformers", "lm-eval")},
         **{
             task: {n: figures(own, timed[task, "benchrunner"]) for (t, n), own in timed.items() if t == task}
-            for task in cases
+            for task in CASES
         },
-        "tokens_computed": {case: computed_share(timed[case, "benchrunner"][0]["records"]) for case in cases},
-        "time_in_operators": profile,
+        "tokens_computed": {case: computed_share(timed[case, "benchrunner"][0]["records"]) for case in CASES},
+        "time_in_operators": profiles,
         "product_gflops": round(rate / 1e9, 1),
         "needed_of_product_rate": round(needed_operations(records) / median(x["generate_s"] for x in ours) / rate, 3),
     }
-    (ROOT / f"results/benchmark-{saved_as}.json").write_text(json.dumps(result, indent=2) + "\n")
+    (ROOT / f"results/benchmark-{device}.json").write_text(json.dumps(result, indent=2) + "\n")
     print(json.dumps(result, indent=2))
-    if odd := [name for task in cases for name, row in result[task].items() if row["replies_that_differ"]]:
+    if odd := [name for task in CASES for name, row in result[task].items() if row["replies_that_differ"]]:
         raise SystemExit(f"The replies differ from ours for: {odd}")
 
 
