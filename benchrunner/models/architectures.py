@@ -123,13 +123,17 @@ class Layer:
     def cache(self, tokens: int) -> int:
         return int(self.cached * min(tokens, self.window))
 
+    @property
+    def has_window(self) -> bool:
+        return self.window < math.inf
+
     def token_bytes(self, itemsize: int, tp: int) -> float:
         """What each token adds to its cache on the fullest rank of TP."""
         return self.cached * itemsize * math.ceil(self.kv_heads / tp) / self.kv_heads
 
     def fixed_bytes(self, itemsize: int, tp: int, tokens: float) -> float:
         """What a sequence of so many tokens holds in a window or a state. A state is in float32, and may be unsplit."""
-        in_window = min(tokens, self.window) if self.window < math.inf else 0
+        in_window = min(tokens, self.window) if self.has_window else 0
         return self.token_bytes(itemsize, tp) * in_window + 4 * self.state
 
     def operations(self, new: float, position: float) -> float:

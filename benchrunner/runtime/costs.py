@@ -99,7 +99,7 @@ class Costs:
         tp, tokens = layout.tp, self._tokens_on_rank(layout, workload)
         if self._has_slots(layout):
             return tokens * sum(layer.token_bytes(itemsize, tp) for layer in layers)
-        full = [layer for layer in layers if layer.window == math.inf]
+        full = [layer for layer in layers if not layer.has_window]
         total = tokens * sum(layer.token_bytes(itemsize, tp) for layer in full)
 
         def windows_and_states(position: float) -> float:
@@ -108,7 +108,7 @@ class Costs:
         if not self.is_ours:
             return total + windows_and_states(workload.longest)
         # Between passes a window also holds the last chunk.
-        windows = [layer for layer in layers if layer.window < math.inf]
+        windows = [layer for layer in layers if layer.has_window]
         total += self._chunk(workload) * sum(layer.token_bytes(itemsize, tp) for layer in windows)
         snapshots = min(workload.forks, MOST_SNAPSHOTS) if self.engine.reuses else 0
         positions = [workload.longest * (index + 1) / snapshots for index in range(snapshots)]
@@ -121,7 +121,7 @@ class Costs:
         if self.is_ours and not self._has_slots(layout):
             # One layer's keys are copied when the pool grows, and its latents are expanded when it attends.
             tokens = self._tokens_on_rank(layout, workload)
-            full = [layer for layer in layers if layer.window == math.inf]
+            full = [layer for layer in layers if not layer.has_window]
             total += tokens * max((layer.token_bytes(self.itemsize, tp) for layer in full), default=0)
             latents = LATENT_COPIES * tokens * max(layer.expanded for layer in layers) * self.itemsize / tp
             total += latents + min(latents, OUTGROWN_BYTES)

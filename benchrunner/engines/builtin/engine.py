@@ -121,7 +121,7 @@ class TransformersEngine(Checkpoint):
             return True
         if architectures.sparse_layer_types(self.config):
             return False
-        return any(layer.cached and layer.window == math.inf for layer in self.layers)
+        return any(layer.cached and not layer.has_window for layer in self.layers)
 
     def facts(self) -> Facts:
         config, layout = self.config, self.settings.layout
@@ -168,7 +168,7 @@ class TransformersEngine(Checkpoint):
             head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
             per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * itemsize
         else:
-            full = [layer for layer in self.layers if layer.window == math.inf]
+            full = [layer for layer in self.layers if not layer.has_window]
             per_token = sum(layer.token_bytes(itemsize, layout.tp) for layer in full) / layout.pp
             expanded = architectures.LATENT_COPIES * max(layer.expanded for layer in full) * itemsize / layout.tp
             per_token = (per_token + expanded) / layout.cp

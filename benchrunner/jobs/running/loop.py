@@ -84,12 +84,13 @@ class Loop:
             for p in prompts
         ]
         facts, parts = self.session.facts, [slice(None)]
-        hints = [forks(chosen, index) for index in batch]
-        if items[0].context is not None:
+        if items[0].context is None:
+            hints = [forks(chosen, index) for index in batch]
+        else:
             # A wording may put the question first, so what the prompts share is counted and not assumed.
             shared = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
             end_of_context = min(shared, min(len(request.ids) for request in requests) - 1)
-            hints = [(*hints[-1], end_of_context)] * len(items)
+            hints = [(*forks(chosen, batch[-1]), end_of_context)] * len(items)
             size = at_once(items[0], shared, self.session.settings.batch_size, facts)
             parts = context_batches(len(items), size, facts.batch_tokens > 0)
         requests = [replace(request, forks=hint) for request, hint in zip(requests, hints, strict=True)]

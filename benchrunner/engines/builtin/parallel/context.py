@@ -41,9 +41,9 @@ def _hooks(module: Any, axis: Axis) -> tuple[Any, Any]:
     def scatter(_: Any, args: Any, kwargs: Any) -> Any:
         nonlocal tokens
         tokens = args[0].shape[-2] if args and args[0].ndim > 1 else 0
-        return tree_map_only(torch.Tensor, own_rows, (args, kwargs)) if tokens >= FEWEST_TOKENS else None
+        return tree_map_only(torch.Tensor, share_of_rows, (args, kwargs)) if tokens >= FEWEST_TOKENS else None
 
-    def own_rows(tensor: torch.Tensor) -> torch.Tensor:
+    def share_of_rows(tensor: torch.Tensor) -> torch.Tensor:
         each = math.ceil(tokens / axis.size)
         rows = tensor[..., axis.rank * each : (axis.rank + 1) * each, :]
         return pad(rows, (0, 0, 0, each - rows.shape[-2]))  # a collective needs equal shares
