@@ -3,7 +3,7 @@
 import copy
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchrunner.models import rope
@@ -148,7 +148,22 @@ def layer_sizes(model: Any) -> list[Layer]:
     plain = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or [plain] * len(modules)
     configs = getattr(config, "per_layer_config", None) or [config] * len(modules)
-    return [_layer(*parts) for parts in zip(modules, configs, kinds, strict=False)]
+    layers = [_layer(*parts) for parts in zip(modules, configs, kinds, strict=False)]
+    looped, passes = _loop(config)
+    for index in looped:  # each pass has keys and values of its own
+        layers[index] = replace(
+            layers[index], active=passes * layers[index].active, cached=passes * layers[index].cached
+        )
+    return layers
+
+
+def _loop(config: Any) -> tuple[range, int]:
+    """The layers that a token passes through several times, and how often."""
+    if passes := getattr(config, "n_recurrent_loops", None):
+        return range(config.n_input_layers, config.n_input_layers + config.n_recurrent_layers), passes
+    if passes := getattr(config, "loop_num_passes", None):
+        return range(config.loop_layer_index_start, config.loop_layer_index_end), passes
+    return range(0), 1
 
 
 def _layer(module: Any, config: Any, kind: str) -> Layer:
@@ -163,7 +178,9 @@ def _layer(module: Any, config: Any, kind: str) -> Layer:
     heads = field("num_attention_heads", default=0)
     head_dim = field("head_dim", default=config.hidden_size // max(heads, 1))
     kv_heads = field("num_key_value_heads", default=heads)
-    cached, expanded = 2 * kv_heads * head_dim, 0
+    # Values may be wider than keys, and a kind of layer may have more heads than the config says.
+    projected = sum(sizes.get(f"self_attn.{part}_proj.weight", 0) for part in "kv") // config.hidden_size
+    cached, expanded = max(2 * kv_heads * head_dim, projected), 0
     if latent := field("kv_lora_rank"):
         kv_heads, cached = 1, latent + field("qk_rope_head_dim", default=0)
         expanded = heads * sum(field(f"{part}_head_dim", default=0) for part in ("qk_nope", "qk_rope", "v"))

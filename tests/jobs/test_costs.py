@@ -10,10 +10,12 @@ from benchrunner.runtime import memory
 from benchrunner.runtime.mpi.launchers import Launcher
 from benchrunner.runtime.mpi.world import World
 from tests import tiny, zoo
+from tests.engines.test_builtin import load
 from tests.support import ROOT, manifest
 
 pytestmark = pytest.mark.usefixtures("little_memory")
 GIB = 2**30
+INKLING = {"n_layers_per_attn_res_block": 1, "intermediate_size": 32, "unpadded_vocab_size": tiny.VOCABULARY}
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +59,21 @@ def test_the_snapshots_that_prefix_reuse_takes_are_counted(cli, tmp_path, config
     plain = cache("passkey", "--no-prefix-reuse")
     assert cache("passkey") - plain == 4 * copy_bytes  # each depth but the first is a fork
     assert cache("kv_retrieval") == plain
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("dory", {"n_input_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 3}),
+        ("inkling2_loop_text", {"loop_layer_index_start": 1, "loop_layer_index_end": 3, **INKLING}),
+        ("mimo_v2_flash", {"v_head_dim": 24, "head_dim": 12, "mlp_layer_types": ["dense"] * 4}),
+    ],
+)
+def test_the_cache_of_looped_layers_and_of_wide_values_is_counted(tmp_path, family, fields):
+    kinds = ["hybrid" if "inkling" in family else zoo.FULL] * 4
+    shape = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "layer_types": kinds}
+    engine = load(tiny.save_model(tmp_path, family, **shape, **fields))
+    assert sum(layer.token_bytes(itemsize=4, tp=1) for layer in engine.layers) == engine.runner.kv_bytes_per_token
 
 
 def test_slurm_states_the_cost_beside_its_script(cli, seventy):

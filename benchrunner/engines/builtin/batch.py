@@ -25,7 +25,8 @@ class Batch(DynamicCache):
         for row, member in zip(self.visible, members, strict=True):
             row[member.cells] = True
         longest = self.positions.index(max(self.positions))
-        while members[0].cache.layers:  # one layer at a time, so that no second copy of them all is held
+        # One layer at a time, so that no second copy of them all is held.
+        while all(member.cache.layers for member in members):
             layers = [member.cache.layers.pop(0) for member in members]
             self.layers.append(joined := layers[longest])
             for name in _state_names(joined):

@@ -5,6 +5,7 @@ cells, so a shared context is stored once. Under CP a rank has cells only for ev
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,12 +22,13 @@ NO_CELLS = np.arange(0)
 class Pool:
     def __init__(self, axis: Axis, device: torch.device) -> None:
         self.axis, self.device = axis, device
-        self.buffers: dict[tuple[int, str], torch.Tensor] = {}  # by layer and kind: [1, heads, capacity, dim]
+        self.buffers: dict[tuple[int, str, int], torch.Tensor] = {}  # by layer, kind and loop: [1, heads, cells, dim]
         self.used = self.reserved = 0
         # In the current pass: the tokens that this rank keeps, the cells that they go to, and the cells that are read.
         self._kept: slice | torch.Tensor = slice(0)
         self._written = slice(0, 0)
         self._read: slice | torch.Tensor = slice(0)
+        self._loops = Counter[tuple[int, str]]()  # a looped model runs a layer several times, with other keys each time
 
     def __deepcopy__(self, memo: Any) -> "Pool":
         """A copy of a cache shares its pool."""
@@ -54,6 +56,7 @@ class Pool:
 
         Returns the indices of the tokens that this rank keeps, and all the cells that are read.
         """
+        self._loops.clear()
         kept = np.flatnonzero(np.asarray(positions) % self.axis.size == self.axis.rank)
         self._written = slice(self.used, self.used + len(kept))
         self.used += len(kept)
@@ -64,9 +67,11 @@ class Pool:
         self._read = slice(max(len(cells), 1)) if is_leading else self._index(cells)
         return kept, cells
 
-    def store(self, name: tuple[int, str], new: torch.Tensor) -> torch.Tensor:
+    def store(self, source: tuple[int, str], new: torch.Tensor) -> torch.Tensor:
         """Takes [sequences, heads, tokens, dim], and returns what the pass reads, as [1, heads, cells, dim]."""
         new = new.transpose(0, 1).flatten(1, 2)[None]
+        name = (*source, self._loops[source])
+        self._loops[source] += 1
         buffer = self.buffers.get(name)
         if buffer is None or buffer.shape[2] < self.used:
             capacity = math.ceil(max(self.used, self.reserved, 1) / SLOT_STEP) * SLOT_STEP
