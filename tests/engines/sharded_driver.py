@@ -1,5 +1,6 @@
 """Run under mpirun: loads each case in its layout and writes what every rank generated. One launch imports once."""
 
+import gc
 import json
 import os
 import sys
@@ -46,6 +47,7 @@ for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
     group = world.group(int(world.rank >= width), lambda: None)
     if world.rank < width:
         print(name, flush=True)
+        gc.freeze()  # closing an engine collects garbage, which would walk through the libraries each time
         results[name] = run(case, Layout(width, tp, pp, cp), group)
 Path(f"rank-{world.rank}.json").write_text(json.dumps(results))
 world.leave()
