@@ -233,9 +233,8 @@ class Audit(StoredJob):
         self.folder.write_manifest(manifest)
         # Rewritten, so that a line which a kill tore does not spoil the next.
         write_rows(self.path / REPLIES, [row.as_json() for row in self.stored.replies.values()])
-        write_rows(
-            self.path / REPLAYS, [row.as_json() for row in (*self.stored.others(), *self.stored.replays.values())]
-        )
+        replays = [*self.stored.other_replays, *self.stored.replays.values()]
+        write_rows(self.path / REPLAYS, [row.as_json() for row in replays])
 
     def _holds_replay_of(self, run: StoredRun) -> bool:
         if kind_of(self.path) != Kind.AUDIT:

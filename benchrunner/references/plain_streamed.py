@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchrunner.engines.builtin import decoding
 from benchrunner.engines.builtin.streaming.sweep import Program, Stream
-from benchrunner.engines.checkpoint import logprobs_of
 from benchrunner.references import streamed
 from benchrunner.runtime.session import Session
 from benchrunner.settings.engine import EngineSettings
@@ -42,12 +42,7 @@ class PlainStreamed:
 
 
 def _logprobs(ids: list[int], engine: Any) -> list[float]:
-    values: list[float] = []
-    for _, logits in engine.runner.score([Passage(ids)]):
-        if logits.numel():
-            tokens = torch.tensor(ids[1 + len(values) :][: len(logits)], device=logits.device)
-            values += logprobs_of(logits, tokens[:, None]).flatten().tolist()
-    return values
+    return decoding.logprobs(engine.runner, [Passage(ids)])[0]
 
 
 def _next_tokens(candidates: int, ids: list[int], engine: Any) -> np.ndarray | None:

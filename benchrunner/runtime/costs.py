@@ -89,15 +89,11 @@ class Costs:
         parts = {"weights": int(weights), "cache": int(cache), "activations": int(activations + LIBRARY_BYTES)}
         return Cost(dtype=self.dtype, **parts, total=sum(parts.values()), limit=None, operations=None)
 
-    def _has_slots(self, layout: Layout) -> bool:
-        """Whether the split runner runs, whose cache keeps all positions, whatever the window."""
-        return self.is_ours and shards.applies(self.config) and layout.pp * layout.cp == 1
-
     def _cache_bytes(self, layers: Sequence[Layer], layout: Layout, workload: Workload) -> float:
         # The other engines store the cache in 8 bits if the checkpoint says so.
         itemsize = 1 if configs.has_8_bit_cache(self.stated_format) and not self.is_ours else self.itemsize
         tp, tokens = layout.tp, self._tokens_on_rank(layout, workload)
-        if self._has_slots(layout):
+        if self.is_ours and self.engine.uses_split_runner(layout):  # it keeps all positions, whatever the window
             return tokens * sum(layer.token_bytes(itemsize, tp) for layer in layers)
         full = [layer for layer in layers if not layer.has_window]
         total = tokens * sum(layer.token_bytes(itemsize, tp) for layer in full)
@@ -118,7 +114,7 @@ class Costs:
         hidden, tp = self.config.get_text_config().hidden_size, layout.tp
         widths = INNER_WIDTHS * max(layer.inner for layer in layers) / tp + HIDDEN_WIDTHS * hidden
         total = ALLOCATOR_SLACK * self._chunk(workload) * widths * self.itemsize
-        if self.is_ours and not self._has_slots(layout):
+        if self.is_ours and not self.engine.uses_split_runner(layout):
             # One layer's keys are copied when the pool grows, and its latents are expanded when it attends.
             tokens = self._tokens_on_rank(layout, workload)
             full = [layer for layer in layers if not layer.has_window]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import product
 from pathlib import Path
@@ -240,6 +240,8 @@ class StoredAudit:
     manifest: AuditManifest
     replies: dict[int, Reply]
     replays: dict[tuple[str, int], Replay]
+    # Those on other references may have taken hours, and may be wanted again.
+    other_replays: list[Replay] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path, manifest: AuditManifest | None = None) -> Self:
@@ -255,12 +257,8 @@ class StoredAudit:
         audit.replays = {
             (row.dtype, row.id): row for row in all_replays if (row.id, row.reply_sha256, row.reference) in due
         }
+        audit.other_replays = [row for row in all_replays if row.reference != reference]
         return audit
-
-    def others(self) -> list[Replay]:
-        """The replays on other references, which may have taken hours and may be wanted again."""
-        rows, _ = read_rows(self.path / REPLAYS, Replay.model_validate_json)
-        return [row for row in rows if row.reference != (self.manifest.reference or {}).get("sha256")]
 
     def sha256_of(self, probe: Probe) -> str:
         planned = self.manifest.sha256_of(probe)

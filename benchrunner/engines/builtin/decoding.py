@@ -148,6 +148,8 @@ def draws(
 def logprobs(runner: Runner, passages: Sequence[Passage]) -> list[list[float]]:
     results: list[list[float]] = [[] for _ in passages]
     for index, logits in runner.score(passages):
+        if not logits.numel():  # a streamed model has logits only in its last span
+            continue
         start = passages[index].start + len(results[index])
         tokens = torch.tensor(passages[index].ids[start : start + len(logits)], device=logits.device)
         results[index] += logprobs_of(logits, tokens[:, None]).flatten().tolist()

@@ -99,14 +99,14 @@ class TransformersEngine(Checkpoint):
         rope = str(getattr(self.config.get_text_config(), "rope_parameters", None) or configs.rope(self.config))
         return any(kind in rope for kind in LENGTH_DEPENDENT)
 
-    @property
-    def _is_our_tp_alone(self) -> bool:
-        """Whether our TP applies, without PP or CP. Only then does the split runner run."""
-        return shards.applies(self.config) and self.settings.layout.pp * self.settings.layout.cp == 1
+    def uses_split_runner(self, layout: Layout) -> bool:
+        """It runs where our TP applies, without PP or CP."""
+        return shards.applies(self.config) and layout.pp * layout.cp == 1
 
     @property
     def _runs_on_mpi(self) -> bool:
-        return self._is_our_tp_alone or self.settings.layout.tp * self.settings.layout.pp == 1
+        layout = self.settings.layout
+        return self.uses_split_runner(layout) or layout.tp * layout.pp == 1
 
     @cached_property
     def layers(self) -> list[architectures.Layer]:
@@ -117,7 +117,7 @@ class TransformersEngine(Checkpoint):
         """Whether requests are expected to decode together. For the general runner, a trial has the last word."""
         if self._has_length_dependent_rope:
             return False
-        if self._is_our_tp_alone:
+        if self.uses_split_runner(self.settings.layout):
             return True
         if architectures.sparse_layer_types(self.config):
             return False
@@ -142,7 +142,7 @@ class TransformersEngine(Checkpoint):
             "pp",
             "cp",
         }
-        if self.reuses and self._is_our_tp_alone:
+        if self.reuses and self.uses_split_runner(layout):
             supports |= {"answer_logprobs"}
         dtype = hardware.fast_dtype(self.settings.dtype, device, config)
         batch_tokens, sequence_tokens = self._batch_room(getattr(torch, dtype).itemsize) if self.batches else (0, 0)
@@ -163,7 +163,7 @@ class TransformersEngine(Checkpoint):
     def _batch_room(self, itemsize: int) -> tuple[int, int]:
         """The tokens that a default batch may hold, and as how many a sequence's windows and states count."""
         config, layout, fixed = self.config, self.settings.layout, 0.0
-        if self._is_our_tp_alone:
+        if self.uses_split_runner(layout):
             kv_heads = max(len(shard.kv_heads) for shard in shards.for_ranks(config, layout.tp))
             head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
             per_token = config.num_hidden_layers * 2 * kv_heads * head_dim * itemsize

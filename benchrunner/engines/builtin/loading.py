@@ -63,11 +63,13 @@ class Loader:
         return runner
 
     def _with_transformers_loader(self) -> Runner:
-        axes, stage = self.axes, None
+        axes, stage, unsplit = self.axes, None, None
         if axes.pp.size * axes.tp.size == 1:
             model = self._from_pretrained(architectures.auto_class(self.config), self.config)
         else:
             skeleton = architectures.skeleton(self.config, self.settings.trust_remote_code)
+            if self.group.rank == 0 and skeleton.num_parameters() <= SMALL_PARAMETERS:
+                unsplit = self._unsplit_logits
             options: dict[str, Any] = {}
             kind, config = architectures.text_class(skeleton, self.config)
             if stage := self._stage(skeleton):
@@ -83,7 +85,7 @@ class Loader:
         is_coarse = getattr(model, "is_quantized", False) and not self.like.is_cpu
         check = SelfCheck(runner, self.group, torch.bfloat16 if is_coarse else self.like.dtype)
         self.group.all_gather(None)  # a slow disk must not run down the timeouts of transformers' collectives
-        check.choose_path(self.reuse, self._unsplit_logits)
+        check.choose_path(self.reuse, unsplit)
         self._tune(runner, layers, check)
         return runner
 
@@ -116,11 +118,7 @@ class Loader:
             raise UsageError(f"transformers {transformers.__version__} cannot dequantize {self.settings.model}.")
         return model if options else model.to(self.like.device)
 
-    def _unsplit_logits(self, ids: list[int]) -> torch.Tensor | None:
-        if self.axes.pp.size * self.axes.tp.size == 1 or self.group.rank > 0:
-            return None
-        if architectures.skeleton(self.config, self.settings.trust_remote_code).num_parameters() > SMALL_PARAMETERS:
-            return None
+    def _unsplit_logits(self, ids: list[int]) -> torch.Tensor:
         model = self._from_pretrained(architectures.auto_class(self.config), self.config)
         return model(input_ids=torch.tensor([ids], device=self.like.device), use_cache=False).logits[0]
 

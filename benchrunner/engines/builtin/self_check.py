@@ -34,7 +34,7 @@ class SelfCheck:
         self.runner, self.group, self.dtype = runner, group, dtype
         self.ids = trial_ids(runner.model)
 
-    def choose_path(self, reuse: bool, unsplit: Callable[[list[int]], torch.Tensor | None]) -> None:
+    def choose_path(self, reuse: bool, unsplit: Callable[[list[int]], torch.Tensor] | None) -> None:
         """Leaves the runner on the fastest path that agrees with one plain pass. `unsplit` gives that pass's logits."""
         runner, attention, alone = self.runner, self.runner.attention, self.group.size == 1
         rows = [end - 1 for end in ENDS]
@@ -43,8 +43,7 @@ class SelfCheck:
             if alone:
                 raise RunError(NOT_FINITE)
             raise Mismatch("its logits are not finite numbers when it is split")
-        expected = unsplit(self.ids[:-1])
-        if not all(self.group.all_gather(expected is None or self._is_close(whole, expected[rows]))):
+        if self._anywhere(unsplit is not None and not self._is_close(whole, unsplit(self.ids[:-1])[rows])):
             raise Mismatch("its logits differ from those of an unsplit copy")
         if self._takes_chunks(whole, reuse):
             attention.trusted = True
