@@ -106,6 +106,20 @@ def sparse_layer_types(config: Any) -> list[str]:
     return sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - DENSE_LAYER_TYPES)
 
 
+def loop(config: Any) -> tuple[range, int]:
+    """The layers that a token passes through several times, and how often."""
+    text = config.get_text_config()
+    if (passes := getattr(text, "n_recurrent_loops", 1)) > 1:
+        return range(text.n_input_layers, text.n_input_layers + text.n_recurrent_layers), passes
+    if (passes := getattr(text, "loop_num_passes", 1)) > 1:
+        return range(text.loop_layer_index_start, text.loop_layer_index_end), passes
+    return range(0), 1
+
+
+def is_looped(config: Any) -> bool:
+    return bool(loop(config)[0])
+
+
 @dataclass(frozen=True)
 class Layer:
     weights: int
@@ -149,21 +163,12 @@ def layer_sizes(model: Any) -> list[Layer]:
     kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or [plain] * len(modules)
     configs = getattr(config, "per_layer_config", None) or [config] * len(modules)
     layers = [_layer(*parts) for parts in zip(modules, configs, kinds, strict=False)]
-    looped, passes = _loop(config)
+    looped, passes = loop(config)
     for index in looped:  # each pass has keys and values of its own
         layers[index] = replace(
             layers[index], active=passes * layers[index].active, cached=passes * layers[index].cached
         )
     return layers
-
-
-def _loop(config: Any) -> tuple[range, int]:
-    """The layers that a token passes through several times, and how often."""
-    if passes := getattr(config, "n_recurrent_loops", None):
-        return range(config.n_input_layers, config.n_input_layers + config.n_recurrent_layers), passes
-    if passes := getattr(config, "loop_num_passes", None):
-        return range(config.loop_layer_index_start, config.loop_layer_index_end), passes
-    return range(0), 1
 
 
 def _layer(module: Any, config: Any, kind: str) -> Layer:

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchrunner import log
 from benchrunner.engines import registry
+from benchrunner.engines.builtin.engine import TransformersEngine
 from benchrunner.engines.builtin.streaming import planning
 from benchrunner.engines.checkpoint import Checkpoint
 from benchrunner.engines.protocol import Facts
@@ -94,7 +95,7 @@ def planned_cost(
     settings = settings_of(candidate, replay, asked.engine)
     settings = replace(settings, device=device if settings.device == "auto" else settings.device)
     try:
-        layout = layouts.resolve(settings, asked.parallelism if asked.stored else Parallelism(), ranks)
+        layout = _layout(settings, asked, ranks)
         window = configs.stated_window(settings) or 0
     except UsageError as error:  # the model need not be on this host
         log.warn(f"The reference's cost cannot be estimated on this host: {error}")
@@ -109,7 +110,7 @@ def _of_the_model(
 ) -> ModelReference:
     checkpoint, world = Checkpoint(settings), session.ranks.world
     configs.in_fp8(configs.quantization(checkpoint.with_weights(), checkpoint.config))
-    layout = layouts.resolve(settings, asked.parallelism if asked.stored else Parallelism(), world.size)
+    layout = _layout(settings, asked, world.size)
     facts = registry.create(replace(settings, layout=layout)).facts()
     settings = replace(settings, device=facts.device)
     # A server that we did not start keeps its memory, and may be on this host's GPUs. Any other engine gives it back.
@@ -121,6 +122,13 @@ def _of_the_model(
     log.say(f"The reference does not fit in {memory.gib(limit)}, so it is streamed from disk in {needed.spans} spans.")
     placement = _placement(facts, Layout(world.size, dp=world.size))
     return StreamedReference(manifest, settings, session, placement, limit, folder.absolute() / STATES)
+
+
+def _layout(settings: EngineSettings, asked: AuditSettings, ranks: int) -> Layout:
+    """The flags are the candidate's unless it has been recorded. A model that cannot be split runs in replicas."""
+    if asked.stored and asked.parallelism != Parallelism():
+        return layouts.resolve(settings, asked.parallelism, ranks)
+    return layouts.resolve(settings, TransformersEngine(settings).default_parallelism(ranks) or Parallelism(1), ranks)
 
 
 def _placement(facts: Facts, layout: Layout) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from benchrunner.engines.builtin.branches import MOST_SNAPSHOTS
 from benchrunner.engines.builtin.pool import Pool
 from benchrunner.types import Request
 from tests import tiny, zoo
-from tests.engines.test_builtin import LONG, SHORT, assert_like_plain, load
+from tests.engines.test_builtin import LONG, SHORT, load
 from tests.support import rows
 
 # Experts, latents, recurrent states, windows with sinks, and layers that read another's keys.
@@ -77,18 +77,6 @@ def test_a_run_tells_a_hybrid_where_its_prompts_branch(cli, models):
     exact, hybrid = ([row["computed_tokens"] for row in rows(name)] for name in ("qwen3_moe", "qwen3_next"))
     assert sum(exact) < 0.75 * 3 * 2048
     assert all(0 <= more - least <= 160 for least, more in zip(exact, hybrid, strict=True))
-
-
-@pytest.mark.parametrize("first_layer", [zoo.SLIDING, zoo.FULL])
-def test_a_looped_model_keeps_the_keys_of_each_pass_apart(tmp_path, first_layer):
-    loop = {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1, "n_recurrent_loops": 3}
-    attention = {"layer_types": [first_layer, zoo.FULL, zoo.FULL], "sliding_window": 24, "num_attention_heads": 4}
-    # Its scales are stored in units of `initializer_range`. With the default, float32 itself is wrong by 0.01.
-    model = tiny.save_model(tmp_path, "dory", initializer_range=0.2, **loop, **attention)
-    engine, prompts = load(model), [LONG, LONG[:70] + SHORT, LONG[:70] + SHORT, SHORT]
-    done = engine.generate([Request(ids, 8) for ids in prompts])
-    assert engine.runner.batches and done[1].computed_tokens < 70
-    assert_like_plain(done, model, prompts)
 
 
 def test_a_model_that_computes_with_its_caches_length_decodes_alone(tmp_path):

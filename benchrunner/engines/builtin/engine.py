@@ -77,6 +77,8 @@ class TransformersEngine(Checkpoint):
         """What rules this layout out, if anything does. It is known from the config alone."""
         if cp > 1 and (sparse := architectures.sparse_layer_types(self.config)):
             return f"CP {cp}: its {', '.join(sparse)} layers need all of their cache on one rank"
+        if pp > 1 and architectures.is_looped(self.config):
+            return f"PP {pp}: a token passes through some of its layers several times"
         if pp > 1 and (depth := len(architectures.decoder_layers(self.skeleton) or ())) < pp:
             return f"PP {pp}: it has {depth} layers that can be moved"
         if tp > 1 and (reason := self._why_not_tp(tp, combined=pp * cp > 1)):
@@ -192,7 +194,7 @@ class TransformersEngine(Checkpoint):
                 self.runner = loader.runner()
         except self_check.Mismatch as mismatch:
             raise self._refusal(str(mismatch), group) from None
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, NotImplementedError, TypeError, ValueError) as error:
             if group.size == 1:
                 raise
             raise self._refusal(f"it fails with {type(error).__name__}: {error}".removesuffix("."), group) from error

@@ -16,6 +16,7 @@ from benchrunner.engines.builtin.pool import Pool, PooledLayer, move_into
 from benchrunner.engines.builtin.runner import RIDING_TOKENS, CacheFilled, LengthDependentRope
 from benchrunner.engines.checkpoint import LOGIT_ROWS
 from benchrunner.errors import RunError
+from benchrunner.models import architectures
 from benchrunner.types import Passage
 
 # What models call their cache, in different families and versions of transformers.
@@ -23,12 +24,13 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class GeneralRunner:
-    """SelfCheck sets `chunks`, `reuses` and `batches`."""
+    """SelfCheck sets `chunks`, `reuses`, `batches` and `decodes_differently`."""
 
     kv_bytes_per_token: int | None = None
     chunks = False  # whether the model can take a prompt in pieces
     reuses = False  # whether a prompt may start from the cache of the one before
     batches = False
+    decodes_differently = False
 
     def __init__(
         self, model: Any, attention: Attention, stage: Stage | None, chunk: int, heartbeat: Callable[[], None]
@@ -37,6 +39,7 @@ class GeneralRunner:
         self.rope = LengthDependentRope(model)
         self.parameters = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.parameters), None)
+        self._is_looped = architectures.is_looped(model.config)
         self._has_plain_cache = False  # known after the model's first pass
         self.forget()
 
@@ -141,7 +144,7 @@ class GeneralRunner:
         """The last layer that has a cache, if its keys and values are all that it stores and no stage waits for it."""
         layers = cache.layers if type(cache) is DynamicCache else ()
         last = max((index for index, layer in enumerate(layers) if type(layer).__name__ != "DummyLayer"), default=None)
-        if last is None or (self.stage and not self.stage.is_last):
+        if last is None or self._is_looped or (self.stage and not self.stage.is_last):
             return None
         is_window = getattr(layers[last], "is_sliding", False) and not hasattr(layers[last], "conv_states")
         return last if is_window or type(layers[last]) is PooledLayer else None

@@ -22,6 +22,7 @@ class Runner(Protocol):
     model: Any
     stage: Any  # the layers that it runs, if not all of them
     batches: bool  # whether several sequences may be open at once
+    decodes_differently: bool  # whether the model itself gives other logits step by step than in one pass
     kv_bytes_per_token: int | None
     rope: "LengthDependentRope"
 

@@ -54,7 +54,8 @@ class SelfCheck:
             raise Mismatch(f"{lacking}, which rules out CP")
         attention.use(False)
         runner.chunks = runner.reuses = False
-        if not (self.agrees_with(whole) or (alone and self._decodes_like_generate())):
+        runner.decodes_differently = not self.agrees_with(whole)
+        if runner.decodes_differently and not (alone and self._decodes_like_generate()):
             raise Mismatch("its logits from a cache differ from those of one whole pass")
 
     def _takes_chunks(self, whole: torch.Tensor, reuse: bool) -> bool:

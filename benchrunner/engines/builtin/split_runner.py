@@ -71,6 +71,8 @@ AttentionInterface.register(ATTENTION, attention)
 
 
 class SplitRunner:
+    decodes_differently = False
+
     def __init__(
         self,
         model: Any,

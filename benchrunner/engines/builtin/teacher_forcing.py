@@ -85,8 +85,8 @@ def replay(
 
 
 def _logits(runner: Any, passages: Sequence[Passage]) -> Iterator[tuple[int, torch.Tensor]]:
-    """Where the rotation depends on the length so far, only decoding step by step gives what an engine would."""
-    if not runner.rope.modules:
+    """Only single steps give what an engine would, where the rotation depends on the length or decoding differs."""
+    if not (runner.rope.modules or runner.decodes_differently):
         yield from runner.score(passages)
         return
     for place, passage in enumerate(passages):

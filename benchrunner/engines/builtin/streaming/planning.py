@@ -88,7 +88,7 @@ class Sizes:
         self.engine, self.longest, self.needs_embedding = engine, longest, needs_embedding
         model, self.text = engine.skeleton, engine.config.get_text_config()
         self.modules, self.layers = architectures.decoder_layers(model), architectures.layer_sizes(model)
-        if not self.layers:
+        if not self.layers or architectures.is_looped(engine.config):
             raise UsageError(f"{engine.settings.model} does not fit in memory, and has no layers that can be streamed.")
         self.table = model.get_input_embeddings().weight.numel()
         self.is_tied = getattr(self.text, "tie_word_embeddings", False)
