@@ -57,6 +57,7 @@ def test_the_script_does_not_clear_a_server_whose_log_probabilities_it_cannot_re
     assert list(map(reproduced, servers)) == [1, 2, 2, 1]
 
 
+@pytest.mark.system
 def test_the_noise_of_a_quantized_build_is_not_the_fault(tiny_model):
     weights = shutil.copytree(tiny_model, Path("build")) / "model.safetensors"
     rounded = {name: value.to(torch.float8_e4m3fn).float() for name, value in load_file(weights).items()}

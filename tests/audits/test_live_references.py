@@ -108,6 +108,7 @@ def test_the_candidate_under_another_address_is_refused(weightless):
                 audit(pointing, url)
 
 
+@pytest.mark.system
 def test_single_steps_serve_where_there_are_no_prompt_logprobs(tiny_model):
     with PlainServer(tiny_model).serving() as pointing:
         result = audit(pointing)

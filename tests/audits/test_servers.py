@@ -89,6 +89,7 @@ def test_the_reference_finds_the_very_tokens_behind_a_text(request, few_requests
         assert found == chosen[tuple(stored.prompt(probe)), probe.budget]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("gives", "piece", "first_step"), [("text", "Ġthe", 64), ("pieces", "Ģ", 3), ("text", "<|endoftext|>", 5)]
 )
@@ -119,6 +120,7 @@ def true_kl_of_short_prompts(folder, reference, build):
     return torch.cat(steps).mean().item()
 
 
+@pytest.mark.system
 def test_the_kl_from_logits_and_from_samples_is_the_true_one(tiny_model, few_requests):
     weights = shutil.copytree(tiny_model, Path("build")) / "model.safetensors"
     rounded = {name: value.to(torch.float8_e5m2).float() for name, value in load_file(weights).items()}
