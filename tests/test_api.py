@@ -85,6 +85,7 @@ def test_checks_and_dry_runs(run, tiny_model):
     assert run(dry_run=True).tasks["passkey"].examples == 20 and not Path("results").exists()
 
 
+@pytest.mark.system
 def test_it_leaves_the_callers_process_alone_even_when_the_engine_hangs(run, monkeypatch, capfd):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
@@ -105,6 +106,7 @@ def test_it_leaves_the_callers_process_alone_even_when_the_engine_hangs(run, mon
     assert run(out="b").examples.resumed == 2
 
 
+@pytest.mark.system
 def test_a_keyboard_interrupt_is_passed_on_once_the_summary_is_written(tiny_model, tmp_path):
     code = (
         "import signal, sys, benchrunner; signal.signal(signal.SIGINT, signal.default_int_handler)\n"

@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -193,6 +194,7 @@ def filled_from_environment(words: Sequence[str]) -> list[str]:
     return [re.sub(rf"env:({VARIABLE}\w+)$", value, word) for word in words]
 
 
+@cache  # it is asked about every variable, for every text that is scrubbed
 def _holds_secret(variable: str) -> bool:
     return is_secret(variable) and variable != "PWD"
 

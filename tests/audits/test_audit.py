@@ -104,6 +104,7 @@ def test_a_fault_is_caught_and_named(cli, audit, monkeypatch, name):
     assert result.json["explanation"]["sentence"].split(".")[0].split(";")[0] in Path("run/report.html").read_text()
 
 
+@pytest.mark.system
 def test_every_long_phase_says_how_far_it_has_come(cli, audit, monkeypatch):
     monkeypatch.setattr(log, "QUIET_S", 0.002)
     monkeypatch.setattr(short_prompts, "PERIOD", 8)

@@ -205,6 +205,7 @@ def test_the_script_shows_the_fault_on_a_new_server_and_holds_no_secret(paged, s
     assert reproduced(sound[1]["base_url"]).returncode == 0
 
 
+@pytest.mark.system
 def test_a_stopped_explain_keeps_what_it_found_and_one_suspect_can_be_tried(paged, monkeypatch):
     with paged("window_ignored").serving() as pointing:
         audit(pointing, quick=True)
@@ -218,6 +219,7 @@ def test_a_stopped_explain_keeps_what_it_found_and_one_suspect_can_be_tried(page
     assert result.cause.kind == "window" and {row.kind for row in result.explanation.suspects} == {"window"}
 
 
+@pytest.mark.system
 def test_a_plain_failure_ends_the_audit_until_it_is_told_to_keep_going(paged):
     with (server := paged()).serving() as pointing:
         server.engine.model.model.rotary_emb.inv_freq *= 2

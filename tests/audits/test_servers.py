@@ -50,6 +50,7 @@ def forcing(token, when):
     return lambda logits, at: logits.index_fill(0, torch.tensor(token), 30) if when(at) else logits
 
 
+@pytest.mark.system
 def test_a_servers_cache_is_read_and_no_audit_hits_what_another_left_there(tiny_model, few_requests):
     server = PlainServer(tiny_model)
     server.pages["/metrics"] = 'vllm:cache_config_info{block_size="16",num_gpu_blocks="32"} 1.0\n'
@@ -71,7 +72,7 @@ def test_a_fault_of_batches_fails_by_default_and_a_narrowed_pass_says_so(tiny_mo
 
 
 @pytest.mark.parametrize("gives", ["text", pytest.param("pieces", marks=pytest.mark.system)])
-@pytest.mark.parametrize("model", ["bytes_model", "tiny_model"])
+@pytest.mark.parametrize("model", [pytest.param("bytes_model", marks=pytest.mark.system), "tiny_model"])
 def test_the_reference_finds_the_very_tokens_behind_a_text(request, few_requests, model, gives):
     server, chosen = PlainServer(request.getfixturevalue(model), gives=gives), {}
     generate = server.generate
@@ -138,6 +139,7 @@ def test_the_kl_from_logits_and_from_samples_is_the_true_one(tiny_model, few_req
     assert audit(PlainServer(Path("build"), samples=False), **gate).verdict == "inconclusive"
 
 
+@pytest.mark.system
 def test_an_expert_models_outlier_is_sent_again_beside_the_engine_or_later(tmp_path, few_requests):
     model = tiny.save_tokenizer(zoo.build("qwen3_moe", tmp_path / "model"))
     float32 = {"dtype": "float32", "concurrency": 1}

@@ -153,6 +153,7 @@ def test_impossible_log_probabilities_are_no_low_perplexity(check, fault, code, 
     assert check("perplexity", "--text", PROSE, "--max-chunks", 1, *reference, fault=fault).code == code
 
 
+@pytest.mark.system
 def test_perplexity_fails_on_a_fault_in_the_default_model(cli, monkeypatch):
     flags = ("check", "perplexity", *PLANTED, "--text", PROSE, "--json")
     monkeypatch.setenv("PLANTED", "positions_stuck_past_256")
@@ -183,6 +184,7 @@ def test_wikitext_has_its_published_token_count(shared, tokenizers):
     assert tokenizers["gpt2"].count(wikitext(shared / "data/wikitext-2/wiki.test.raw")) == 287_644
 
 
+@pytest.mark.system
 def test_a_saved_reference_is_reused_only_for_the_same_weights(check, tmp_path):
     flags = ("parity", "--lengths", 100, "--reference-cache", "saved.npz")
     assert ["Running the reference" in check(*flags).err for _ in range(2)] == [True, False]
@@ -205,6 +207,7 @@ def test_an_engine_that_lacks_what_a_check_needs_never_passes(check):
     assert (result.code, result.json["verdict"]) == (3, "invalid")
 
 
+@pytest.mark.system
 def test_checks_run_against_a_server(cli, stub, standins, tiny_model):
     from standin_core import Core
 

@@ -145,6 +145,7 @@ def test_spare_replicas_sleep_and_a_second_run_is_kept_out(job, scripted):
     assert running.wait().code == 0 and len(rows("run")) == 1
 
 
+@pytest.mark.system
 def test_json_stays_clean_when_engines_print(job):
     result = job(2, "--json", fault="print all 1").wait()
     assert result.json["verdict"] == "pass" and result.err.count("noise from C") == 2
