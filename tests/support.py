@@ -9,6 +9,7 @@ import time
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 SCRIPTED = "tests.scripted:Scripted"
 AT_LENGTH = "BENCHRUNNER_SLOW" in os.environ  # whether to run what takes too long for CI
+slow = partial(pytest.param, marks=pytest.mark.system)  # a case that the quick tests leave out
 
 
 @dataclass

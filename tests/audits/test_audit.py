@@ -20,7 +20,7 @@ from benchrunner.settings.engine import EngineSettings
 from benchrunner.types import Completion
 from scripts.audit_faults import FAULTS
 from tests import tiny, zoo
-from tests.support import manifest, mpirun, rows, summary
+from tests.support import manifest, mpirun, rows, slow, summary
 
 FAULTY = ("--engine", "scripts.audit_faults:Faulty")
 QUICK = ["RoPE base halved"]
@@ -91,7 +91,7 @@ def test_it_resumes_after_a_torn_line_and_refuses_other_settings(audit, copy):
     assert audit("--dtype", "bfloat16", "--seed", 1).refused("seed")
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.system) for name in SLOW)])
+@pytest.mark.parametrize("name", [*QUICK, *(slow(name) for name in SLOW)])
 def test_a_fault_is_caught_and_named(cli, audit, monkeypatch, name):
     monkeypatch.setenv("PLANTED", name)
     assert audit(*FAULTY).code == 1

@@ -17,7 +17,7 @@ from benchrunner.gates.logprobs.token_diff import TokenDiff, kl_estimates, kl_lo
 from benchrunner.settings.audit import ReplaySettings
 from benchrunner.store.audit import Probe, Reply, Role
 from tests.audits.stored import MANIFEST
-from tests.support import AT_LENGTH
+from tests.support import AT_LENGTH, slow
 
 # The steps of each request of a default audit, by length.
 SHAPES = {0: [256, *[6] * 14, *[12] * 4, *[2] * 256], 1024: [24] * 4 + [10] * 28, 8192: [24] * 4 + [10] * 112}
@@ -78,7 +78,7 @@ def judged(lengths, floors, send_again):
     return "pass" if verdicts == {"pass"} else "inconclusive"
 
 
-@pytest.mark.parametrize("rounds", [12, pytest.param(1000 if AT_LENGTH else 100, marks=pytest.mark.system)])
+@pytest.mark.parametrize("rounds", [12, slow(1000 if AT_LENGTH else 100)])
 @pytest.mark.parametrize(
     ("factor", "spike_rates", "due"), [(1, SPIKE_RATES, "pass"), (3, SPIKE_RATES, "fail"), (1.25, (0,), "pass")]
 )

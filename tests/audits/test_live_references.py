@@ -15,7 +15,7 @@ from tests.paged.bugs import FAULTS
 from tests.paged.server import PagedServer, Sizes
 from tests.plain_server import PlainServer
 from tests.servers import serving
-from tests.support import need
+from tests.support import need, slow
 
 SIZES, THRESHOLD = Sizes(block=16, chunk=128, cache=2048, host=4096), 200
 ONLY_CONSISTENCY = "against itself, which shows consistency and cannot see a wrong config or wrong weights"
@@ -72,7 +72,7 @@ def test_a_reply_across_longropes_switch_is_read_as_it_was_decoded(weightless):
     ("fault", "kind"),
     [
         ("partial_block_not_copied", "prefix_cache"),
-        pytest.param("padded_row_state", "concurrency", marks=pytest.mark.system),
+        slow("padded_row_state", "concurrency"),
     ],
 )
 def test_itself_catches_faults_of_caches_and_batches(weightless, fault, kind):

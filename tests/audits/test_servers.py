@@ -17,7 +17,7 @@ from benchrunner.store.audit import SHORT, StoredAudit
 from tests import gguf_file, tiny, zoo
 from tests.plain_server import PlainServer
 from tests.servers import serving
-from tests.support import manifest, need
+from tests.support import manifest, need, slow
 
 EXPERTS = {"num_hidden_layers": 3, "num_experts": 8, "num_local_experts": 8}
 
@@ -71,8 +71,8 @@ def test_a_fault_of_batches_fails_by_default_and_a_narrowed_pass_says_so(tiny_mo
     assert (narrowed.verdict, narrowed.scope) == ("pass", ["one request at a time, so batches are untested"])
 
 
-@pytest.mark.parametrize("gives", ["text", pytest.param("pieces", marks=pytest.mark.system)])
-@pytest.mark.parametrize("model", [pytest.param("bytes_model", marks=pytest.mark.system), "tiny_model"])
+@pytest.mark.parametrize("gives", ["text", slow("pieces")])
+@pytest.mark.parametrize("model", [slow("bytes_model"), "tiny_model"])
 def test_the_reference_finds_the_very_tokens_behind_a_text(request, few_requests, model, gives):
     server, chosen = PlainServer(request.getfixturevalue(model), gives=gives), {}
     generate = server.generate

@@ -19,6 +19,7 @@ from benchrunner.runtime.mpi.launchers import Launcher
 from benchrunner.runtime.mpi.world import World
 from benchrunner.settings.engine import EngineSettings
 from tests import zoo
+from tests.support import slow
 
 QUICK = ("llama", "gemma4", "qwen3_moe+fp8", "gpt_oss+mxfp4")
 LONGEST = 330
@@ -72,7 +73,7 @@ def finest(monkeypatch):
     monkeypatch.setattr(planning, "PREFILL_CHUNK", {"cpu": 128, "cuda": 128})
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.system) for n in zoo.NAMES])
+@pytest.mark.parametrize("name", [n if n in QUICK else slow(n) for n in zoo.NAMES])
 def test_streamed_and_resident_replays_agree(tmp_path, finest, name):
     folder = zoo.build(name, tmp_path)
     exact, rounded = streamed(folder, Program(partial(replay, None)), Program(partial(replay, None), "bfloat16"))

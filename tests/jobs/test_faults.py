@@ -5,7 +5,6 @@ import os
 import signal
 import time
 from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,10 +13,9 @@ import pytest
 from benchrunner.runtime import ranks
 from benchrunner.runtime.mpi.messages import Here
 from benchrunner.store import records
-from tests.support import mpirun, rows, summary, until
+from tests.support import mpirun, rows, slow, summary, until
 
 GRID = ("passkey", "--lengths", 256, "--out", "run")
-slow = partial(pytest.param, marks=pytest.mark.system)
 
 
 def events():

@@ -12,7 +12,7 @@ from benchrunner.engines.builtin.engine import TransformersEngine
 from benchrunner.files import secrets
 from tests.plain_server import PlainServer
 from tests.servers import front, starts
-from tests.support import manifest, until
+from tests.support import manifest, slow, until
 
 GRID = ("--lengths", 200, "--depth-steps", 2, "--samples", 1, "--threshold", "none")
 
@@ -134,10 +134,7 @@ def test_a_batch_job_gives_the_server_one_task_with_all_gpus_and_stores_no_key(c
     assert cli("slurm", "--nodes", 2, *job).refused("--nodes 1")
 
 
-@pytest.mark.parametrize(
-    "number",
-    [signal.SIGKILL, *(pytest.param(number, marks=pytest.mark.system) for number in (signal.SIGTERM, signal.SIGINT))],
-)
+@pytest.mark.parametrize("number", [signal.SIGKILL, slow(signal.SIGTERM), slow(signal.SIGINT)])
 def test_no_process_of_the_server_outlives_the_job(launch, tiny_model, url, number):
     job = launch([], "passkey", "--model", tiny_model, "--serve", front(url, hangs=True, orphan=True), "--out", "run")
     until(lambda: any(process.name() == "sleep" for process in job.survivors()), 60, "the server's detached child")
